@@ -1,0 +1,13 @@
+"""Errors that people read: each is one sentence with the cause and the way out."""
+
+
+class GpuqError(Exception):
+    """The root of gpuq's errors."""
+
+
+class Refused(GpuqError):
+    """The request cannot be carried out as given, and nothing was changed."""
+
+
+class Unavailable(GpuqError):
+    """The daemon, its store or the driver cannot be reached."""

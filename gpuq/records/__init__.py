@@ -1,0 +1,1 @@
+"""What is stored and sent: frozen, typed, and free of I/O."""

@@ -1,0 +1,25 @@
+"""The base of every record, and its one encoding."""
+
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+# Of stored records, attempt files and the protocol. A new field with a default keeps the version.
+FORMAT = 1
+
+
+class Record(BaseModel):
+    # A command pays only for the schemas that it uses.
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    # The json module, unlike pydantic's own writer, carries arguments and paths that are not UTF-8.
+    def encode(self) -> bytes:
+        return json.dumps(self.model_dump(exclude_none=True), separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes | str) -> Self:
+        return cls.model_validate(json.loads(data))

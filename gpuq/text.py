@@ -1,0 +1,21 @@
+"""Small pieces of wording that several parts share."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelt out, so that it cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def name_gpus(indices: Iterable[int]) -> str:
+    words = [str(index) for index in indices]
+    if not words:
+        return "no GPU"
+    return f"GPU {words[0]}" if len(words) == 1 else f"GPUs {','.join(words)}"

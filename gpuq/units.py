@@ -1,0 +1,86 @@
+"""Sizes and durations, as people type and read them."""
+
+import math
+import re
+
+from gpuq.errors import Refused
+
+MIB = 1024 * 1024
+MAX_MIB = 64 * 1024 * 1024
+MAX_SECONDS = 3650 * 86400
+
+_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_MIB_IN = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024 * 1024}
+_SECONDS_IN = {
+    spelling: seconds
+    for spellings, seconds in {
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w week weeks": 7 * 86400,
+    }.items()
+    for spelling in spellings.split()
+}
+
+
+def parse_size(text: str, option: str = "--mem") -> int:
+    """MiB, rounded up. Every unit is binary, as in nvidia-smi: 8G, 8GB and 8GiB are the same."""
+    word = text.strip().lower()
+    if re.fullmatch(_NUMBER, word):
+        raise Refused(f"{option} {word} has no unit: write {word}G for gigabytes or {word}M for megabytes.")
+    match = re.fullmatch(rf"{_NUMBER}\s*([kmgt])(?:i?b|i)?", word)
+    if not match:
+        raise Refused(f"{option} {text!r} is not a size: write it like 8G, 7.5G or 512M.")
+    mib = math.ceil(float(match[1]) * _MIB_IN[match[2]])
+    if not 0 < mib <= MAX_MIB:
+        raise Refused(f"{option} {word} is out of range: give a size above zero and at most 64T.")
+    return mib
+
+
+def parse_duration(text: str, option: str = "--time") -> float:
+    """Seconds, from `90s`, `1.5h`, `1h30m`, `HH:MM:SS` or `D-HH:MM:SS`."""
+    word = text.strip().lower()
+    if re.fullmatch(_NUMBER, word):
+        raise Refused(f"{option} {word} has no unit: write {word}m for minutes or {word}h for hours.")
+    if match := re.fullmatch(r"([0-9]{1,9}):([0-9]{2})", word):
+        first, second = int(match[1]), int(match[2])
+        raise Refused(f"{option} {word} is ambiguous: write {first}h{second}m or {first}m{second}s.")
+    if match := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-9]{1,2}):([0-9]{1,2})", word):
+        parts = list(zip(match.groups("0"), "dhms", strict=True))
+    elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*){{1,5}}", word):
+        parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", word)
+    else:
+        parts = []
+    if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
+        raise Refused(f"{option} {text!r} is not a time: write it like 90s, 45m, 2h, 1h30m or 3d.")
+    seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+    if not 0 < seconds <= MAX_SECONDS:
+        raise Refused(f"{option} {word} is out of range: give a time above zero and at most 3650d.")
+    return seconds
+
+
+def format_size(mib: float) -> str:
+    """A size that `--mem` accepts, to the nearest tenth of a GiB."""
+    if mib < 1000:
+        return f"{mib:.0f}M"
+    return f"{mib / 1024:.1f}".removesuffix(".0") + "G"
+
+
+def format_room(mib: float) -> str:
+    """Rounded down, so that asking for the printed figure fits."""
+    return format_size(max(0, mib) if mib < 1000 else math.floor(mib / 102.4) * 102.4)
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, in a form that `--time` accepts."""
+    minutes, second = divmod(round(max(0, seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d{hour}h" if hour else f"{days}d"
+    if hours:
+        return f"{hours}h{minute:02}m" if minute else f"{hours}h"
+    if minutes:
+        return f"{minutes}m{second:02}s" if second else f"{minutes}m"
+    return f"{second}s"
