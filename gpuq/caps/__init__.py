@@ -1,0 +1,1 @@
+"""GPU memory caps that need no change to the job's script, and the frameworks' own peaks."""
