@@ -61,6 +61,7 @@ class Waiting:
     sweep: int | None = None
     max_running: int | None = None  # of its sweep
     failed_at_mib: int | None = None  # an automatic size at which it has already run out of memory
+    restarts: int = 0  # by gpuq itself, so far
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
