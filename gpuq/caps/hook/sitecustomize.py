@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 CAPS = {
-    "torch": "cap_pytorch",
-    "tensorflow.python.eager.context": "cap_tensorflow",
-    "tensorflow.python.client.session": "cap_tensorflow",
-    "tensorflow.python.client.device_lib": "cap_tensorflow",
-    "jaxlib.xla_client": "cap_jax",
-    "jax._src.xla_bridge": "cap_jax",
+    "torch": ("cap_pytorch", "patch"),
+    "tensorflow.python.eager.context": ("cap_tensorflow", "patch_context"),
+    "tensorflow.python.client.session": ("cap_tensorflow", "patch_session"),
+    "tensorflow.python.client.device_lib": ("cap_tensorflow", "patch_device_lib"),
+    "jaxlib.xla_client": ("cap_jax", "patch_options"),
+    "jax._src.xla_bridge": ("cap_jax", "patch_backends"),
 }
 
 
@@ -31,18 +31,18 @@ def call(module: str, function: str, *arguments: "Any") -> "Any":
 
 class FrameworkFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        return call("after_import", "find_spec", name, CAPS[name]) if name in CAPS else None
+        if name not in CAPS:
+            return None
+        return call("after_import", "find_spec", name, path, target, lambda module: call(*CAPS[name], module))
 
 
-def guard_after(owner: "Any", name: str, key_position: int) -> None:
-    change = getattr(owner, name)
-
-    def change_then_guard(*arguments: "Any", **named: "Any") -> None:
-        change(*arguments, **named)
-        if arguments[key_position:] and str(arguments[key_position]).startswith("CUDA_"):
+def guarded(change: "Any") -> "Any":
+    def change_then_guard(self: "Any", key: "Any", *value: "Any") -> None:
+        change(self, key, *value)
+        if "CUDA_" in repr(key):  # bytes, for os.environb
             call("card_guard", "check")
 
-    setattr(owner, name, change_then_guard)
+    return change_then_guard
 
 
 def install() -> None:
@@ -50,8 +50,8 @@ def install() -> None:
     package = sys.modules["_gpuq_hook"] = type(sys)("_gpuq_hook")
     package.__path__ = [FOLDER]
     sys.meta_path.insert(0, FrameworkFinder())
-    guard_after(type(os.environ), "__setitem__", 1)
-    guard_after(type(os.environ), "__delitem__", 1)
+    for name in "__setitem__", "__delitem__":
+        setattr(os._Environ, name, guarded(getattr(os._Environ, name)))
     found = os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("CUDA_DEVICE_ORDER")
     if found != (os.getenv("GPUQ_JOB_GPUS"), "PCI_BUS_ID"):
         call("card_guard", "check")

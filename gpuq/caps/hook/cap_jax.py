@@ -1,0 +1,49 @@
+"""JAX: the cap is in the job's environment. This holds a script that sets those variables to it."""
+
+import os
+
+from .patching import after, before
+from .peak_writer import PeakWriter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .peak_writer import Peaks
+
+
+def patch_options(xla_client: "Any") -> None:
+    before(xla_client, "generate_pjrt_gpu_plugin_options", _keep_one_fraction)
+    after(xla_client, "generate_pjrt_gpu_plugin_options", _clamp)
+
+
+def patch_backends(xla_bridge: "Any") -> None:
+    def read_peaks() -> "Peaks":
+        peaks: Peaks = {}
+        # Not backends(), which would start them again after the script has cleared them.
+        for backend in list(xla_bridge._backends.values()):
+            for device in backend.local_devices() if backend.platform == "gpu" else ():
+                stats = device.memory_stats()
+                if stats:
+                    peaks[device.local_hardware_id] = stats["peak_bytes_in_use"], stats.get("peak_pool_bytes")
+        return peaks
+
+    def start_peaks(backend: "Any", platform: str) -> None:
+        if backend.platform == "gpu":
+            writer.start()
+
+    writer = PeakWriter("JAX", read_peaks)
+    after(xla_bridge, "_init_backend", start_peaks)
+
+
+def _keep_one_fraction() -> None:
+    """JAX refuses to start if the script sets the new name while the old one is set."""
+    if "GPUQ_JOB_CAP_FRACTION" in os.environ and os.environ.get("XLA_CLIENT_MEM_FRACTION"):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = os.environ.pop("XLA_CLIENT_MEM_FRACTION")
+
+
+def _clamp(options: "dict[str, Any]") -> None:
+    limit = float(os.environ.get("GPUQ_JOB_CAP_FRACTION", 0))
+    if limit:
+        options["memory_fraction"] = min(options.get("memory_fraction", limit), limit)
+        options["preallocate"] = False

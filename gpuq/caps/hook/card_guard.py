@@ -1,0 +1,92 @@
+"""Keeps CUDA_VISIBLE_DEVICES on the job's own GPUs."""
+
+import os
+
+
+def check() -> None:
+    # Read afresh: a process can be given other GPUs while it runs, and os.environ.clear() must end.
+    given = os.environ.get("GPUQ_JOB_GPUS")
+    if given is None:
+        return
+    asked = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if asked is None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = given
+    else:
+        own, wanted = _own_cards(), _named_cards(asked)
+        if any(card not in own for card in wanted):
+            corrected = ",".join(_move_onto(own, wanted))
+            os.environ["CUDA_VISIBLE_DEVICES"] = corrected
+            _tell(asked, corrected, given)
+    # In any other order, the same numbers can mean other cards.
+    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+
+
+def visible_cards() -> "list[str]":
+    """The machine's index of each GPU that this process sees, in CUDA's order."""
+    return _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+
+
+def _own_cards() -> "list[str]":
+    return [card for card in os.environ["GPUQ_JOB_GPUS"].split(",") if card]
+
+
+def _named_cards(text: str) -> "list[str]":
+    """As CUDA reads it: an entry that is neither a number nor a UUID, such as -1, ends the list."""
+    cards = []
+    for word in text.split(","):
+        entry = word.strip().lstrip("+")
+        digits = entry[: len(entry) - len(entry.lstrip("0123456789"))]
+        if digits:
+            cards.append(str(int(digits)))
+        elif entry.startswith(("GPU-", "MIG-")):
+            cards.append(_card_with_uuid(entry))
+        else:
+            break
+    return cards
+
+
+def _card_with_uuid(prefix: str) -> str:
+    for position, uuid in enumerate(os.environ.get("GPUQ_JOB_UUIDS", "").split(",")):
+        if uuid.startswith(prefix):
+            return _own_cards()[position]
+    return prefix
+
+
+def _move_onto(own: "list[str]", wanted: "list[str]") -> "list[str]":
+    free = [card for card in own if card not in wanted]
+    moved = []
+    for card in wanted:
+        if card in own:
+            moved.append(card)
+        elif free:
+            meant = _meant_by(card, own)
+            moved.append(free.pop(free.index(meant) if meant in free else 0))
+    return moved
+
+
+def _meant_by(card: str, own: "list[str]") -> str:
+    """Scripts count their GPUs from 0. Different numbers below len(own) must give different cards."""
+    numbers = [str(number) for number in range(len(own))]
+    number = numbers[int(card) % len(own) if card.isdigit() else 0]
+    if number in own:
+        return number
+    unmatched_numbers = [other for other in numbers if other not in own]
+    unmatched_cards = [other for other in own if other not in numbers]
+    return unmatched_cards[unmatched_numbers.index(number)]
+
+
+def _tell(asked: str, corrected: str, given: str) -> None:
+    """Once for each value in the whole job, since every rank and data worker runs the same script."""
+    marker = os.path.join(os.environ["GPUQ_JOB_PEAKS"], "told-" + os.fsencode(asked).hex()[:200])
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    except FileExistsError:
+        return
+    except OSError:
+        pass  # a repeated line is better than none
+    cards = f"GPUs {given}" if "," in given else f"GPU {given}" if given else "no GPU"
+    line = (
+        f"gpuq: this job was given {cards}, so CUDA_VISIBLE_DEVICES={asked!r} was changed to {corrected!r}.\n"
+    )
+    os.write(2, os.fsencode(line))
