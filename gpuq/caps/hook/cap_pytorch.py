@@ -52,9 +52,9 @@ class _Cap:
     def _cap(self, device: int) -> None:
         if "GPUQ_JOB_CAP_MIB" not in os.environ or device in self._capped:
             return
-        # PYTORCH_CUDA_ALLOC_CONF may have set a lower share. The call goes through clamp().
+        # PYTORCH_CUDA_ALLOC_CONF may have set a lower share.
         current = getattr(self._torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
-        self._torch.cuda.set_per_process_memory_fraction(current(device), device)
+        self._torch.cuda.set_per_process_memory_fraction(*self.clamp(current(device), device))
 
     def _read_peaks_and_cap_used_devices(self) -> "Peaks":
         peaks: Peaks = {}

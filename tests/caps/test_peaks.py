@@ -1,0 +1,60 @@
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gpuq.caps.peaks import read_peaks
+from gpuq.records.peaks import FrameworkPeak
+
+
+def write(path: Path, during: tuple[float, float], mib: int, gpu: str = "0", **changes: Any) -> None:
+    sizes = {"tensors": {gpu: mib * 2**20}, "pool": {gpu: 2 * mib * 2**20}}
+    times = {"first_s": during[0], "last_s": during[1]}
+    path.write_text(json.dumps({"framework": "PyTorch"} | times | sizes | changes))
+
+
+def test_only_processes_that_overlap_on_one_gpu_add_up(tmp_path: Path) -> None:
+    write(tmp_path / "long.json", (0, 100), 100)
+    write(tmp_path / "first.json", (10, 20), 300)
+    write(tmp_path / "second.json", (21, 30), 200)
+    write(tmp_path / "elsewhere.json", (0, 100), 350, gpu="1")
+    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="PyTorch", tensors_mib=400, pool_mib=800)
+
+
+def test_two_frameworks_are_named_for_the_larger_and_a_partly_known_pool_is_unknown(tmp_path: Path) -> None:
+    write(tmp_path / "a.json", (0, 9), 100)
+    write(tmp_path / "b.json", (5, 5), 300, framework="TensorFlow", pool={})
+    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="TensorFlow", tensors_mib=400)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"framework": "\x1b[2J"},
+        {"tensors": {"0": -1}},
+        {"tensors": {"0": 10**400}},
+        {"tensors": {"0": 0}},
+        {"tensors": []},
+        {"first_s": float("nan")},
+        {"first_s": 10**400},
+        {"first_s": 2},
+    ],
+)
+def test_impossible_figures_are_no_peak(tmp_path: Path, changes: dict[str, Any]) -> None:
+    write(tmp_path / "a.json", (0, 1), 100, **changes)
+    assert read_peaks(str(tmp_path)) is None
+
+
+def test_junk_is_skipped(tmp_path: Path) -> None:
+    os.mkfifo(tmp_path / "fifo.json")
+    (tmp_path / "folder.json").mkdir()
+    (tmp_path / "link.json").symlink_to("real.json")
+    (tmp_path / "binary.json").write_bytes(b"\xff\xfe\x00")
+    (tmp_path / "deep.json").write_text("[" * 4000)
+    (tmp_path / "huge.json").touch()
+    os.truncate(tmp_path / "huge.json", 2**40)
+    write(tmp_path / "real.json", (0, 1), 100)
+    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="PyTorch", tensors_mib=100, pool_mib=200)
+    assert read_peaks(str(tmp_path / "fifo.json")) is None
