@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from gpuq.caps.environment import job_environment
 from gpuq.caps.peaks import read_peaks
 from gpuq.records.peaks import FrameworkPeak
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
 STAND_IN = Path(__file__).parent / "stand_in"
 FRAMEWORKS_PYTHON = os.environ.get("FRAMEWORKS_PYTHON", sys.executable)
 # The hook has to run on older Pythons than gpuq does.
@@ -48,9 +49,8 @@ class Job:
         self.python = python
         self.peaks_folder = folder / "peaks"
         self.peaks_folder.mkdir()
-        self.environment = environment_for(
-            {**os.environ, **submitted}, peaks_folder=str(self.peaks_folder), **changes
-        )
+        self.submitted = {**os.environ, **submitted}
+        self.environment = environment_for(self.submitted, peaks_folder=str(self.peaks_folder), **changes)
 
     def write(self, *parts: str) -> str:
         script = self.folder / "script.py"
@@ -60,8 +60,27 @@ class Job:
     def run(self, *parts: str, code: int = 0) -> subprocess.CompletedProcess[str]:
         return self.execute(self.python, self.write(*parts), code=code)
 
+    def run_unreserved(self, *parts: str, code: int = 0) -> subprocess.CompletedProcess[str]:
+        """Starts outside the job, as a notebook does. The script's `reserve()` takes on its environment."""
+        changed = dict(self.environment.items() - self.submitted.items())
+        removed = self.submitted.keys() - self.environment.keys()
+        prelude = f"""
+            import os, sys
+            sys.path.append({str(ROOT)!r})
+            from gpuq.caps.in_process import apply, cuda_is_initialised
+            def reserve(**more):
+                kept = {{name: value for name, value in os.environ.items() if name not in {list(removed)}}}
+                return apply(kept | {changed} | more)
+        """
+        return self._execute([self.python, self.write(prelude, *parts)], self.submitted, code)
+
     def execute(self, *argv: str, code: int = 0) -> subprocess.CompletedProcess[str]:
-        done = subprocess.run(argv, env=self.environment, cwd=self.folder, capture_output=True, text=True)
+        return self._execute(argv, self.environment, code)
+
+    def _execute(
+        self, argv: Sequence[str], environment: Mapping[str, str], code: int
+    ) -> subprocess.CompletedProcess[str]:
+        done = subprocess.run(argv, env=environment, cwd=self.folder, capture_output=True, text=True)
         print(done.stdout, done.stderr)
         assert done.returncode == code
         return done

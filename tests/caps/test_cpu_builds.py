@@ -73,6 +73,11 @@ def test_tensorflow_starts_with_the_limit(tmp_path: Path, script: list[str], pri
     assert job_with("tensorflow", tmp_path).run(TENSORFLOW_WITH_GPUS, *script).stdout == printed + "\n"
 
 
+def test_tensorflow_imported_before_a_reservation_starts_with_the_limit(tmp_path: Path) -> None:
+    done = job_with("tensorflow", tmp_path).run_unreserved(TENSORFLOW_WITH_GPUS, "reserve()", INITIALISE)
+    assert done.stdout == "[[4000.0], [4000.0]] 0.0\n"
+
+
 def test_a_tensorflow_session_with_its_own_configuration_gets_a_share(tmp_path: Path) -> None:
     script = """
         for share in 0, 0.1, 0.9:

@@ -101,6 +101,7 @@ def test_a_card_that_may_be_shared_is_uncapped_and_has_a_peak(tmp_path: Path, fr
     [
         ("torch", "import torch; torch.cuda.set_per_process_memory_fraction(1.0)"),
         ("torch", "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'"),
+        ("torch", "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'"),
         ("jax", "os.environ.update(XLA_CLIENT_MEM_FRACTION='.9', XLA_PYTHON_CLIENT_PREALLOCATE='true')"),
     ],
 )
@@ -188,3 +189,21 @@ def test_torchruns_ranks_are_put_back_capped_and_added_up(tmp_path: Path) -> Non
     assert done.stderr.count("gpuq: this job was given GPU 0") == 1
     peak = job.peak()
     assert peak and 2000 <= peak.tensors_mib <= 2002
+
+
+@pytest.mark.parametrize("framework", ALLOCATE)
+def test_a_running_process_gets_the_gpu_and_the_cap(tmp_path: Path, framework: str) -> None:
+    reserve = "assert not cuda_is_initialised(); reserve(); assert not cuda_is_initialised()"
+    use = "allocate(1); assert cuda_is_initialised(); show_held(); allocate(5000)"
+    # It starts with no GPU in sight, so the first allocation shows that CUDA read the new variables.
+    job = job_with(framework, tmp_path, submitted={"CUDA_VISIBLE_DEVICES": ""})
+    done = job.run_unreserved(HELD, f"import {framework}", reserve, ALLOCATE[framework], use, code=1)
+    assert 0 < held_mib(done)[0] < LARGEST_CONTEXT_MIB
+    assert OUT_OF_MEMORY[framework] in done.stderr
+
+
+@pytest.mark.parametrize("visible", ["0", ""])
+def test_asking_pytorch_for_a_gpu_initialises_cuda(tmp_path: Path, visible: str) -> None:
+    script = "import torch; torch.cuda.is_available(); print(cuda_is_initialised()); show_held()"
+    job = job_with("torch", tmp_path, submitted={"CUDA_VISIBLE_DEVICES": visible})
+    assert job.run_unreserved(HELD, script).stdout == "True\nheld 0\n"

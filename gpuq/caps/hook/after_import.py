@@ -6,23 +6,40 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+CAPS = {
+    "torch": ("cap_pytorch", "patch"),
+    "tensorflow.python.eager.context": ("cap_tensorflow", "patch_context"),
+    "tensorflow.python.client.session": ("cap_tensorflow", "patch_session"),
+    "tensorflow.python.client.device_lib": ("cap_tensorflow", "patch_device_lib"),
+    "jaxlib.xla_client": ("cap_jax", "patch_options"),
+    "jax._src.xla_bridge": ("cap_jax", "patch_backends"),
+}
+
 _being_found: "set[str]" = set()
 
 
-def find_spec(name: str, path: "Any", target: "Any", then: "Any") -> "Any":
-    """What the other finders find, with `then(module)` added to its loading."""
-    if name in _being_found:  # our own turn in the loop below, or another hook that searches as we do
+def find_spec(name: str, path: "Any", target: "Any", call: "Any") -> "Any":
+    """What the other finders find, with its cap added to its loading."""
+    # The loop below comes back here, and so does any other hook that searches in the same way.
+    if name not in CAPS or name in _being_found:
         return None
     _being_found.add(name)
     try:
         for finder in list(sys.meta_path):
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                _extend(spec.loader, name, then)
+                _extend(spec.loader, name, lambda module: call(*CAPS[name], module))
                 return spec
         return None
     finally:
         _being_found.remove(name)
+
+
+def cap_imported(call: "Any") -> None:
+    """For a hook that was installed after start-up."""
+    for name, cap in CAPS.items():
+        if name in sys.modules:
+            call(*cap, sys.modules[name])
 
 
 def _extend(loader: "Any", name: str, then: "Any") -> None:

@@ -23,6 +23,14 @@ LONGEST_PAUSE_S = 1.0
 # Every write covers the last one, so the file is never truncated and never half written.
 FILE_BYTES = 2048
 
+_started: "list[PeakWriter]" = []
+
+
+def finish() -> None:
+    """The last write, for a process that outlives its reservation."""
+    while _started:
+        _started.pop().write(last=True)
+
 
 class PeakWriter:
     def __init__(self, framework: str, read: "Callable[[], Peaks]") -> None:
@@ -45,6 +53,7 @@ class PeakWriter:
         }
         self._lock = _thread.allocate_lock()
         self._pid = os.getpid()
+        _started.append(self)
         atexit.register(self.write, last=True)
         if "multiprocessing.util" in sys.modules:  # its forked children skip atexit
             sys.modules["multiprocessing.util"].Finalize(None, self.write, exitpriority=0)
