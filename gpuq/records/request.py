@@ -1,5 +1,8 @@
 """What a submitter asks for."""
 
+import math
+import re
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -32,6 +35,43 @@ class Command(Record):
     limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*: soft, hard
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
+
+
+class Grid(Record):
+    """The members of a sweep: each command, with every combination of the parameters' values."""
+
+    parameters: dict[str, tuple[str, ...]] = Field(default_factory=dict, max_length=32)
+    commands: tuple[tuple[str, ...], ...] = ()  # from --file, in place of the one command
+    only: tuple[int, ...] | None = None  # the combinations left in by `rerun --failed`
+
+    @property
+    def size(self) -> int:
+        if self.only is not None:
+            return len(self.only)
+        return max(1, len(self.commands)) * math.prod(map(len, self.parameters.values()))
+
+    def combination(self, position: int) -> int:
+        return position if self.only is None else self.only[position]
+
+    def values_at(self, position: int) -> dict[str, str]:
+        """The last parameter changes fastest, like the innermost of nested loops."""
+        rest, values = self.combination(position), {}
+        for name, choices in reversed(self.parameters.items()):
+            rest, choice = divmod(rest, len(choices))
+            values[name] = choices[choice]
+        return values
+
+    def argv_at(self, position: int, argv: tuple[str, ...]) -> tuple[str, ...]:
+        if self.commands:
+            each = math.prod(map(len, self.parameters.values()))
+            argv = self.commands[self.combination(position) // each % len(self.commands)]
+        values = self.values_at(position)
+        return tuple(self.fill(word, values) for word in argv)
+
+    @staticmethod
+    def fill(text: str, values: Mapping[str, str]) -> str:
+        """One pass, so a value is never read as a placeholder. Braces that name no parameter stay."""
+        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
 
 
 class Account(Record):

@@ -1,14 +1,27 @@
 """Every key of config.toml, with its default and its meaning."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from gpuq.errors import Refused
 from gpuq.records.base import Record
 from gpuq.units import parse_duration, parse_size
 
-Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value), "the value"))]
-Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value), "the value"))]
+
+def _typed_like_an_option(parse: Callable[[str, str], float]) -> BeforeValidator:
+    def validate(value: object) -> float:
+        try:
+            return parse(str(value), "the value")
+        except Refused as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+Size = Annotated[int, _typed_like_an_option(parse_size)]
+Duration = Annotated[float, _typed_like_an_option(parse_duration)]
 Percent = Annotated[int, Field(ge=0, le=100)]
 Count = Annotated[int, Field(ge=1)]
 
@@ -18,24 +31,24 @@ class Section(Record):
 
 
 class Quota(Section):
-    gpus: Count | None = Field(None, description="GPUs that one person's jobs may be on at once.")
-    longest_s: Duration | None = Field(None, alias="longest", description="The longest time limit.")
+    gpus: Count | None = Field(default=None, description="GPUs that one person's jobs may be on at once.")
+    longest_s: Duration | None = Field(default=None, alias="longest", description="The longest time limit.")
 
 
 class Scheduling(Section):
-    busy_percent: Percent = Field(90, description="A GPU busier than this is used only if no other fits.")
+    busy_percent: Percent = Field(default=90, description="A GPU busier than this is used only if no other fits.")
     idle_outsider_percent: Percent = Field(
-        10, description="Idle outside processes holding less of a card than this let whole-GPU jobs start."
+        default=10, description="Idle outside processes holding less of a card than this let whole-GPU jobs start."
     )
-    default_mem: Literal["whole", "auto"] = Field("whole", description="What a job with no --mem gets.")
+    default_mem: Literal["whole", "auto"] = Field(default="whole", description="What a job with no --mem gets.")
     default_time_s: Duration | None = Field(
-        None, alias="default_time", examples=["3d"], description="The time limit of a job with no --time."
+        default=None, alias="default_time", examples=["3d"], description="The time limit of a job with no --time."
     )
     half_life_s: Duration = Field(
-        86400, alias="half_life", description="Past use counts half as much in fair share after this long."
+        default=86400, alias="half_life", description="Past use counts half as much in fair share after this long."
     )
     cpu_jobs: Count | None = Field(
-        None, examples=[8], description="Jobs with --gpus 0 that may run at once; by default, one a core."
+        default=None, examples=[8], description="Jobs with --gpus 0 that may run at once; by default, one a core."
     )
     user_quotas: dict[str, Quota] = Field(
         default_factory=dict,
@@ -50,60 +63,66 @@ class Scheduling(Section):
 
 
 class Jobs(Section):
-    grace_s: Duration = Field(30, alias="grace", description="Time from SIGTERM to SIGKILL.")
+    grace_s: Duration = Field(default=30, alias="grace", description="Time from SIGTERM to SIGKILL.")
     context_mib: Size = Field(
-        500, alias="context", description="The part of --mem left to the CUDA context, outside the cap."
+        default=500, alias="context", description="The part of --mem left to the CUDA context, outside the cap."
     )
     idle_after_s: Duration = Field(
-        900, alias="idle_after", description="A job that leaves its GPUs idle this long is flagged."
+        default=900, alias="idle_after", description="A job that leaves its GPUs idle this long is flagged."
     )
     warm_after_s: Duration = Field(
-        120,
+        default=120,
         alias="warm_after",
         description="--mem auto trusts a running job's peak once it has been busy this long without growing.",
     )
 
 
 class History(Section):
-    keep_s: Duration = Field(365 * 86400, alias="keep", description="How long ended jobs are kept.")
-    keep_jobs: Count = Field(100_000, description="The most ended jobs that are kept.")
+    keep_s: Duration = Field(default=365 * 86400, alias="keep", description="How long ended jobs are kept.")
+    keep_jobs: Count = Field(default=100_000, description="The most ended jobs that are kept.")
     keep_environments_s: Duration = Field(
-        7 * 86400, alias="keep_environments", description="An environment outlives its last job by this long."
+        default=7 * 86400, alias="keep_environments", description="An environment outlives its last job by this long."
     )
 
 
 class Limits(Section):
-    request_mib: Size = Field(16, alias="request", description="The largest request.")
-    connections: Count = Field(200, description="Open connections for each user.")
-    requests_a_second: Count = Field(500, description="A user's requests past this rate wait their turn.")
-    queued_jobs: Count = Field(200_000, description="Waiting jobs for each user.")
+    request_mib: Size = Field(default=16, alias="request", description="The largest request.")
+    connections: Count = Field(default=200, description="Open connections for each user.")
+    requests_a_second: Count = Field(default=500, description="A user's requests past this rate wait their turn.")
+    queued_jobs: Count = Field(default=200_000, description="Waiting jobs for each user.")
     queued_mib: Size = Field(
-        256, alias="queued", description="Commands and environments of one user's waiting jobs, together."
+        default=256, alias="queued", description="Commands and environments of one user's waiting jobs, together."
     )
     free_disk_mib: Size = Field(
-        64, alias="free_disk", description="Submits are refused with less disk space left than this."
+        default=64, alias="free_disk", description="Submits are refused with less disk space left than this."
     )
 
 
 class Host(Section):
     admin_group: str | None = Field(
-        None, examples=["sudo"], description="Members may see and change every job, and drain GPUs."
+        default=None, examples=["sudo"], description="Members may see and change every job, and drain GPUs."
     )
     sample_every_s: Duration = Field(
-        1, alias="sample_every", description="Time between readings of the GPUs while jobs run or wait."
+        default=1, alias="sample_every", description="Time between readings of the GPUs while jobs run or wait."
     )
     driver_timeout_s: Duration = Field(
-        10, alias="driver_timeout", description="A driver that is silent for this long counts as hung."
+        default=10, alias="driver_timeout", description="A driver that is silent for this long counts as hung."
+    )
+    gpu_memory_mib: Size | None = Field(
+        default=None,
+        alias="gpu_memory",
+        examples=["96G"],
+        description="The size of GPUs whose driver gives none. Without it, each runs one job at a time.",
     )
     shared_folder: str = Field(
-        "/tmp/gpuq-reservations",
+        default="/tmp/gpuq-reservations",
         description='Where the daemons of one machine show each other their reservations; "" for nowhere.',
     )
 
 
 class Settings(Section):
-    scheduling: Scheduling = Field(default_factory=lambda: Scheduling.model_validate({}))
-    jobs: Jobs = Field(default_factory=lambda: Jobs.model_validate({}))
-    history: History = Field(default_factory=lambda: History.model_validate({}))
-    limits: Limits = Field(default_factory=lambda: Limits.model_validate({}))
-    host: Host = Field(default_factory=lambda: Host.model_validate({}))
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    jobs: Jobs = Field(default_factory=Jobs)
+    history: History = Field(default_factory=History)
+    limits: Limits = Field(default_factory=Limits)
+    host: Host = Field(default_factory=Host)

@@ -1,0 +1,45 @@
+"""Reads config.toml."""
+
+import difflib
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gpuq.errors import Refused
+from gpuq.records.settings import Quota, Section, Settings
+
+
+def read_settings(path: Path) -> Settings:
+    try:
+        return Settings.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except FileNotFoundError:
+        return Settings()
+    except OSError as error:
+        raise Refused(f"{path} cannot be read ({error.strerror}): check its owner and mode.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = [str(part) for part in first["loc"]]
+        key = ".".join(place)
+        if first["type"] == "extra_forbidden":
+            raise Refused(f"{path}: there is no key {key}; the nearest is {_nearest(place)}.") from None
+        problem = first["msg"].removeprefix("Value error, ").removesuffix(".")
+        raise Refused(f"{path}: {key}: {problem[0].lower()}{problem[1:]}.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"{path} is not TOML in UTF-8 ({error}): correct it and save it again.") from None
+
+
+def _keys(section: type[Section]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def _nearest(place: Sequence[str]) -> str:
+    """Looks in every section, since a right key under a wrong heading is a common slip."""
+    if len(place) > 2:
+        full_names = {key: ".".join([*place[:-1], key]) for key in _keys(Quota)}
+    else:
+        full_names = {}
+        for name, section in Settings():
+            full_names |= {name: f"[{name}]"} | {key: f"{name}.{key}" for key in _keys(type(section))}
+    return full_names[difflib.get_close_matches(place[-1].lower(), full_names, n=1, cutoff=0)[0]]

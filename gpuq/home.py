@@ -1,0 +1,83 @@
+"""The folder that holds one daemon's socket, configuration and state."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+LAB_FOLDER = Path("/var/lib/gpuq")
+
+
+def state_folder() -> Path:
+    """The caller's own. It is per host, since homes are often on NFS."""
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return (Path(base) if os.path.isabs(base) else Path.home() / ".local/state") / "gpuq" / os.uname().nodename
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @classmethod
+    def find(cls) -> "Home":
+        if named := os.environ.get("GPUQ_HOME"):
+            return cls(Path(os.path.abspath(os.path.expanduser(named))))
+        installed = cls(LAB_FOLDER)
+        return installed if installed.is_lab else cls(state_folder())
+
+    @property
+    def is_lab(self) -> bool:
+        return os.path.exists(self.lab_marker)
+
+    @property
+    def lab_marker(self) -> Path:
+        """Tells clients that root runs this daemon, so they must not start one."""
+        return self.folder / "lab"
+
+    @property
+    def socket(self) -> Path:
+        return self.folder / "gpuq.sock"
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "config.toml"
+
+    @property
+    def daemon_log(self) -> Path:
+        return self.folder / "daemon.log"
+
+    @property
+    def private(self) -> Path:
+        """Only the daemon's account can enter."""
+        return self.folder / "private"
+
+    @property
+    def redis(self) -> Path:
+        return self.private / "redis"
+
+    @property
+    def attempts(self) -> Path:
+        return self.private / "attempts"
+
+    @property
+    def samples(self) -> Path:
+        return self.private / "samples"
+
+    @property
+    def log_folder(self) -> Path:
+        """Where the caller's jobs write by default."""
+        if not self.is_lab:
+            return self.folder / "logs"
+        # Ids repeat from one lab daemon to another, and must not share a file.
+        return state_folder() / f"logs{str(self.folder).replace('/', '-')}"
+
+
+@contextmanager
+def short_path(socket: Path) -> Iterator[str]:
+    """A name for a socket that fits the kernel's 107 bytes, however deep its folder is."""
+    folder = os.open(socket.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{socket.name}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,1 @@
+"""What is on this machine: GPUs, processes, and other queues' reservations."""

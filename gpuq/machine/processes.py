@@ -1,0 +1,140 @@
+"""The process table.
+
+It reads /proc/PID/stat itself. psutil gives start times by the wall clock, which can step, and finds
+children by reading every process on the machine each time, which is too slow to do every second.
+"""
+
+import functools
+import os
+import pwd
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuq.units import MIB
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class ProcessId(NamedTuple):
+    """Within one boot, this names one process for ever, though pids are reused."""
+
+    pid: int
+    start: int
+
+    @classmethod
+    def own(cls) -> "ProcessId":
+        process = read_process(os.getpid())
+        assert process
+        return process.id
+
+    @property
+    def alive(self) -> bool:
+        process = read_process(self.pid)
+        return process is not None and process.id == self
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    id: ProcessId
+    name: str
+    parent: int
+    session: int
+    cpu_s: float  # its own, and that of the children it has reaped
+    children_cpu_s: float
+    rss_mib: float
+
+
+@functools.cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def read_process(pid: int) -> Process | None:
+    """None if it is gone, or only waits to be reaped."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            head, _, tail = file.read(4096).rpartition(b") ")
+    except OSError:
+        return None
+    fields = tail.split()  # from field 3 of proc(5) on
+    # A main thread that has exited shows as a zombie while the other threads run on.
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(
+        id=ProcessId(pid, int(fields[19])),
+        name=head.partition(b"(")[2].decode(errors="replace"),
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
+        children_cpu_s=sum(map(int, fields[13:15])) / _TICKS_A_SECOND,
+        rss_mib=int(fields[21]) * _PAGE / MIB,
+    )
+
+
+def owner_of(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+class ProcessTable:
+    """Who descends from whom. A refresh reads only the processes that are new, or whose parent has gone."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Process] = {}
+        self._inodes: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+
+    def refresh(self) -> None:
+        # A reused pid has a new inode in /proc, which comes free with the listing.
+        with os.scandir("/proc") as entries:
+            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
+        same = {pid for pid, inode in inodes.items() if self._inodes.get(pid) == inode} | {0}
+        known, self._known, self._inodes = self._known, {}, inodes
+        self._children = defaultdict(list)
+        for pid in inodes:
+            process = known.get(pid)
+            if not (process and pid in same and process.parent in same):
+                process = read_process(pid)
+            if process:
+                self._known[pid] = process
+                self._children[process.parent].append(pid)
+
+    def descendants(self, pid: int) -> list[Process]:
+        return self.trees(self._children.get(pid, ()))
+
+    def trees(self, roots: Iterable[int]) -> list[Process]:
+        """These processes and all under them, freshly read."""
+        found: dict[int, Process | None] = {}
+        pending = list(roots)
+        while pending:
+            if (pid := pending.pop()) not in found:
+                found[pid] = read_process(pid)
+                pending += self._children.get(pid, ())
+        return [process for process in found.values() if process]
+
+    def session(self, leader: ProcessId) -> list[int]:
+        """A session's number is not reused while it has members, but can be once they are all gone."""
+        holder = self._known.get(leader.pid)
+        if holder and holder.id != leader:
+            return []
+        return [pid for pid, process in self._known.items() if process.session == leader.pid]

@@ -1,0 +1,17 @@
+"""The sampler's child: a line of JSON for each line that it is sent. It can hang or die alone."""
+
+import json
+import sys
+from dataclasses import asdict
+
+from gpuq.machine.nvml import Driver
+
+
+def main() -> None:
+    driver = Driver()
+    for _ in sys.stdin.buffer:
+        print(json.dumps(asdict(driver.read())), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""What clients and the daemon say to each other over the Unix socket.
+
+A frame is a header, a label and a JSON body. A client sends one frame, labelled with its request's class.
+The daemon answers with any number of `Reply` frames, then `Done` or an error.
+"""
+
+import struct
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from gpuq.records.base import FORMAT, Record
+from gpuq.records.request import Command, Grid, Resources, Seconds, Size
+
+HEADER = struct.Struct("!HBI")  # format, label length, body length
+MAX_IDS = 100_000
+
+Id = Annotated[int, Field(ge=1, lt=2**53)]
+Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
+Priority = Annotated[int, Field(ge=-1000, le=1000)]
+Retries = Annotated[int, Field(ge=0, le=100)]
+
+
+class Answer(StrEnum):
+    REPLY = "Reply"
+    DONE = "Done"
+    REFUSED = "Refused"
+    UNAVAILABLE = "Unavailable"
+    STOPPING = "Stopping"
+
+
+def frame(label: str, body: bytes = b"") -> bytes:
+    return HEADER.pack(FORMAT, len(label), len(body)) + label.encode() + body
+
+
+class Message(Record):
+    text: str
+
+
+class Submit(Record):
+    resources: Resources
+    whole: bool = False  # --mem whole, whatever the default is
+    command: Command
+    environment: dict[str, str]
+    name: Name | None = None
+    priority: Priority = 0
+    retries: Retries = 0
+    after: Ids = ()
+    after_any: Ids = ()
+    grid: Grid | None = None
+    max_running: Annotated[int, Field(ge=1)] | None = None
+    dry_run: bool = False
+
+
+class Submitted(Record):
+    id: int | None = None  # None after a dry run
+    size: int | None = None  # of a sweep
+    gpus: tuple[int, ...] | None = None  # if it has started
+    waits_for: str | None = None
+    log: str | None = None
+
+
+class Amendment(Record):
+    """The parts of a request to change; None leaves a part as it is."""
+
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    mem: Size | Annotated[str, Field(pattern="^(auto|whole)$")] | None = None
+    ram_mib: Size | None = None
+    time_s: Seconds | None = None
+    gpu_type: Name | None = None
+    gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None
+    name: Name | None = None
+    priority: Priority | None = None
+    retries: Retries | None = None
+    max_running: Annotated[int, Field(ge=1)] | None = None
+    front: bool | None = None
+
+    def resources(self, old: Resources) -> Resources:
+        new = old.but(**self.model_dump(include=set(Resources.model_fields), exclude_none=True))
+        if self.mem is not None:
+            return new.but(mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto")
+        return new if new.gpus else new.but(mem_mib=None, auto_mem=False)
+
+
+class Edit(Record):
+    id: Id
+    amendment: Amendment
+
+
+class Rerun(Record):
+    id: Id
+    amendment: Amendment
+    failed_only: bool = False
+    environment: dict[str, str]  # the caller's, for when the job's own has been erased
+
+
+class Cancel(Record):
+    ids: Ids = ()
+    all_mine: bool = False
+
+
+class Hold(Record):
+    ids: Ids
+
+
+class Release(Record):
+    ids: Ids
+
+
+class Show(Record):
+    id: Id | None = None  # None for the caller's latest
+
+
+class Wait(Record):
+    """Answered with a `Shown` now, as things change, and last when it has ended."""
+
+    id: Id | None = None
+
+
+class Look(Record):
+    """Answered with a `Status`."""
+
+    waiting: Annotated[int, Field(ge=0, le=200)] = 10
+    ended: Annotated[int, Field(ge=0, le=200)] = 5
+    user: str | None = None
+
+
+class ListWaiting(Record):
+    """Answered with pages of `Lines`."""
+
+    user: str | None = None
+
+
+class Check(Record):
+    resources: Resources
+
+
+class Drain(Record):
+    gpus: Annotated[tuple[int, ...], Field(max_length=64)] = ()  # none for the whole machine
+    reason: Name | None = None
+
+
+class Resume(Record):
+    gpus: Annotated[tuple[int, ...], Field(max_length=64)] = ()
+
+
+class Shutdown(Record):
+    pass

@@ -1,0 +1,61 @@
+"""The lines with which gpuq opens and closes an attempt's part of the log."""
+
+from gpuq.policy.advice import advise
+from gpuq.records.job import Attempt, Job
+from gpuq.records.states import Reason
+from gpuq.text import name_gpus
+from gpuq.units import format_duration, format_size
+
+
+def opening_lines(job: Job) -> list[str]:
+    if len(job.attempts) == 1:
+        return []
+    room = f" with {format_size(job.attempt.reserved_mib)}" if job.attempt.reserved_mib else ""
+    return [f"job {job.id}, attempt {len(job.attempts)}, on {name_gpus(job.attempt.gpus)}{room}"]
+
+
+def closing_lines(job: Job, now: float, context_mib: int) -> list[str]:
+    """The last gives the result, the time, and the peak against the request."""
+    attempt, result = job.attempt, job.attempt.result
+    assert result
+    lines = list(attempt.notes)
+    if attempt.gpus and (figures := _figures(attempt, now)):
+        lines.append(figures)
+    if advice := advise(job.resources, attempt, now, context_mib):
+        lines.append(f"advice: {advice}")
+    ending = str(result.state)
+    if result.reason is Reason.ERROR:
+        ending += f" ({result.message})"
+    elif result.reason:
+        lines.append(str(result.message))
+        ending += "" if result.reason is Reason.CANCELLED else f" ({result.reason})"
+    again = "; queued again" if result.again else ""
+    took = format_duration(attempt.seconds(now))
+    return [*lines, f"job {job.id} {ending} after {took}; {_peak(job)}{again}"]
+
+
+def gpu_hours(attempt: Attempt, now: float) -> float:
+    return attempt.share * attempt.seconds(now) / 3600
+
+
+def _peak(job: Job) -> str:
+    attempt = job.attempt
+    if not attempt.gpus:
+        return "no GPU"
+    peak_mib = attempt.usage.peak_mem_mib
+    peak = "peak unknown" if peak_mib is None else f"peak {format_size(peak_mib)}"
+    if attempt.reserved_mib is None:
+        return f"{peak} of a whole GPU"
+    return f"{peak} of {format_size(attempt.reserved_mib)} {'estimated' if job.resources.auto_mem else 'asked'}"
+
+
+def _figures(attempt: Attempt, now: float) -> str | None:
+    usage = attempt.usage
+    parts = []
+    if usage.framework:
+        parts.append(f"{usage.framework.framework} tensors peaked at {format_size(usage.framework.tensors_mib)}")
+    if usage.mean_util is not None:
+        parts.append(f"GPU {usage.mean_util:.0f}% busy")
+    if parts and usage.peak_ram_mib:
+        parts.append(f"host RAM {format_size(usage.peak_ram_mib)}")
+    return "; ".join([*parts, f"{gpu_hours(attempt, now):.2f} GPU-hours"]) if parts else None

@@ -1,0 +1,92 @@
+"""A job's record, which only the daemon writes."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gpuq.records.base import FORMAT, Record
+from gpuq.records.request import Account, Command, Resources
+from gpuq.records.states import Reason, State
+from gpuq.records.usage import Usage
+
+
+class Stop(Record):
+    """An order to end an attempt early."""
+
+    reason: Reason
+    message: str
+
+
+class Result(Record):
+    state: State
+    reason: Reason | None = None
+    exit_code: int | None = None  # 128 + N after signal N, as in a shell
+    message: str | None = None
+    again: Literal["restart", "retry"] | None = None  # queued again: by gpuq's choice, or under --retries
+
+
+class Attempt(Record):
+    gpus: tuple[int, ...]
+    capacities_mib: tuple[int, ...]
+    reserved_mib: int | None = None  # on each GPU; None for whole cards
+    why: str
+    boot_id: str
+    started_at: float
+    ended_at: float | None = None
+    stop: Stop | None = None
+    notes: tuple[str, ...] = ()  # what happened around it that its owner should know
+    usage: Usage = Field(default_factory=Usage)
+    result: Result | None = None
+
+    def seconds(self, now: float) -> float:
+        return max(0, (self.ended_at or now) - self.started_at)
+
+    @property
+    def share(self) -> float:
+        """How many GPUs' worth it holds."""
+        return sum(min(1, (self.reserved_mib or capacity) / capacity) for capacity in self.capacities_mib)
+
+
+class Job(Record):
+    format: int = FORMAT
+    id: int
+    name: str
+    account: Account
+    resources: Resources
+    command: Command
+    environment: str  # the digest under which it is stored
+    variables: dict[str, str] = Field(default_factory=dict)  # added to that environment for this job alone
+    submitted_at: float
+    queued_at: float  # when it last became free to start
+    priority: int = 0
+    front: bool = False
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    retries: int = 0
+    sweep: int | None = None
+    state: State = State.QUEUED
+    attempts: tuple[Attempt, ...] = ()
+    result: Result | None = None
+    ended_at: float | None = None
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def attempt_id(self) -> str:
+        """Of the attempt that runs, or that waits to."""
+        return name_attempt(self.id, len(self.attempts) + self.state.waiting)
+
+    @property
+    def log(self) -> str:
+        if self.command.output:
+            return self.command.output.replace("{id}", str(self.id))
+        return f"{self.command.log_folder}/{self.id}.log"
+
+    def with_attempt(self, attempt: Attempt) -> "Job":
+        return self.but(attempts=(*self.attempts[:-1], attempt))
+
+
+def name_attempt(job_id: int, number: int) -> str:
+    return f"{job_id}-{number}"

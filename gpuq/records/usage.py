@@ -1,0 +1,36 @@
+"""What an attempt has used so far."""
+
+from pydantic import Field
+
+from gpuq.records.base import Record
+from gpuq.records.peaks import FrameworkPeak
+
+# A job can take memory and give it back between samples; after this long, seeing none means none.
+CONCLUSIVE_S = 10
+
+
+class GpuUsage(Record):
+    peak_mib: int = 0
+    measured_s: float = 0  # time for which the job's own utilisation could be told
+    busy_s: float = 0  # of that time
+
+
+class Usage(Record):
+    gpus: dict[int, GpuUsage] = Field(default_factory=dict)  # by index, for each card it was given or seen on
+    watched_s: float = 0  # time for which the driver told its memory apart from others'
+    steady_s: float = 0  # time at work since its peak last grew
+    idle_s: float = 0  # time since it last worked on a GPU
+    peak_ram_mib: int | None = None
+    cpu_s: float = 0
+    framework: FrameworkPeak | None = None
+
+    @property
+    def peak_mem_mib(self) -> int | None:
+        """On its fullest card."""
+        peak = max((gpu.peak_mib for gpu in self.gpus.values()), default=0)
+        return peak if peak or self.watched_s >= CONCLUSIVE_S else None
+
+    @property
+    def mean_util(self) -> float | None:
+        measured_s = sum(gpu.measured_s for gpu in self.gpus.values())
+        return 100 * sum(gpu.busy_s for gpu in self.gpus.values()) / measured_s if measured_s else None

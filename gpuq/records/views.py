@@ -1,0 +1,128 @@
+"""What clients are shown, and what --json prints. Times are seconds since the epoch."""
+
+from pydantic import Field
+
+from gpuq.records.base import Record
+from gpuq.records.request import Resources
+from gpuq.records.states import Reason, State
+
+
+class JobLine(Record):
+    """What any user may know of a job."""
+
+    id: int
+    user: str
+    name: str
+    state: State
+    reason: Reason | None = None
+    exit_code: int | None = None
+    message: str | None = None  # why it waits, or how it ended
+    resources: Resources
+    gpus: tuple[int, ...] = ()
+    reserved_mib: int | None = None
+    mem_mib: int | None = None  # in use now, on its fullest card
+    peak_mem_mib: int | None = None
+    util: int | None = None  # now
+    idle_s: float | None = None  # set once it has left its GPUs idle for long
+    submitted_at: float
+    started_at: float | None = None
+    ended_at: float | None = None
+    attempt: int = 0
+    sweep: int | None = None
+
+
+class JobView(JobLine):
+    """All about one job. Others than its owner and administrators get no argv, folder or log."""
+
+    argv: tuple[str, ...] | None = None
+    folder: str | None = None
+    log: str | None = None
+    priority: int = 0
+    retries: int = 0
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    placement: str | None = None
+    holders: tuple[str, ...] = ()
+    starts_at: float | None = None
+    instead: str | None = None
+    framework: str | None = None
+    framework_peak_mib: int | None = None
+    mean_util: float | None = None
+    peak_ram_mib: int | None = None
+    cpu_s: float | None = None
+    gpu_hours: float | None = None
+    advice: str | None = None
+    notes: tuple[str, ...] = ()
+    earlier: tuple[str, ...] = ()  # how each earlier attempt ended
+
+
+class SweepView(Record):
+    id: int
+    user: str
+    name: str
+    state: State
+    message: str | None = None
+    resources: Resources
+    size: int
+    counts: dict[State, int]
+    max_running: int | None = None
+    submitted_at: float
+    ended_at: float | None = None
+
+
+class Shown(Record):
+    """The answer about one id, which names either a job or a sweep."""
+
+    job: JobView | None = None
+    sweep: SweepView | None = None
+
+    @property
+    def subject(self) -> JobView | SweepView:
+        subject = self.job or self.sweep
+        assert subject
+        return subject
+
+
+class OutsiderView(Record):
+    user: str | None = None
+    what: str
+    pid: int | None = None
+    mib: int
+
+
+class GpuView(Record):
+    index: int
+    uuid: str
+    name: str
+    capacity_mib: int
+    used_mib: int  # by gpuq's jobs
+    reserved_mib: int  # promised to them, in use or not
+    outside_mib: int
+    room_mib: int
+    util: int | None = None
+    temperature_c: int | None = None
+    power_w: int | None = None
+    jobs: tuple[int, ...] = ()
+    outsiders: tuple[OutsiderView, ...] = ()
+    unavailable: str | None = None
+
+
+class Status(Record):
+    now: float
+    gpus: tuple[GpuView, ...]
+    jobs: tuple[JobLine, ...]  # running, then the first that wait, then the last that ended
+    sweeps: tuple[SweepView, ...] = ()
+    counts: dict[State, int] = Field(default_factory=dict)  # of all jobs that run or wait, listed or not
+    notices: tuple[str, ...] = ()
+
+
+class Lines(Record):
+    jobs: tuple[JobLine, ...]
+
+
+class Fit(Record):
+    """Whether a request could start now."""
+
+    fits: bool
+    gpus: tuple[int, ...] = ()
+    message: str

@@ -1,0 +1,187 @@
+"""gpuq's own keys in Redis. Every call blocks, so the daemon makes them from a thread."""
+
+import json
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import Field
+from redis import Redis
+from redis.client import Pipeline
+
+from gpuq.errors import Unavailable
+from gpuq.policy.experience import Lesson
+from gpuq.records.base import FORMAT, Record
+from gpuq.records.job import Job
+from gpuq.records.request import Grid
+from gpuq.records.states import State
+from gpuq.records.sweep import Sweep
+from gpuq.store.attempt_queue import ENVIRONMENTS, Queues
+
+JOBS = "gpuq:jobs"  # id -> Job
+SWEEPS = "gpuq:sweeps"  # id -> Sweep
+GRIDS = "gpuq:grids"  # sweep id -> Grid
+OPEN = "gpuq:open"  # ids of jobs that have not ended
+OPEN_SWEEPS = "gpuq:open-sweeps"
+ENDED = "gpuq:ended"  # job ids, scored by when they ended
+SWEEP_IDS = "gpuq:sweep-ids"  # scored by id, to find the sweep that a member belongs to
+ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last needed them
+LESSONS = "gpuq:lessons"
+BOOKMARKS = "gpuq:bookmarks"
+LAST_COMMIT = "gpuq:last-commit"
+
+KEPT_LESSONS = 5000
+RECENT_JOBS = 200
+CHUNK = 500
+
+Stored = TypeVar("Stored", bound=Record)
+
+
+class Bookmarks(Record):
+    """The daemon's small state."""
+
+    format: int = FORMAT
+    last_id: int = 0
+    latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
+    drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under "" for the machine
+    recent_use: dict[str, float] = Field(default_factory=dict)
+    recent_use_at: float = 0
+
+
+@dataclass
+class Changes:
+    """What one transaction writes."""
+
+    jobs: dict[int, tuple[Job | None, Job]] = field(default_factory=dict)  # as stored, and as it is now
+    sweeps: dict[int, Sweep] = field(default_factory=dict)
+    grids: dict[int, Grid] = field(default_factory=dict)
+    environments: dict[str, bytes] = field(default_factory=dict)
+    lessons: list[Lesson] = field(default_factory=list)
+    bookmarks: Bookmarks | None = None
+    offers_to_repeat: list[str] = field(default_factory=list)
+    gone_workers: list[str] = field(default_factory=list)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
+class Saved:
+    bookmarks: Bookmarks
+    jobs: list[Job]
+    sweeps: list[tuple[Sweep, Grid]]
+    recent: list[Job]  # oldest first
+    lessons: list[Lesson]
+    workers: list[str]
+
+
+class Store:
+    def __init__(self, connection: Redis) -> None:
+        self._redis: Any = connection  # redis-py types each reply as possibly awaitable
+        self._queues = Queues(connection)
+
+    def load(self) -> Saved:
+        bookmarks = Bookmarks.decode(self._redis.get(BOOKMARKS) or "{}")
+        if bookmarks.format > FORMAT:
+            raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
+        sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
+        sweeps = zip(self._fetch(SWEEPS, Sweep, sweep_ids), self._fetch(GRIDS, Grid, sweep_ids), strict=True)
+        return Saved(
+            bookmarks=bookmarks,
+            jobs=self.jobs(sorted(map(int, self._redis.smembers(OPEN)))),
+            sweeps=list(sweeps),
+            recent=self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1)),
+            lessons=[Lesson.decode(text) for text in self._redis.lrange(LESSONS, 0, -1)],
+            workers=self._queues.worker_names(),
+        )
+
+    def jobs(self, ids: Sequence[int]) -> list[Job]:
+        return list(self._fetch(JOBS, Job, ids))
+
+    def sweep_around(self, any_id: int) -> tuple[Sweep, Grid] | None:
+        """The sweep with this id, or with a member that has it."""
+        nearest = self._redis.zrevrangebyscore(SWEEP_IDS, any_id, 0, start=0, num=1)
+        for sweep in self._fetch(SWEEPS, Sweep, nearest):
+            if any_id <= sweep.id + sweep.size:
+                return sweep, next(self._fetch(GRIDS, Grid, nearest))
+        return None
+
+    def environment(self, digest: str) -> dict[str, str] | None:
+        text = self._redis.hget(ENVIRONMENTS, digest)
+        return json.loads(text) if text else None
+
+    def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
+        for start in range(0, len(ids), CHUNK):
+            yield from map(kind.decode, filter(None, self._redis.hmget(key, ids[start : start + CHUNK])))
+
+    def has_committed(self, changes: Changes) -> bool:
+        """A transaction whose answer never came may have been applied all the same."""
+        return bool(self._redis.get(LAST_COMMIT) == changes.token.encode())
+
+    def commit(self, changes: Changes) -> None:
+        with self._redis.pipeline() as pipeline:
+            for digest, text in changes.environments.items():
+                pipeline.hset(ENVIRONMENTS, digest, text)
+            for stored, job in changes.jobs.values():
+                self._write_job(stored, job, pipeline)
+            for sweep in changes.sweeps.values():
+                pipeline.hset(SWEEPS, sweep.id, sweep.encode()).zadd(SWEEP_IDS, {sweep.id: sweep.id})
+                (pipeline.srem if sweep.ended_at else pipeline.sadd)(OPEN_SWEEPS, sweep.id)
+            for sweep_id, grid in changes.grids.items():
+                pipeline.hset(GRIDS, sweep_id, grid.encode())
+            if changes.lessons:
+                pipeline.rpush(LESSONS, *(lesson.encode() for lesson in changes.lessons))
+                pipeline.ltrim(LESSONS, -KEPT_LESSONS, -1)
+            if changes.bookmarks:
+                pipeline.set(BOOKMARKS, changes.bookmarks.encode())
+            for attempt_id in changes.offers_to_repeat:
+                self._queues.dispatch(attempt_id, pipeline)
+            for name in changes.gone_workers:
+                self._queues.forget_worker(name, pipeline)
+            pipeline.set(LAST_COMMIT, changes.token).execute()
+
+    def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:
+        """The record, and the RQ job in the queue that the record implies."""
+        key = str(job.id)
+        pipeline.hset(JOBS, key, job.encode())  # type: ignore[arg-type]
+        if job.ended_at:
+            pipeline.srem(OPEN, key)
+            pipeline.zadd(ENDED, {key: job.ended_at})
+            pipeline.zadd(ENVIRONMENT_USE, {job.environment: job.ended_at})
+        elif not stored:
+            pipeline.sadd(OPEN, key)
+        same_attempt = stored is not None and not job.ended_at and stored.attempt_id == job.attempt_id
+        if stored and not stored.ended_at and not same_attempt:
+            self._queues.discard(stored.attempt_id, pipeline, dispatched=stored.state is State.RUNNING)
+        if job.state.waiting and not same_attempt:
+            self._queues.enqueue(job.attempt_id, pipeline)
+        if job.state is State.RUNNING and not (same_attempt and stored and stored.state is State.RUNNING):
+            self._queues.dispatch(job.attempt_id, pipeline, was_waiting=same_attempt)
+
+    def prune(self, before: float, keep: int) -> list[Job]:
+        """Removes one chunk of the oldest jobs past either limit. An open sweep keeps its members."""
+        excess = max(self._redis.zcount(ENDED, 0, before), self._redis.zcard(ENDED) - keep)
+        open_sweeps = set(map(int, self._redis.smembers(OPEN_SWEEPS)))
+        jobs: list[Job] = []
+        for start in range(0, excess, CHUNK):
+            oldest = self.jobs(self._redis.zrange(ENDED, start, min(start + CHUNK, excess) - 1))
+            if jobs := [job for job in oldest if job.sweep not in open_sweeps]:
+                break
+        if jobs:
+            ids = [job.id for job in jobs]
+            with self._redis.pipeline() as pipeline:
+                pipeline.hdel(JOBS, *ids).zrem(ENDED, *ids)
+                if sweeps := {job.sweep for job in jobs if job.sweep}:
+                    pipeline.hdel(SWEEPS, *sweeps).hdel(GRIDS, *sweeps).zrem(SWEEP_IDS, *sweeps)
+                pipeline.execute()
+        return jobs
+
+    def erase_environments(self, before: float, needed: Collection[str]) -> None:
+        stale = [digest.decode() for digest in self._redis.zrangebyscore(ENVIRONMENT_USE, 0, before)]
+        if not (stale := [digest for digest in stale if digest not in needed]):
+            return
+        self._redis.hdel(ENVIRONMENTS, *stale)
+        # The append-only file holds them until a rewrite that began after this. If none can begin now,
+        # they stay listed, and the next round tries again.
+        if not self._redis.info("persistence")["aof_rewrite_in_progress"]:
+            self._redis.bgrewriteaof()
+            self._redis.zrem(ENVIRONMENT_USE, *stale)

@@ -1,0 +1,146 @@
+"""gpuq's own Redis: no TCP port, every write synced, and one at most for each home."""
+
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from redis import Redis, RedisError
+
+from gpuq.client import peer_of
+from gpuq.errors import Unavailable
+from gpuq.home import Home, short_path
+from gpuq.store.attempt_queue import SOCKET_NAME
+
+CONFIGURATION = f"""\
+port 0
+unixsocket {SOCKET_NAME}
+unixsocketperm 600
+logfile redis.log
+loglevel warning
+save ""
+appendonly yes
+appendfsync always
+# Start-up replays what was appended since the last rewrite, which is slower than loading the rest.
+auto-aof-rewrite-percentage 25
+auto-aof-rewrite-min-size 16mb
+hz 2
+"""
+STOP_TIMEOUT_S = 5
+
+
+def find_server() -> str:
+    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return program
+    raise Unavailable(
+        "gpuq needs redis-server or valkey-server on PATH: install one with `sudo apt install redis-server` "
+        "or `conda install -c conda-forge redis-server`."
+    )
+
+
+class RedisServer:
+    """A child of the daemon that outlives it, and that the next daemon adopts."""
+
+    def __init__(self, home: Home, connection: Redis) -> None:
+        self.folder = home.redis
+        self._connection = connection
+        self._child: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        """Redis holds the lock for as long as it lives, so no pid file can go stale."""
+        if self._child and self._child.poll() is None:
+            return True
+        with open(self.folder / "lock", "ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def ensure(self) -> str | None:
+        """Returns once Redis answers: with a report, if its file had to be repaired first."""
+        if self._answers() or self._starts():
+            return None
+        report = self._repair()
+        if report and self._starts():
+            return report
+        raise Unavailable(f"Redis does not start: see {self.folder / 'redis.log'}.")
+
+    def _starts(self) -> bool:
+        configuration = self.folder / "redis.conf"
+        # Left alone when it is right, so that Redis can start on a full disk.
+        if not configuration.exists() or configuration.read_text() != CONFIGURATION:
+            configuration.write_text(CONFIGURATION)
+        self.spawn()
+        return self._answers()
+
+    def spawn(self) -> None:
+        with open(self.folder / "lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self._child = subprocess.Popen(
+                [find_server(), "./redis.conf"],
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+
+    def _answers(self) -> bool:
+        """Waits while it lives, since loading a long history takes time."""
+        while self.running:
+            with suppress(RedisError):
+                return bool(self._connection.ping())
+            time.sleep(0.005)
+        return False
+
+    def _repair(self) -> str | None:
+        """None if the file is sound, and something else is wrong."""
+        # Redis 7 keeps a folder of files under a manifest; Redis 6 keeps one file.
+        manifest = self.folder / "appendonlydir" / "appendonly.aof.manifest"
+        target = manifest if manifest.exists() else self.folder / "appendonly.aof"
+        checker = find_server().removesuffix("server") + "check-aof"
+        if not target.exists() or not subprocess.run([checker, target], capture_output=True).returncode:
+            return None
+        files = list(manifest.parent.iterdir()) if manifest.exists() else [target]
+        backup = self.folder / time.strftime("damaged-%Y%m%d-%H%M%S")
+        backup.mkdir()
+        for file in files:
+            shutil.copy(file, backup)
+        size = _total_size(files)
+        if subprocess.run([checker, "--fix", target], input=b"y\n", capture_output=True).returncode:
+            shutil.rmtree(backup)
+            raise Unavailable(f"{target} is damaged beyond repair: restore {self.folder}, or move it away.")
+        return f"Redis's file was damaged, and its last {size - _total_size(files):,} bytes were dropped (a copy is in {backup})"
+
+    def remove_backups(self, before: float) -> None:
+        """They hold environments too."""
+        for backup in self.folder.glob("damaged-*"):
+            if backup.stat().st_mtime < before:
+                shutil.rmtree(backup)
+
+    def stop(self) -> None:
+        """Every write is already on disk, so a Redis that will not go can be killed."""
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            with short_path(self.folder / SOCKET_NAME) as path:
+                probe.connect(path)
+            pid = peer_of(probe)[0]
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                os.kill(pid, number)
+                deadline = time.monotonic() + STOP_TIMEOUT_S
+                while time.monotonic() < deadline:
+                    if not self.running:
+                        return
+                    time.sleep(0.005)
+        if self._child:
+            self._child.kill()
+
+
+def _total_size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)

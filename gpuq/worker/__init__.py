@@ -1,0 +1,1 @@
+"""The RQ workers: one for each running job, which it launches, watches and reaps."""

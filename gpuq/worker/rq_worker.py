@@ -1,0 +1,81 @@
+"""RQ's worker, cut down to what is safe for a job that runs for weeks."""
+
+import json
+import os
+import signal
+import socket
+from typing import Any
+
+import rq
+from redis import RedisError
+from rq.serializers import JSONSerializer
+from rq.worker import WorkerStatus
+
+from gpuq.attempts import AttemptFiles
+from gpuq.home import Home
+from gpuq.store.attempt_queue import ENVIRONMENTS, AttemptQueue, Queues, connect
+from gpuq.worker.attempt import run_attempt
+from gpuq.worker.link import BUSY, IDLE, Link
+from gpuq.worker.supervision import SIGNALS, become_subreaper
+
+
+class AttemptWorker(rq.SimpleWorker):
+    """It uses an RQ job's id alone: no function, callback or webhook that the job names is ever run.
+
+    Jobs enter no registry and workers never expire, so RQ's clean-up cannot fail a live job. The daemon
+    judges life by the process table, and removes the keys of what has ended.
+    """
+
+    queue_class = AttemptQueue
+
+    def __init__(self, home: Home, name: str, link: Link) -> None:
+        connection = connect(home)
+        super().__init__(Queues(connection).run, name, connection=connection, serializer=JSONSerializer)
+        self._files = AttemptFiles(home.attempts)
+        self._link = link
+
+    def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
+        if not (launch := self._files.read_launch(job.id)):
+            return
+        # All that is needed from Redis comes before the claim, so that no stall can hold up a job.
+        with self.connection.pipeline(transaction=False) as pipeline:
+            self.set_state(WorkerStatus.BUSY, pipeline)
+            _, stored = pipeline.hget(ENVIRONMENTS, launch.job.environment).execute()
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        self._link.tell(BUSY)
+        in_good_order = run_attempt(self._files, launch, stored and json.loads(stored), self._link)
+        if not in_good_order:
+            os._exit(0)
+        self._link.tell(IDLE)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    def register_birth(self) -> None:
+        super().register_birth()  # type: ignore[no-untyped-call]
+        self.connection.persist(self.key)
+
+    def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
+        """Each would cost a synced write, and put an expiry back on the worker's key."""
+
+    def run_maintenance_tasks(self) -> None:
+        """There are no registries to clean."""
+
+    def check_for_suspension(self, burst: bool) -> None:
+        """`gpuq drain` is the way to pause."""
+
+    def subscribe(self) -> None:
+        """RQ's commands need a second thread, which would make forking unsafe."""
+
+    def _install_signal_handlers(self) -> None:
+        """SIGTERM ends an idle worker, and is blocked by a busy one."""
+
+
+def serve(home: Home, name: str, connection: socket.socket) -> None:
+    os.setsid()
+    become_subreaper()
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # a late word about a job that has ended
+    link = Link(connection)
+    try:
+        if not link.closed:
+            AttemptWorker(home, name, link).work(logging_level="ERROR")
+    except RedisError:
+        pass  # The daemon starts new workers when Redis is back.

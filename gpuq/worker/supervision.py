@@ -1,0 +1,130 @@
+"""Watches a job's process tree until all of it is gone."""
+
+import ctypes
+import math
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from gpuq.machine.processes import Process, ProcessTable
+from gpuq.records.handover import Brief
+from gpuq.records.job import Stop
+from gpuq.records.states import Reason
+from gpuq.units import MIB, format_duration, format_size
+
+# Blocked while a job runs. SIGUSR1 says that the brief has changed; SIGIO retires the worker afterwards.
+_AWAITED = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGTERM}
+SIGNALS = _AWAITED | {signal.SIGIO, signal.SIGINT, signal.SIGHUP}
+RAM_POLL_S = 0.5
+KILL_POLL_S = 0.05
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> None:
+    """Orphans then stay the worker's descendants, whatever session they move to."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl")
+
+
+class Supervisor:
+    def __init__(self, leader: int, read_brief: Callable[[], Brief], grace_s: float, ram_mib: int | None) -> None:
+        self._leader = leader
+        self._read_brief = read_brief
+        self._grace_s = grace_s
+        self._ram_mib = ram_mib
+        self._table = ProcessTable()
+        self._started = time.monotonic()
+        self._kill_at = math.inf
+        self.code: int | None = None
+        self.stop: Stop | None = None
+        self.terminated = False  # the worker itself was told to go
+        self.cpu_s = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def watch(self, brief: Brief) -> int:
+        """Returns the first process's exit code, negative after a signal."""
+        while self._reap():
+            if self.code is not None:
+                self._wind_up(None)
+            elif brief.stop:
+                self._wind_up(brief.stop)
+            elif brief.time_s and self.seconds >= brief.time_s:
+                limit = format_duration(brief.time_s)
+                self._wind_up(Stop(reason=Reason.TIMEOUT, message=f"reached its time limit of {limit}"))
+            if self._ram_mib and self._over_ram(self._ram_mib):
+                self.stop = self.stop or out_of_ram(self._ram_mib)
+                self._kill_at = 0
+            if time.monotonic() >= self._kill_at:
+                self._signal_all(signal.SIGKILL)
+            received = signal.sigtimedwait(_AWAITED, self._pause_s(brief))
+            if received and received.si_signo == signal.SIGUSR1:
+                brief = self._read_brief()
+            elif received and received.si_signo == signal.SIGTERM:
+                self._shut_down(received.si_pid)
+        # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
+        if received := signal.sigtimedwait({signal.SIGTERM}, 0):
+            self._shut_down(received.si_pid)
+        assert self.code is not None
+        return self.code
+
+    def _pause_s(self, brief: Brief) -> float:
+        if self._kill_at < math.inf:
+            return max(KILL_POLL_S, self._kill_at - time.monotonic())
+        until_limit_s = brief.time_s - self.seconds if brief.time_s else math.inf
+        return max(0, min(until_limit_s, RAM_POLL_S if self._ram_mib else 3600))
+
+    def _reap(self) -> bool:
+        """Whether any process is left."""
+        try:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                self.cpu_s += usage.ru_utime + usage.ru_stime
+                if pid == self._leader and self.code is None:
+                    self.code = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:
+            return False
+        return True
+
+    def _shut_down(self, sender: int) -> None:
+        self.terminated = True
+        cause = "the machine shut down" if sender == 1 else "its worker was told to stop"
+        # init signals every process itself, and a second SIGTERM could break into a checkpoint.
+        self._wind_up(Stop(reason=Reason.LOST, message=cause), warn=sender != 1)
+
+    def _wind_up(self, stop: Stop | None, warn: bool = True) -> None:
+        if self._kill_at == math.inf:
+            self.stop, self._kill_at = stop, time.monotonic() + self._grace_s
+            if warn:
+                self._signal_all(signal.SIGTERM, signal.SIGCONT)
+
+    def _members(self) -> list[Process]:
+        self._table.refresh()
+        return self._table.descendants(os.getpid())
+
+    def _signal_all(self, *numbers: int) -> None:
+        for process in self._members():
+            for number in numbers:
+                process.id.signal(number)
+
+    def _over_ram(self, limit_mib: int) -> bool:
+        members = self._members()
+        if sum(process.rss_mib for process in members) <= limit_mib:
+            return False
+        # Loader processes share most of their pages, which the cheap sum counts once for each.
+        shared_out = 0
+        for process in members:
+            with suppress(psutil.Error):
+                shared_out += psutil.Process(process.id.pid).memory_full_info().pss
+        return shared_out > limit_mib * MIB
+
+
+def out_of_ram(limit_mib: int) -> Stop:
+    message = f"went over its {format_size(limit_mib)} of host RAM: ask for more with --ram"
+    return Stop(reason=Reason.OUT_OF_RAM, message=message)
