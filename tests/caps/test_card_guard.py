@@ -56,6 +56,8 @@ def test_what_a_value_becomes(
         "os.environ['CUDA_VISIBLE_DEVICES'] = '1'",
         "os.environ.update(CUDA_VISIBLE_DEVICES='1', CUDA_DEVICE_ORDER='FASTEST_FIRST')",
         "os.environb[b'CUDA_VISIBLE_DEVICES'] = b'1'",
+        "os.putenv('CUDA_VISIBLE_DEVICES', '1')",
+        "import pickle; pickle.loads(pickle.dumps(os.putenv))('CUDA_VISIBLE_DEVICES', '1')",
     ],
 )
 def test_a_script_is_put_back(tmp_path: Path, change: str) -> None:

@@ -36,6 +36,14 @@ def guard(method: str) -> None:
     setattr(os._Environ, method, change_then_check)
 
 
+def putenv(name: "Any", value: "Any", unguarded: "Any" = os.putenv) -> None:
+    # os.environ comes back here, but with bytes.
+    if isinstance(name, str) and name == "CUDA_VISIBLE_DEVICES":
+        os.environ[name] = os.fsdecode(value)
+    else:
+        unguarded(name, value)
+
+
 def install() -> bool:
     """False if this process has a hook already."""
     if "_gpuq_hook" in sys.modules:
@@ -46,6 +54,8 @@ def install() -> bool:
     sys.meta_path.insert(0, FrameworkFinder())
     guard("__setitem__")
     guard("__delitem__")
+    os.putenv = putenv
+    putenv.__module__ = "os"  # where pickle will look for it
     return True
 
 
