@@ -73,6 +73,16 @@ def test_tensorflow_starts_with_the_limit(tmp_path: Path, script: list[str], pri
     assert job_with("tensorflow", tmp_path).run(TENSORFLOW_WITH_GPUS, *script).stdout == printed + "\n"
 
 
+def test_a_tensorflow_priority_on_one_gpu_is_matched_beside_the_added_limit(tmp_path: Path) -> None:
+    script = """
+        from tensorflow.python.eager import context
+        part = tf.config.LogicalDeviceConfiguration(memory_limit=1000, experimental_priority=-1)
+        tf.config.set_logical_device_configuration(gpus[0], [part])
+        print([list(gpu.priority) for gpu in context.get_config().gpu_options.experimental.virtual_devices])
+    """
+    assert job_with("tensorflow", tmp_path).run(TENSORFLOW_WITH_GPUS, script).stdout == "[[-1], [0]]\n"
+
+
 def test_tensorflow_imported_before_a_reservation_starts_with_the_limit(tmp_path: Path) -> None:
     done = job_with("tensorflow", tmp_path).run_unreserved(TENSORFLOW_WITH_GPUS, "reserve()", INITIALISE)
     assert done.stdout == "[[4000.0], [4000.0]] 0.0\n"

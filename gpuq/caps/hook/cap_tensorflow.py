@@ -70,6 +70,9 @@ def _limit_devices(options: "Any") -> None:
     for device in devices:
         limits = list(device.memory_limit_mb) or [cap_mib]
         device.memory_limit_mb[:] = [limit * cap_mib // max(cap_mib, sum(limits)) for limit in limits]
+        # With a priority on the first GPU, TensorFlow wants one beside every limit.
+        if getattr(devices[0], "priority", None) and not device.priority:
+            device.priority.extend(0 for _ in limits)
 
 
 def _limited_copy(config: "Any") -> "Any":
