@@ -20,10 +20,14 @@ def _quotas(user: str, groups: Sequence[str], rules: Scheduling) -> list[Quota]:
 
 
 def gpu_quota(user: str, groups: Sequence[str], rules: Scheduling) -> float:
+    if not rules.user_quotas and not rules.group_quotas:
+        return math.inf
     return max((quota.gpus or math.inf for quota in _quotas(user, groups, rules)), default=math.inf)
 
 
 def _time_quota(user: str, groups: Sequence[str], rules: Scheduling) -> float:
+    if not rules.user_quotas and not rules.group_quotas:
+        return math.inf
     return max((quota.longest_s or math.inf for quota in _quotas(user, groups, rules)), default=math.inf)
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from gpuq.policy.snapshot import Waiting
-
-# How many different requests of one user are tried in order, before only the smallest are.
-LOOKAHEAD = 12
 
 Turn = tuple[bool, int, int]
 
@@ -24,11 +22,12 @@ def turn(job: Waiting) -> Turn:
 def likeness(job: Waiting) -> Hashable:
     """Equal for jobs of one user that wait for the same thing, and so never pass each other."""
     sweep = job.sweep if job.max_running else None
-    return job.resources, job.kin.program, job.groups, sweep, job.failed_at_mib
+    # The values hash and compare several times faster than the model that holds them.
+    return *vars(job.resources).values(), job.kin.program, job.groups, sweep, job.failed_at_mib
 
 
 def _size(job: Waiting) -> float:
-    return 0 if job.resources.auto_mem else job.resources.mem_mib or math.inf
+    return 0 if job.resources.auto_mem or not job.resources.gpus else job.resources.mem_mib or math.inf
 
 
 def _discard(ordered: list[Any], start: tuple[Any, ...]) -> None:
@@ -77,6 +76,8 @@ class _Lines:
         first, job = line[0]
         _discard(self.by_turn, (first,))
         _discard(self.by_size[job.resources.gpus], (_size(job), first))
+        if not self.by_size[job.resources.gpus]:
+            del self.by_size[job.resources.gpus]
 
 
 def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[Turn, Waiting]]:
@@ -95,6 +96,9 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    def __getitem__(self, job_id: int) -> Waiting:
+        return self._jobs[job_id]
+
     def get(self, job_id: int) -> Waiting | None:
         return self._jobs.get(job_id)
 
@@ -112,22 +116,26 @@ class Backlog:
             if not lines.by_turn:
                 del self._lines[job.user]
 
-    def users(self) -> Iterable[str]:
+    def users(self) -> Collection[str]:
         return self._lines.keys()
 
-    def candidates(self, user: str, without: Container[int] = ()) -> list[Waiting]:
-        """The user's jobs that are worth trying, in turn: their first different requests, and their
-        smallest for each GPU count, so that no room is left idle that one of their jobs would fit."""
+    def least_sizes(self) -> Iterator[tuple[int, float]]:
+        """For each user and GPU count, that count and the least memory that a job might need on each."""
+        for lines in self._lines.values():
+            for gpus, ascending in lines.by_size.items():
+                yield gpus, ascending[0][0]
+
+    def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[Waiting]:
+        """The user's jobs that are worth trying: their first different requests, and their smallest
+        for each GPU count, so that room is not left idle behind a long run of large requests."""
         lines = self._lines[user]
-        found = dict(islice(_heads(lines.by_turn, without), LOOKAHEAD))
-        if len(lines.by_turn) > LOOKAHEAD:
+        found = dict(islice(_heads(lines.by_turn, without), lookahead))
+        if len(lines.by_turn) > lookahead:
             for ascending in lines.by_size.values():
                 found.update(islice(_heads(ascending, without), 1))
-        return [found[place] for place in sorted(found)]
+        return found.values()
 
     def first(self, user: str, limit: int) -> list[Waiting]:
         """The user's first jobs, in turn."""
-        entries: Line = []
-        for _, line in self._lines[user].by_turn[:limit]:
-            entries += line[:limit]
-        return [job for _, job in sorted(entries)[:limit]]
+        lines = [line for _, line in self._lines[user].by_turn[:limit]]
+        return [job for _, job in islice(heapq.merge(*lines), limit)]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from gpuq.policy.admission import suits
+from gpuq.policy.admission import gpu_quota, suits
 from gpuq.policy.room import card_loads
 from gpuq.policy.sizing import Need
 from gpuq.policy.snapshot import Card, Running, Snapshot, Waiting
 
 # A desktop redraws now and then, and is still idle.
 IDLE_UTIL = 5
-# Taken for a job that has not reached its card yet and whose program is new.
-UNKNOWN_UTIL = 40
 
 
 @dataclass(slots=True, kw_only=True)
@@ -25,7 +25,6 @@ class Slot:
     outside_mib: int
     shut_to_whole: bool  # by outsiders
     jobs: list[Running]
-    util: float = 0
 
     def fits(self, need: Need) -> bool:
         if need.mib is None:
@@ -53,7 +52,6 @@ class Box:
                     outside_mib=load.outside_mib,
                     shut_to_whole=_shut_to_whole(card, snapshot.rules.idle_outsider_percent),
                     jobs=[],
-                    util=sum(outsider.util for outsider in card.outsiders),
                 )
         self.running: list[Running] = []
         self.ram_mib = snapshot.ram_mib
@@ -63,25 +61,38 @@ class Box:
         for job in snapshot.running:
             self._count(job)
 
-    def slots_for(self, job: Waiting) -> list[Slot]:
+    def slots_for(self, job: Waiting) -> Collection[Slot]:
+        if job.resources.gpu_ids is None and job.resources.gpu_type is None:
+            return self.slots.values()
         return [slot for slot in self.slots.values() if suits(job.resources, slot.card)]
+
+    def sweep_is_full(self, job: Waiting) -> bool:
+        return job.max_running is not None and self.sweeps[job.sweep] >= job.max_running
+
+    def new_cards_allowed(self, job: Waiting) -> float:
+        """How many more cards the owner's quota lets their jobs be on."""
+        quota = gpu_quota(job.user, job.groups, self.snapshot.rules)
+        return max(0, quota - len(self.cards_of[job.user]))
+
+    def quota_allows(self, job: Waiting, slots: Collection[Slot]) -> bool:
+        """Cards that the owner is on already cost no more quota."""
+        short = job.resources.gpus - self.new_cards_allowed(job)
+        return short <= 0 or short <= sum(slot.card.index in self.cards_of[job.user] for slot in slots)
+
+    def might_take_more(self) -> bool:
+        """False only if no waiting job fits. It is the usual answer, and costs far less than a round."""
+        rooms = [slot.room_mib if slot.jobs else math.inf for slot in self.slots.values()]
+        rooms.sort(reverse=True)
+        return any(
+            gpus <= len(rooms) and rooms[gpus - 1] >= max(1, mib) if gpus else self.cpu_places > 0
+            for gpus, mib in self.snapshot.backlog.least_sizes()
+        )
 
     def start(self, job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float) -> None:
         for index in gpus:
             slot = self.slots[index]
             slot.room_mib = 0 if mib is None or slot.card.one_process else slot.room_mib - mib
-        self._count(
-            Running(
-                id=job.id,
-                user=job.user,
-                resources=job.resources,
-                kin=job.kin,
-                started_at=now,
-                gpus=gpus,
-                reserved_mib=mib,
-                sweep=job.sweep,
-            )
-        )
+        self._count(as_running(job, gpus, mib, now))
 
     def _count(self, job: Running) -> None:
         self.running.append(job)
@@ -92,10 +103,20 @@ class Box:
         for index, slot in self.slots.items():
             if index in job.gpus or job.used_mib.get(index):
                 slot.jobs.append(job)
-                util = job.util.get(index)
-                if util is None:
-                    util = self.snapshot.experience.util(job.kin)
-                slot.util += UNKNOWN_UTIL if util is None else util
+
+
+def as_running(job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float) -> Running:
+    return Running(
+        id=job.id,
+        user=job.user,
+        groups=job.groups,
+        resources=job.resources,
+        kin=job.kin,
+        started_at=now,
+        gpus=gpus,
+        reserved_mib=mib,
+        sweep=job.sweep,
+    )
 
 
 def ram_held_mib(job: Running) -> int:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections import deque
+from bisect import insort
 from collections.abc import Sequence
+from functools import cached_property
 from hashlib import blake2b
-from statistics import fmean
+from typing import NamedTuple
 
 from gpuq.policy.snapshot import Kin
 from gpuq.records.base import Record
 
+Words = tuple[str, ...]
+
 MAX_WORDS = 64
 MAX_PROGRAMS = 2000
 LESSONS_A_PROGRAM = 40
+NEAREST = 8  # runs whose peaks are heeded
 # A job that failed sooner than this may not have reached its peak.
 EARLY_FAILURE_S = 300
 
@@ -117,28 +121,86 @@ class Lesson(Record):
         return self.succeeded or (self.seconds >= EARLY_FAILURE_S and self.out_of_memory_at_mib is None)
 
 
+class Peak(NamedTuple):
+    words: Words
+    mib: int
+
+
+def nearest(peaks: Sequence[Peak], words: Words) -> list[Peak]:
+    """The latest peaks of these very arguments, or else of the most similar. `peaks` come oldest first."""
+    shared_with = set(words).intersection
+    same = [peak for peak in peaks if peak.words == words]
+    return (same or sorted(peaks, key=lambda peak: len(shared_with(peak.words))))[-NEAREST:]
+
+
+class Program:
+    """The latest lessons of one user's program, with what planning asks of them worked out ahead."""
+
+    def __init__(self, lessons: Sequence[Lesson] = ()) -> None:
+        self.lessons = lessons  # oldest first
+        self._nearest: dict[Words, list[Peak]] = {}
+
+    @cached_property
+    def seconds(self) -> list[float]:
+        """Shortest first."""
+        return sorted(lesson.seconds for lesson in self.lessons if lesson.telling)
+
+    @cached_property
+    def seconds_by_words(self) -> dict[Words, list[float]]:
+        found: dict[Words, list[float]] = {}
+        for lesson in self.lessons:
+            if lesson.telling:
+                insort(found.setdefault(lesson.kin.words, []), lesson.seconds)
+        return found
+
+    def peaks_near(self, words: Words) -> list[Peak]:
+        if not self.lessons:
+            return []
+        if words not in self._nearest:
+            # A size that proved too small is a floor under the peak.
+            peaks = [
+                Peak(lesson.kin.words, mib)
+                for lesson in self.lessons
+                if (mib := lesson.out_of_memory_at_mib or (lesson.telling and lesson.peak_mib))
+            ]
+            self._nearest[words] = nearest(peaks, words)
+        return self._nearest[words]
+
+    @cached_property
+    def utils(self) -> list[tuple[Words, int | None, float]]:
+        """Each with the peak of the run that showed it."""
+        return [
+            (lesson.kin.words, lesson.peak_mib, lesson.util)
+            for lesson in self.lessons
+            if lesson.telling and lesson.util is not None
+        ]
+
+
+_NEW_PROGRAM = Program()
+
+
 class Experience:
     """The latest lessons of the programs that were run most recently."""
 
     def __init__(self) -> None:
-        self._lessons: dict[tuple[str, str], deque[Lesson]] = {}
+        self._programs: dict[tuple[str, str], Program] = {}
+        self._users: dict[str, Program] = {}
 
     def learn(self, lesson: Lesson) -> None:
-        key = lesson.kin.user, lesson.kin.program
-        lessons = self._lessons.pop(key, None) or deque(maxlen=LESSONS_A_PROGRAM)
-        lessons.append(lesson)
-        self._lessons[key] = lessons
-        if len(self._lessons) > MAX_PROGRAMS:
-            del self._lessons[next(iter(self._lessons))]
+        user = lesson.kin.user
+        key = user, lesson.kin.program
+        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), lesson)
+        self._users[user] = _extended(self.habits(user), lesson)
+        if len(self._programs) > MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
 
-    def lessons(self, kin: Kin) -> Sequence[Lesson]:
-        """Those of the same user and program, oldest first."""
-        return self._lessons.get((kin.user, kin.program), ())
+    def program(self, kin: Kin) -> Program:
+        return self._programs.get((kin.user, kin.program), _NEW_PROGRAM)
 
-    def seconds(self, kin: Kin) -> float | None:
-        """The longest that such a job has taken."""
-        return max((lesson.seconds for lesson in self.lessons(kin) if lesson.telling), default=None)
+    def habits(self, user: str) -> Program:
+        """The user's latest jobs of any program, taken as one."""
+        return self._users.get(user, _NEW_PROGRAM)
 
-    def util(self, kin: Kin) -> float | None:
-        known = [lesson.util for lesson in self.lessons(kin) if lesson.telling and lesson.util is not None]
-        return fmean(known) if known else None
+
+def _extended(program: Program, lesson: Lesson) -> Program:
+    return Program((*program.lessons, lesson)[-LESSONS_A_PROGRAM:])

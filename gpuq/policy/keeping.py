@@ -3,52 +3,118 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
 
-from gpuq.policy.admission import time_limit
-from gpuq.policy.box import Box, Slot
+from gpuq.policy.admission import gpu_quota
+from gpuq.policy.box import Box, Slot, ram_held_mib
+from gpuq.policy.durations import time_left
+from gpuq.policy.order import Turn
 from gpuq.policy.room import held_mib
 from gpuq.policy.sizing import Need
-from gpuq.policy.snapshot import Running, Snapshot, Waiting
+from gpuq.policy.snapshot import Running, Waiting
+
+# After this long a job has room kept for it even if it is not first in line.
+PATIENCE_S = 3 * 86400
+# Guesses can be wrong again and again. So a job that passed another is counted on to stay, and to shelter
+# more such jobs, only once it has run for this part of the other's wait. That brings the passing to an end.
+SHELTER_FROM = 0.05
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class Drain(NamedTuple):
+    """What it takes for running jobs to leave enough of something."""
+
+    seconds: float
+    founded: bool
+    spare_mib: float  # left over once the waiting job has its part
+
+
+_PLENTY = Drain(0, True, math.inf)
+
+
+def is_overdue(turn: Turn, now: float) -> bool:
+    return now >= turn.due + PATIENCE_S
+
+
+def worth_keeping_for(job: Waiting, need: Need, box: Box) -> bool:
+    """False if the job would still not fit once all of this queue's jobs had ended."""
+    cards = sum(slot.would_fit(need) for slot in box.slots_for(job))
+    quota = gpu_quota(job.user, job.groups, box.snapshot.rules)
+    return job.resources.gpus <= min(cards, quota) and (job.resources.ram_mib or 0) <= box.snapshot.ram_mib
+
+
 class Keep:
-    job: Waiting
-    gpus: tuple[int, ...]
-    until: float  # a job that ends by then delays nothing
+    """One waiting job's claim, worked out only if a later job could otherwise start."""
 
+    def __init__(self, turn: Turn, need: Need, box: Box, now: float, at_quota: bool) -> None:
+        self.job = turn.job
+        self.at_quota = at_quota  # so it waits for its owner's jobs, and holds back nobody else's
+        self._turn, self._need, self._box, self._now = turn, need, box, now
 
-def expected_seconds(job: Waiting | Running, snapshot: Snapshot) -> float:
-    limit = time_limit(job.resources, job.user, (), snapshot.rules) or math.inf
-    return min(limit, snapshot.experience.seconds(job.kin) or math.inf)
+    @cached_property
+    def cards(self) -> dict[int, Drain]:
+        if self.at_quota:
+            return {}
+        choices = []
+        for slot in self._box.slots_for(self.job):
+            if slot.would_fit(self._need):
+                drain = self._drain_card(slot)
+                # Room only grows on a kept card, so a choice by room stays put, as one by guesses may not.
+                soon = drain.seconds if drain.founded and not is_overdue(self._turn, self._now) else math.inf
+                choices.append((not slot.fits(self._need), soon, -slot.room_mib, slot.card.index, drain))
+        return {index: drain for *_, index, drain in sorted(choices)[: self.job.resources.gpus]}
 
+    @cached_property
+    def ram(self) -> Drain:
+        if self.at_quota or not self.job.resources.ram_mib:
+            return _PLENTY
+        holders = [(job, ram_held_mib(job)) for job in self._box.running]
+        return self._drain(holders, self._box.snapshot.ram_mib - self.job.resources.ram_mib)
 
-def expected_end(job: Running, snapshot: Snapshot, now: float) -> float:
-    end = job.started_at + expected_seconds(job, snapshot)
-    return end if end >= now else math.inf
+    @cached_property
+    def window_s(self) -> float:
+        """A job that takes less than this delays nothing."""
+        if self.at_quota:
+            own = [(job, 1) for job in self._box.running if job.user == self.job.user and job.gpus]
+            return self._drain(own, 0).seconds
+        return max(drain.seconds for drain in (self.ram, *self.cards.values()))
 
+    def leaves_card(self, slot: Slot, need: Need) -> bool:
+        drain = self.cards.get(slot.card.index)
+        return drain is None or (need.mib is not None and need.mib <= drain.spare_mib)
 
-def free_at(slot: Slot, need: Need, snapshot: Snapshot, now: float) -> float:
-    """When the card will fit the need, if nothing more starts on it."""
-    if slot.fits(need):
-        return now
-    room = slot.card.capacity_mib - slot.outside_mib
-    for job in sorted(slot.jobs, key=lambda job: -expected_end(job, snapshot, now)):
-        room -= held_mib(job, slot.card)
-        if need.mib is None or slot.card.one_process or room < need.mib:
-            return expected_end(job, snapshot, now)
-    return now
+    def leaves_ram(self, job: Waiting) -> bool:
+        return (job.resources.ram_mib or 0) <= self.ram.spare_mib
 
+    def leaves_quota(self, job: Waiting) -> bool:
+        if job.user != self.job.user or not job.resources.gpus or not self.job.resources.gpus:
+            return True
+        return job.resources.gpus + self.job.resources.gpus <= self._box.new_cards_allowed(job)
 
-def keep_for(job: Waiting, need: Need, box: Box, now: float) -> Keep | None:
-    """None if waiting for this queue's jobs to end would not help."""
-    slots = [slot for slot in box.slots_for(job) if slot.would_fit(need)]
-    if len(slots) < job.resources.gpus or (job.resources.ram_mib or 0) > box.snapshot.ram_mib:
-        return None
-    soonest = sorted(
-        (free_at(slot, need, box.snapshot, now), -slot.room_mib, slot.card.index) for slot in slots
-    )
-    chosen = soonest[: job.resources.gpus]
-    until = max((at for at, _, _ in chosen if at < math.inf), default=now)
-    return Keep(job=job, gpus=tuple(sorted(index for _, _, index in chosen)), until=until)
+    def give_spare(self, job: Waiting, gpus: Iterable[int], need: Need) -> None:
+        """Spare room can be given out only once."""
+        self.ram = self.ram._replace(spare_mib=self.ram.spare_mib - (job.resources.ram_mib or 0))
+        for index in self.cards.keys() & gpus:
+            drain = self.cards[index]
+            self.cards[index] = drain._replace(spare_mib=drain.spare_mib - (need.mib or math.inf))
+
+    def _drain_card(self, slot: Slot) -> Drain:
+        if self._need.mib is None or slot.card.one_process:
+            return self._drain([(job, 1) for job in slot.jobs], 0)
+        holders = [(job, held_mib(job, slot.card)) for job in slot.jobs]
+        return self._drain(holders, slot.card.capacity_mib - slot.outside_mib - self._need.mib)
+
+    def _drain(self, holders: Iterable[tuple[Running, int]], spare_mib: float) -> Drain:
+        """The jobs that end last may stay, as far as the spare room holds them."""
+        ends = sorted([(*self._time_left(job), mib) for job, mib in holders], reverse=True)
+        for place, (seconds, _, mib) in enumerate(ends):
+            if mib > spare_mib:
+                return Drain(seconds, all(founded for _, founded, _ in ends[place:]), spare_mib)
+            spare_mib -= mib
+        return Drain(0, True, spare_mib)
+
+    def _time_left(self, job: Running) -> tuple[float, bool]:
+        if self._now - job.started_at < SHELTER_FROM * (job.started_at - self._turn.due):
+            return 0, False
+        return time_left(job, self._box.snapshot, self._now)

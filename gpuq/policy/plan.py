@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
 from enum import Enum, auto
+from typing import NamedTuple
 
-from gpuq.policy.admission import gpu_quota
 from gpuq.policy.box import Box, Slot
-from gpuq.policy.fairshare import AHEAD_S, standings
-from gpuq.policy.keeping import Keep, expected_seconds, keep_for
-from gpuq.policy.placement import best
+from gpuq.policy.keeping import Keep, is_overdue, worth_keeping_for
+from gpuq.policy.order import Order, Turn
+from gpuq.policy.placement import Placement
 from gpuq.policy.sizing import Need, need_of
 from gpuq.policy.snapshot import Snapshot, Start, Waiting
+from gpuq.units import format_size
 
 
-class Obstacle(Enum):
+class Lack(Enum):
     SWEEP = auto()
-    CPU = auto()
-    RAM = auto()
-    ROOM = auto()
-    KEPT = auto()
     QUOTA = auto()
+    RAM = auto()
+    CPU = auto()
+    ROOM = auto()
 
 
-def plan(snapshot: Snapshot, now: float) -> list[Start]:
+class Obstacle(NamedTuple):
+    lack: Lack
+    keep: Keep | None = None  # if there is enough, but it is kept for another job
+
+
+_SWEEP, _QUOTA, _RAM, _CPU, _ROOM = map(Obstacle, Lack)
+
+
+def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> list[Start]:
+    """`gone` are jobs of the backlog to take as started already, for looking ahead."""
     if snapshot.paused or not snapshot.backlog:
         return []
-    return Round(snapshot, now).starts
+    state = Round(snapshot, now)
+    decisions = state.starts(gone)
+    starts = []
+    while state.box.might_take_more() and (start := next(decisions, None)):
+        starts.append(start)
+    return starts
 
 
 class Round:
@@ -34,59 +49,88 @@ class Round:
     def __init__(self, snapshot: Snapshot, now: float) -> None:
         self.snapshot, self.now = snapshot, now
         self.box = Box(snapshot)
-        self.standing = standings(snapshot)
-        self.starts: list[Start] = []
-        self.keep: Keep | None = None
-        tried: set[int] = set()
-        started: set[int] = set()
-        lines = {user: snapshot.backlog.candidates(user) for user in snapshot.backlog.users()}
-        while lines:
-            user = min(
-                lines, key=lambda user: (not lines[user][0].front, self.standing[user], lines[user][0].id)
-            )
-            job = lines[user].pop(0)
-            tried.add(job.id)
-            need = need_of(job, snapshot)
-            found = self.place(job, need)
+        self.keeps: list[Keep] = []
+        # Only a user's first blocked job has a claim: one among GPU jobs, and one among the rest.
+        self._claimed: set[tuple[str, bool]] = set()
+        self._keeps_cards = False
+
+    def starts(self, gone: Collection[int] = ()) -> Iterator[Start]:
+        order = Order(self.snapshot, gone)
+        for turn in order:
+            need = need_of(turn.job, self.snapshot)
+            found = self.open_slots(turn.job, need, turn.takes.seconds)
             if not isinstance(found, Obstacle):
-                gpus = tuple(sorted(slot.card.index for slot in found))
-                mib = need.mib if gpus else None
-                self.starts.append(Start(job=job.id, gpus=gpus, reserved_mib=mib, why="the most room"))
-                self.box.start(job, gpus, mib, now)
-                self.standing[user] += AHEAD_S * sum(
-                    (mib or s.card.capacity_mib) / s.card.capacity_mib for s in found
-                )
-                started.add(job.id)
-                lines[user] = [
-                    job for job in snapshot.backlog.candidates(user, started) if job.id not in tried
-                ]
-            elif self.keep is None and found in (Obstacle.ROOM, Obstacle.RAM):
-                self.keep = keep_for(job, need, self.box, now)
-            if not lines[user]:
-                del lines[user]
+                yield self._start(turn, need, found, order)
+            elif found is not _SWEEP and found.keep is None:
+                self._claim(turn, need, at_quota=found is _QUOTA)
 
-    def place(self, job: Waiting, need: Need) -> list[Slot] | Obstacle:
+    def open_slots(self, job: Waiting, need: Need, seconds: float) -> list[Slot] | Obstacle:
+        """The cards that a job which takes so long may choose from, or why it cannot start."""
         box, wanted = self.box, job.resources.gpus
-        if job.max_running and box.sweeps[job.sweep] >= job.max_running:
-            return Obstacle.SWEEP
-        if job.resources.ram_mib and job.resources.ram_mib > box.ram_mib:
-            return Obstacle.RAM
-        if not wanted:
-            return [] if box.cpu_places > 0 else Obstacle.CPU
-        slots = [slot for slot in box.slots_for(job) if slot.fits(need)]
+        if box.sweep_is_full(job):
+            return _SWEEP
+        slots = [slot for slot in box.slots_for(job) if slot.fits(need)] if wanted else []
+        if not box.quota_allows(job, slots):
+            return _QUOTA
         if len(slots) < wanted:
-            return Obstacle.ROOM
-        if self.keep and self.now + expected_seconds(job, self.snapshot) > self.keep.until:
-            slots = [slot for slot in slots if slot.card.index not in self.keep.gpus]
-            if len(slots) < wanted:
-                return Obstacle.KEPT
-        own = box.cards_of[job.user]
-        more = gpu_quota(job.user, job.groups, self.snapshot.rules) - len(own)
-        slots.sort(key=self._preference)
-        if more < wanted:
-            new = [slot for slot in slots if slot.card.index not in own][: max(0, int(more))]
-            slots = [slot for slot in slots if slot.card.index in own] + new
-        return best(slots, wanted, self._preference) if len(slots) >= wanted else Obstacle.QUOTA
+            return _ROOM
+        if job.resources.ram_mib and job.resources.ram_mib > box.ram_mib:
+            return _RAM
+        if not wanted and box.cpu_places <= 0:
+            return _CPU
+        for keep in self.keeps:
+            if seconds < keep.window_s or keep.job.id == job.id:
+                continue
+            slots = [slot for slot in slots if keep.leaves_card(slot, need)]
+            if len(slots) < wanted or not box.quota_allows(job, slots):
+                return Obstacle(Lack.ROOM, keep)
+            if not keep.leaves_ram(job):
+                return Obstacle(Lack.RAM, keep)
+            if not keep.leaves_quota(job):
+                return Obstacle(Lack.QUOTA, keep)
+        return slots
 
-    def _preference(self, slot: Slot) -> tuple[float, ...]:
-        return slot.util > self.snapshot.rules.busy_percent, -slot.room_mib
+    def _claim(self, turn: Turn, need: Need, at_quota: bool) -> None:
+        job = turn.job
+        on_gpus = job.resources.gpus > 0
+        if (job.user, on_gpus) in self._claimed or not (on_gpus or job.resources.ram_mib):
+            return
+        # Cards that are kept stand idle, so as a rule they are kept for one job at a time.
+        second = on_gpus and not at_quota and self._keeps_cards
+        if (not second or is_overdue(turn, self.now)) and worth_keeping_for(job, need, self.box):
+            self._claimed.add((job.user, on_gpus))
+            self._keeps_cards |= on_gpus and not at_quota
+            self.keeps.append(Keep(turn, need, self.box, self.now, at_quota))
+
+    def _start(self, turn: Turn, need: Need, open_slots: list[Slot], order: Order) -> Start:
+        job = turn.job
+        placement = Placement(job, need, open_slots, self.box, order.waiting.values())
+        gpus = tuple(sorted(slot.card.index for slot in placement.slots))
+        why = self._why(turn, need, placement, open_slots) if gpus else "it needs no GPU"
+        for keep in self.keeps:
+            if turn.takes.seconds >= keep.window_s:
+                keep.give_spare(job, gpus, need)
+        self.box.start(job, gpus, need.mib, self.now)
+        order.note_start(job, sum(need.mib / s.card.capacity_mib if need.mib else 1 for s in placement.slots))
+        return Start(job=job.id, gpus=gpus, reserved_mib=need.mib, why=why)
+
+    def _why(self, turn: Turn, need: Need, placement: Placement, open_slots: list[Slot]) -> str:
+        chosen = {slot.card.index for slot in placement.slots}
+        least_mib = min(slot.room_mib for slot in placement.slots)
+        clauses = []
+        for slot in self.box.slots_for(turn.job):
+            if slot.room_mib > least_mib and slot.card.index not in chosen and slot.fits(need):
+                if any(slot is other for other in open_slots):
+                    cause = placement.why_not(slot)
+                else:
+                    keep = next(keep for keep in self.keeps if not keep.leaves_card(slot, need))
+                    cause = f"was kept for job {keep.job.id}"
+                clauses.append(f"GPU {slot.card.index} had more room but {cause}")
+        clauses = clauses or [placement.why()]
+        for keep in self.keeps:
+            if not all(keep.leaves_card(slot, need) for slot in placement.slots):
+                clauses.append(f"it was expected to end before job {keep.job.id} could start")
+                break
+        if need.why:
+            clauses.append(f"given {format_size(need.mib) if need.mib else 'whole GPUs'} because {need.why}")
+        return "; ".join(clauses)

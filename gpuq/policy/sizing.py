@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuq.policy.admission import suits
-from gpuq.policy.snapshot import Kin, Snapshot, Waiting
+from gpuq.policy.experience import Peak, nearest
+from gpuq.policy.snapshot import Snapshot, Waiting
 from gpuq.text import count
 from gpuq.units import format_size
 
-NEAREST = 8  # runs with other arguments whose peaks are heeded
 MARGIN = 0.10
 DOUBT = 0.25  # more margin for other arguments, divided by the number of runs seen
 GROWTH = 2  # after running out of memory
@@ -23,15 +23,12 @@ class Need(NamedTuple):
     why: str = ""  # for an automatic size
 
 
-class _Peak(NamedTuple):
-    kin: Kin
-    mib: int
-
-
 def need_of(job: Waiting, snapshot: Snapshot) -> Need:
+    if not job.resources.gpus:
+        return Need(None)
     if not job.resources.auto_mem:
         return Need(job.resources.mem_mib)
-    capacities = sorted(card.capacity_mib for card in snapshot.cards if suits(job.resources, card))
+    capacities = sorted([card.capacity_mib for card in snapshot.cards if suits(job.resources, card)])
     largest = min(capacities[-job.resources.gpus :], default=0)
     estimate = _estimate(job, snapshot)
     if job.failed_at_mib:
@@ -48,21 +45,17 @@ def need_of(job: Waiting, snapshot: Snapshot) -> Need:
 
 def _estimate(job: Waiting, snapshot: Snapshot) -> tuple[int, str] | None:
     kin = job.kin
-    peaks = []
-    for lesson in snapshot.experience.lessons(kin):
-        if lesson.out_of_memory_at_mib:
-            peaks.append(_Peak(lesson.kin, lesson.out_of_memory_at_mib))
-        elif lesson.peak_mib and lesson.telling:
-            peaks.append(_Peak(lesson.kin, lesson.peak_mib))
-    for other in snapshot.running:
-        if other.warm_peak_mib and other.kin.program == kin.program and other.user == job.user:
-            peaks.append(_Peak(other.kin, other.warm_peak_mib))
+    peaks = snapshot.experience.program(kin).peaks_near(kin.words)
+    if warm := [
+        Peak(other.kin.words, other.warm_peak_mib)
+        for other in snapshot.running
+        if other.user == job.user and other.warm_peak_mib and other.kin.program == kin.program
+    ]:
+        peaks = nearest(peaks + warm, kin.words)
     if not peaks:
         return None
-    if same := [peak.mib for peak in peaks if peak.kin.words == kin.words][-NEAREST:]:
-        return round(max(same) * (1 + MARGIN)), f"the same command peaked at {format_size(max(same))}"
-    words = set(kin.words)
-    peaks.sort(key=lambda peak: len(words.intersection(peak.kin.words)))
-    near = [peak.mib for peak in peaks[-NEAREST:]]
-    why = f"{count(len(near), 'similar run')} peaked at up to {format_size(max(near))}"
-    return round(max(near) * (1 + MARGIN + DOUBT / len(near))), why
+    most = max([peak.mib for peak in peaks])
+    if peaks[0].words == kin.words:
+        return round(most * (1 + MARGIN)), f"the same command peaked at {format_size(most)}"
+    why = f"{count(len(peaks), 'similar run')} peaked at up to {format_size(most)}"
+    return round(most * (1 + MARGIN + DOUBT / len(peaks))), why

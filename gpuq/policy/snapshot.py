@@ -68,6 +68,7 @@ class Waiting:
 class Running:
     id: int
     user: str
+    groups: tuple[str, ...] = ()
     resources: Resources
     kin: Kin
     started_at: float
