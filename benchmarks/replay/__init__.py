@@ -1,0 +1,1 @@
+"""The scheduling policy in virtual time, beside models of simpler ones."""
