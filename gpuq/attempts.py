@@ -85,6 +85,12 @@ class AttemptFiles:
     def read_outcome(self, claim: Claim) -> Outcome | None:
         return self._read(claim.file_name, Outcome)
 
+    def last_briefed(self, attempt_id: str) -> float:
+        """The last time at which the attempt is known to have run, or 0."""
+        with suppress(FileNotFoundError):
+            return os.stat(self._path(f"{attempt_id}.brief")).st_mtime
+        return 0
+
     def write_brief(self, attempt_id: str, brief: Brief) -> None:
         self._write(f"{attempt_id}.brief", brief.encode())
 

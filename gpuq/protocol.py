@@ -12,6 +12,7 @@ from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
 from gpuq.records.request import Command, Grid, Resources, Seconds, Size
+from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
 MAX_IDS = 100_000
@@ -56,9 +57,10 @@ class Submit(Record):
 
 class Submitted(Record):
     id: int | None = None  # None after a dry run
+    state: State | None = None
     size: int | None = None  # of a sweep
     gpus: tuple[int, ...] | None = None  # if it has started
-    waits_for: str | None = None
+    message: str | None = None  # what it waits for, or how it ended
     log: str | None = None
 
 
@@ -131,6 +133,13 @@ class ListWaiting(Record):
     """Answered with pages of `Lines`."""
 
     user: str | None = None
+
+
+class ReadSamples(Record):
+    """Answered with `Samples`: all that are kept, or about `rows` of them."""
+
+    id: Id | None = None
+    rows: Annotated[int, Field(ge=1)] | None = None
 
 
 class Check(Record):

@@ -50,7 +50,6 @@ class Process:
     parent: int
     session: int
     cpu_s: float  # its own, and that of the children it has reaped
-    children_cpu_s: float
     rss_mib: float
 
 
@@ -76,7 +75,6 @@ def read_process(pid: int) -> Process | None:
         parent=int(fields[1]),
         session=int(fields[3]),
         cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
-        children_cpu_s=sum(map(int, fields[13:15])) / _TICKS_A_SECOND,
         rss_mib=int(fields[21]) * _PAGE / MIB,
     )
 

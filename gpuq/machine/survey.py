@@ -12,6 +12,7 @@ from gpuq.machine.neighbours import Reservation
 from gpuq.machine.processes import ProcessTable, owner_of, read_process, user_name
 from gpuq.machine.reading import GpuProcess, GpuReading, Reading
 from gpuq.policy.snapshot import Card, Outsider
+from gpuq.records.usage import Share
 from gpuq.text import printable
 
 # The driver's own overhead for each process, and on old drivers its reserve, belong to no listed process.
@@ -27,20 +28,16 @@ class Tenant:
     reserved_mib: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Share:
-    """A job's part of one card."""
-
-    mib: int | None  # None where the driver does not tell it apart
-    util: int | None  # likewise
-    load: float | None  # the best guess at its recent utilisation, for placement; None until it is on the card
-
-
 @dataclass(frozen=True)
 class Survey:
     reading: Reading = field(default_factory=Reading)
     cards: Sequence[Card] = ()
     shares: Mapping[int, Mapping[int, Share]] = field(default_factory=dict)  # by job, then by card
+
+
+def fallback_size(configured_mib: int | None, host_ram_mib: int) -> tuple[int, bool]:
+    """The size of a card whose driver gives none, as when it uses host RAM, and whether jobs may share it."""
+    return configured_mib or host_ram_mib, configured_mib is not None
 
 
 class Surveyor:
@@ -53,10 +50,7 @@ class Surveyor:
     def survey(
         self, reading: Reading, tenants: Sequence[Tenant], vacated: Collection[int], fallback_mib: tuple[int, bool]
     ) -> Survey:
-        """`vacated` are cards that a job left during the reading.
-
-        `fallback_mib` is the size of a card whose driver gives none, and whether jobs may share such a card.
-        """
+        """`vacated` are cards that a job left during the reading. `fallback_mib` is from `fallback_size`."""
         self._earlier_loads, self._loads = self._loads, {}
         shares: dict[int, dict[int, Share]] = defaultdict(dict)
         for gpu in reading.gpus:

@@ -69,6 +69,10 @@ def conclude(job: Job, exit: Exit, brief: Brief, usage: Usage) -> Result:
     return _failure(job, reason, message, exit.seconds).but(exit_code=code)
 
 
+def timed_out(limit_s: float) -> Stop:
+    return Stop(reason=Reason.TIMEOUT, message=f"reached its time limit of {format_duration(limit_s)}")
+
+
 def cut_short(job: Job, stop: Stop, seconds: float) -> Result:
     """For an attempt with no exit code: one that never started, or that nobody saw end."""
     return _failure(job, stop.reason, stop.message, seconds)

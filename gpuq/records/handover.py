@@ -12,6 +12,7 @@ class Launch(Record):
     job: Job
     grace_s: float
     context_mib: int
+    uuids: tuple[str, ...] = ()  # of its GPUs
 
 
 class Brief(Record):

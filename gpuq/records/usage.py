@@ -1,5 +1,8 @@
 """What an attempt has used so far."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from pydantic import Field
 
 from gpuq.records.base import Record
@@ -7,6 +10,29 @@ from gpuq.records.peaks import FrameworkPeak
 
 # A job can take memory and give it back between samples; after this long, seeing none means none.
 CONCLUSIVE_S = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    """A job's part of one card."""
+
+    mib: int | None  # None where the driver does not tell it apart
+    util: int | None  # likewise
+    load: float | None  # the best guess at its recent utilisation, for placement; None until it is on the card
+
+
+class Sample(NamedTuple):
+    """One card at one time. None is unknown."""
+
+    at: float
+    seconds: float  # the time up to `at` that it stands for
+    gpu: int
+    job_mib: int | None
+    card_mib: int | None
+    total_mib: int | None
+    job_util: int | None
+    card_util: int | None
+    card_memory_util: int | None
 
 
 class GpuUsage(Record):

@@ -5,6 +5,7 @@ from pydantic import Field
 from gpuq.records.base import Record
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
+from gpuq.records.usage import Sample
 
 
 class JobLine(Record):
@@ -118,6 +119,11 @@ class Status(Record):
 
 class Lines(Record):
     jobs: tuple[JobLine, ...]
+
+
+class Samples(Record):
+    job: JobLine
+    rows: tuple[Sample, ...]
 
 
 class Fit(Record):

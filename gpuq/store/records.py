@@ -70,6 +70,7 @@ class Saved:
     jobs: list[Job]
     sweeps: list[tuple[Sweep, Grid]]
     recent: list[Job]  # oldest first
+    recent_sweeps: list[Sweep]
     lessons: list[Lesson]
     workers: list[str]
 
@@ -85,17 +86,23 @@ class Store:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
         sweeps = zip(self._fetch(SWEEPS, Sweep, sweep_ids), self._fetch(GRIDS, Grid, sweep_ids), strict=True)
+        recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
+        ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
         return Saved(
             bookmarks=bookmarks,
             jobs=self.jobs(sorted(map(int, self._redis.smembers(OPEN)))),
             sweeps=list(sweeps),
-            recent=self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1)),
+            recent=recent,
+            recent_sweeps=list(self._fetch(SWEEPS, Sweep, sorted(ended_sweeps))),
             lessons=[Lesson.decode(text) for text in self._redis.lrange(LESSONS, 0, -1)],
             workers=self._queues.worker_names(),
         )
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
         return list(self._fetch(JOBS, Job, ids))
+
+    def states(self, ids: Sequence[int]) -> dict[int, State]:
+        return {job.id: job.state for job in self._fetch(JOBS, Job, ids)}
 
     def sweep_around(self, any_id: int) -> tuple[Sweep, Grid] | None:
         """The sweep with this id, or with a member that has it."""
@@ -111,7 +118,7 @@ class Store:
 
     def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
-            yield from map(kind.decode, filter(None, self._redis.hmget(key, ids[start : start + CHUNK])))
+            yield from map(kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK]))))
 
     def has_committed(self, changes: Changes) -> bool:
         """A transaction whose answer never came may have been applied all the same."""

@@ -85,6 +85,7 @@ class _Run:
             may_share=job.resources.auto_mem,
             context_mib=self._order.context_mib,
             peaks_folder=self._peaks_folder,
+            uuids=self._order.uuids,
         )
         environment |= job.variables | {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
         assert self._log

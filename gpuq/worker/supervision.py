@@ -11,10 +11,11 @@ from contextlib import suppress
 import psutil
 
 from gpuq.machine.processes import Process, ProcessTable
+from gpuq.policy.verdict import timed_out
 from gpuq.records.handover import Brief
 from gpuq.records.job import Stop
 from gpuq.records.states import Reason
-from gpuq.units import MIB, format_duration, format_size
+from gpuq.units import MIB, format_size
 
 # Blocked while a job runs. SIGUSR1 says that the brief has changed; SIGIO retires the worker afterwards.
 _AWAITED = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGTERM}
@@ -56,8 +57,7 @@ class Supervisor:
             elif brief.stop:
                 self._wind_up(brief.stop)
             elif brief.time_s and self.seconds >= brief.time_s:
-                limit = format_duration(brief.time_s)
-                self._wind_up(Stop(reason=Reason.TIMEOUT, message=f"reached its time limit of {limit}"))
+                self._wind_up(timed_out(brief.time_s))
             if self._ram_mib and self._over_ram(self._ram_mib):
                 self.stop = self.stop or out_of_ram(self._ram_mib)
                 self._kill_at = 0

@@ -1,0 +1,67 @@
+"""`python -m gpuq.daemon HOME [--lab] [--foreground]`.
+
+In the background it prints why it cannot start, or nothing, and closes its output once a daemon answers.
+"""
+
+import logging
+import os
+import socket
+import sys
+from pathlib import Path
+
+from gpuq.daemon.life import prepare, serve
+from gpuq.errors import GpuqError, Refused
+from gpuq.home import Home
+
+MAX_LOG_BYTES = 16 * 1024 * 1024
+
+
+def _tell_systemd(address: str | None) -> None:
+    if address:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.sendto(b"READY=1", address.replace("@", "\0", 1) if address[0] == "@" else address)
+
+
+def _in_foreground(home: Home) -> None:
+    address = os.environ.pop("NOTIFY_SOCKET", None)
+    if not serve(home, lambda: _tell_systemd(address)):
+        raise Refused(f"A daemon already serves {home.folder}: `gpuq daemon stop` stops it.")
+
+
+def _in_background(home: Home) -> None:
+    if os.fork():
+        os._exit(0)
+    if home.daemon_log.exists() and home.daemon_log.stat().st_size > MAX_LOG_BYTES:
+        home.daemon_log.replace(home.daemon_log.with_suffix(".log.old"))
+    # Children get the log, and never the pipes on which the starter waits.
+    with open(os.dup(1), "w") as starter, open(home.daemon_log, "ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        try:
+            serve(home, starter.close)
+        except Exception as error:
+            if not starter.closed:
+                crashed = f"The daemon did not start: see {home.daemon_log}."
+                print(error if isinstance(error, GpuqError) else crashed, file=starter)
+            raise
+
+
+def main() -> int:
+    folder, *options = sys.argv[1:]
+    home = Home(Path(folder))
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("gpuq").setLevel(logging.INFO)
+    try:
+        prepare(home, "--lab" in options)
+        (_in_foreground if "--foreground" in options else _in_background)(home)
+    except GpuqError as error:
+        print(error, file=sys.stderr, flush=True)
+        return 1
+    except Exception:
+        logging.exception("The daemon stops on an error.")
+        return 1
+    return 0
+
+
+# A thread that waits for a stalled Redis would hold up an orderly exit for ever.
+os._exit(main())

@@ -1,0 +1,195 @@
+"""The jobs and sweeps that have not ended, in memory. Every change to a record goes through here."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpuq.daemon.dependencies import Dependencies
+from gpuq.daemon.journal import Journal
+from gpuq.daemon.policy_inputs import as_waiting
+from gpuq.daemon.tally import Tally
+from gpuq.policy.backlog import Backlog
+from gpuq.records.job import Job, Result
+from gpuq.records.request import Grid
+from gpuq.records.states import Reason, State
+from gpuq.records.sweep import Sweep
+from gpuq.store.records import RECENT_JOBS, Saved
+
+# This many of a sweep's waiting members have records at a time.
+WINDOW = 32
+
+Ended = TypeVar("Ended", Job, Sweep)
+
+
+class Book:
+    def __init__(self, journal: Journal, saved: Saved) -> None:
+        self._journal = journal
+        self.on_change: Callable[[int], None] = lambda _: None
+        self.jobs = {job.id: job for job in saved.jobs}
+        self.sweeps = {sweep.id: sweep for sweep, _ in saved.sweeps}
+        self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
+        self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs`
+        self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
+        self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep}
+        self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
+        self.backlog = Backlog()
+        self.tally = Tally()
+        self.dependencies = Dependencies()
+        self._ended: deque[tuple[int, State]] = deque()
+        for sweep, grid in saved.sweeps:
+            self._open(sweep.id, sweep.template, grid)
+            self.tally.count(sweep.template, sweep.unmade)
+        for job in saved.jobs:
+            self._open(job.id, job)
+            self._index(job)
+
+    def is_open(self, any_id: int) -> bool:
+        return any_id in self.jobs or any_id in self.sweeps
+
+    def put(self, job: Job) -> None:
+        old = self.jobs.get(job.id)
+        changes = self._journal.changes.jobs
+        changes[job.id] = changes.get(job.id, (old,))[0], job
+        if old:
+            self._unindex(old)
+        else:
+            self._open(job.id, job)
+        self.jobs[job.id] = job
+        if job.ended_at:
+            self._close(job)
+        else:
+            self._index(job)
+        self.on_change(job.id)
+        if job.sweep:
+            self.on_change(job.sweep)
+
+    def add_sweep(self, sweep: Sweep, grid: Grid) -> None:
+        self.grids[sweep.id] = self._journal.changes.grids[sweep.id] = grid
+        self._open(sweep.id, sweep.template, grid)
+        self.put_sweep(sweep)
+        self.fill(sweep.id)
+
+    def put_sweep(self, sweep: Sweep) -> None:
+        if old := self.sweeps.get(sweep.id):
+            self.tally.count(old.template, -old.unmade)
+        self.tally.count(sweep.template, sweep.unmade)
+        self.sweeps[sweep.id] = sweep
+        if result := sweep.result:
+            sweep = sweep.but(ended_at=time.time())
+            del self.sweeps[sweep.id]
+            self.members.pop(sweep.id, None)
+            self.tally.hold(sweep.template, -1, self.grids.pop(sweep.id))
+            _remember(self.recent_sweeps, sweep.id, sweep)
+            self._tell_dependents(sweep.id, result)
+        self._journal.changes.sweeps[sweep.id] = sweep
+        self.on_change(sweep.id)
+
+    def fill(self, sweep_id: int) -> None:
+        """Makes records for the members whose turn is near."""
+        sweep = self.sweeps.get(sweep_id)
+        if not sweep or not sweep.unmade or sweep.template.state.ended:
+            return
+        room = WINDOW - sum(job.state is sweep.template.state for job in self.members_of(sweep_id))
+        made, early, ids = sweep.made, set(sweep.made_early), list[int]()
+        while len(ids) < room and made < sweep.size:
+            if made not in early:
+                ids.append(sweep.member_ids[made])
+            made += 1
+        if ids:
+            self.put_sweep(sweep.but(made=made, made_early=tuple(place for place in early if place >= made)))
+            for job_id in ids:
+                self.put(sweep.member(self.grids[sweep_id], job_id))
+
+    def members_of(self, sweep_id: int) -> list[Job]:
+        return [self.jobs[job_id] for job_id in sorted(self.members.get(sweep_id, ()))]
+
+    def unmade(self, job_id: int) -> Job | None:
+        """A member of an open sweep that has no record of its own."""
+        for sweep in self.sweeps.values():
+            if job_id in sweep.member_ids and not sweep.has_record(job_id):
+                return sweep.member(self.grids[sweep.id], job_id)
+        return None
+
+    def single_out(self, job_id: int) -> Job | None:
+        """The open job with this id, given a record ahead of its turn if need be."""
+        if job_id not in self.jobs and (job := self.unmade(job_id)) and job.sweep and not job.ended_at:
+            sweep = self.sweeps[job.sweep]
+            self.put_sweep(sweep.but(made_early=(*sweep.made_early, sweep.member_ids.index(job_id))))
+            self.put(job)
+        return self.jobs.get(job_id)
+
+    def withdraw(self, any_id: int, result: Result) -> None:
+        """Ends whatever still waits under this id."""
+        ending = {"state": result.state, "result": result, "ended_at": time.time()}
+        if (sweep := self.sweeps.get(any_id)) and sweep.template.state.waiting:
+            self.put_sweep(sweep.but(template=sweep.template.but(**ending)))
+        for job_id in sorted(self.members.get(any_id, [any_id])):
+            if (job := self.jobs.get(job_id)) and job.state.waiting:
+                self.put(job.but(**ending))
+
+    def store_again(self) -> None:
+        """After Redis has lost its latest writes."""
+        changes = self._journal.changes
+        changes.jobs |= {job.id: (None, job) for job in (*self.recent_jobs.values(), *self.jobs.values())}
+        changes.sweeps |= self.sweeps
+        changes.grids |= self.grids
+
+    def _open(self, any_id: int, job: Job, grid: Grid | None = None) -> None:
+        self.tally.hold(job, 1, grid)
+        if job.after or job.after_any:
+            self.dependencies.add(any_id, job, self.is_open)
+        if job.sweep:
+            self.members[job.sweep].add(job.id)
+
+    def _index(self, job: Job) -> None:
+        self.tally.count(job, 1)
+        if job.state.waiting and not job.sweep:
+            self.singles[job.account.name][job.id] = None
+        if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
+            self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
+
+    def _unindex(self, job: Job) -> None:
+        self.tally.count(job, -1)
+        self.singles[job.account.name].pop(job.id, None)
+        self.backlog.remove(job.id)
+
+    def _close(self, job: Job) -> None:
+        del self.jobs[job.id]
+        self.tally.hold(job, -1)
+        if not job.sweep:
+            _remember(self.recent_jobs, job.id, job)
+        else:
+            self.members[job.sweep].discard(job.id)
+            if sweep := self.sweeps.get(job.sweep):
+                self.put_sweep(sweep.but(ended=sweep.ended | {job.state: sweep.ended.get(job.state, 0) + 1}))
+        self._tell_dependents(job.id, job.state)
+
+    def _tell_dependents(self, any_id: int, state: State) -> None:
+        self._ended.append((any_id, state))
+        # A chain can be longer than the stack is deep, so only the outermost call works through it.
+        if len(self._ended) > 1:
+            return
+        while self._ended:
+            ended, state = self._ended[0]
+            freed, doomed = self.dependencies.end(ended, state is State.SUCCEEDED)
+            for dependent in doomed:
+                self.withdraw(dependent, never_runs(ended, state))
+            for dependent in freed:
+                if sweep := self.sweeps.get(dependent):
+                    self.put_sweep(sweep.but(template=sweep.template.but(queued_at=time.time())))
+                elif job := self.jobs.get(dependent):
+                    self.put(job.but(queued_at=time.time()))
+            self._ended.popleft()
+
+
+def never_runs(needed: int, state: State) -> Result:
+    ending = "failed" if state is State.FAILED else "was cancelled"
+    message = f"it was to run after job {needed}, which {ending}"
+    return Result(state=State.CANCELLED, reason=Reason.DEPENDENCY, message=message)
+
+
+def _remember(recent: dict[int, Ended], any_id: int, ended: Ended) -> None:
+    recent[any_id] = ended
+    if len(recent) > RECENT_JOBS:
+        del recent[next(iter(recent))]

@@ -1,0 +1,41 @@
+"""The daemon's small state: the last id, drains, and recent use for fair share."""
+
+import os
+import time
+from contextlib import suppress
+
+from gpuq.daemon.journal import Journal
+from gpuq.home import Home
+from gpuq.policy.fairshare import RecentUse
+from gpuq.store.records import Bookmarks
+
+
+class Keeper:
+    def __init__(self, home: Home, journal: Journal, saved: Bookmarks) -> None:
+        self._journal = journal
+        # Also kept outside Redis, so that ids are not reused even if its file loses its end.
+        self._last_id_file = os.open(home.private / "last-id", os.O_RDWR | os.O_CREAT, 0o600)
+        self.last_id = saved.last_id
+        with suppress(ValueError):
+            self.last_id = max(self.last_id, int(os.pread(self._last_id_file, 20, 0)))
+        self.latest = dict(saved.latest)
+        self.drains = dict(saved.drains)
+        self.recent_use = RecentUse(saved.recent_use, saved.recent_use_at or time.time())
+
+    def take_ids(self, uid: int, number: int) -> int:
+        """Returns the first."""
+        first = self.latest[uid] = self.last_id + 1
+        self.last_id += number
+        self.save()
+        with suppress(OSError):
+            os.pwrite(self._last_id_file, b"%20d" % self.last_id, 0)
+        return first
+
+    def save(self) -> None:
+        self._journal.changes.bookmarks = Bookmarks(
+            last_id=self.last_id,
+            latest=self.latest,
+            drains=self.drains,
+            recent_use=self.recent_use.use,
+            recent_use_at=self.recent_use.at,
+        )

@@ -1,0 +1,50 @@
+"""Who is asking, by the kernel's word, and what they may do."""
+
+import array
+import os
+import socket
+from dataclasses import dataclass
+
+from gpuq.client import peer_of
+from gpuq.daemon.policy_inputs import group_names
+from gpuq.errors import Refused
+from gpuq.machine.processes import user_name
+from gpuq.records.job import Job
+from gpuq.records.request import Account
+
+_SO_PEERGROUPS = 59
+
+
+def account_of(connection: socket.socket) -> Account:
+    _, uid, gid = peer_of(connection)
+    name = user_name(uid)
+    try:
+        groups = array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).tolist()
+    except OSError:  # Linux before 4.13, or more groups than Python's buffer holds
+        groups = os.getgrouplist(name, gid)
+    return Account(name=name, uid=uid, gid=gid, groups=tuple(groups))
+
+
+@dataclass(frozen=True)
+class Caller:
+    account: Account
+    pid: int
+    admin_group: str | None
+
+    @property
+    def is_admin(self) -> bool:
+        return self.account.uid in (0, os.getuid()) or self.admin_group in group_names(self.account)
+
+    def owns(self, job: Job) -> bool:
+        return job.account.uid == self.account.uid
+
+    def may_see(self, job: Job) -> bool:
+        return self.owns(job) or self.is_admin
+
+    def must_own(self, job: Job) -> None:
+        if not self.may_see(job):
+            raise Refused(f"Job {job.id} is {job.account.name}'s: only they or an administrator can change it.")
+
+    def must_be_admin(self, action: str) -> None:
+        if not self.is_admin:
+            raise Refused(f"Only an administrator can {action}: ask one, or use sudo.")

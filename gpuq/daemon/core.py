@@ -1,0 +1,141 @@
+"""The daemon's parts, and the events that join them."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from redis import RedisError
+
+from gpuq.attempts import AttemptFiles
+from gpuq.daemon.book import Book
+from gpuq.daemon.bookmarks import Keeper
+from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.inspection import Inspector
+from gpuq.daemon.journal import Journal
+from gpuq.daemon.monitor import Monitor
+from gpuq.daemon.pool import Pool
+from gpuq.daemon.runs import Runs
+from gpuq.daemon.scheduler import Scheduler
+from gpuq.home import Home
+from gpuq.policy.experience import Experience
+from gpuq.records.settings import Settings
+from gpuq.store.attempt_queue import connect
+from gpuq.store.records import Store
+from gpuq.store.samples import SampleFiles
+from gpuq.store.server import RedisServer
+
+TICK_S = 1
+UPKEEP_EVERY_S = 60
+REPAIR_SHOWN_S = 86400
+
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.configuration = Configuration(home.config)
+        self.stop_asked = asyncio.Event()
+        self.watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
+        self._repair: tuple[float, str] | None = None
+
+        connection = connect(home)
+        self.journal = Journal(Store(connection), RedisServer(home, connection))
+        repair = self.journal.server.ensure()
+        saved = self.journal.store.load()
+        experience = Experience()
+        for lesson in saved.lessons:
+            experience.learn(lesson)
+        self.keeper = Keeper(home, self.journal, saved.bookmarks)
+        self.book = Book(self.journal, saved)
+        self.samples = SampleFiles(home.samples)
+        self.runs = Runs(AttemptFiles(home.attempts), self.book, self.journal, self.configuration, experience)
+        inspector = Inspector(self.runs, self.configuration, self.samples)
+        self.monitor = Monitor(self.runs, self.book, self.configuration, inspector)
+        self.scheduler = Scheduler(
+            home, self.configuration, self.journal, self.keeper, self.book, self.runs, self.monitor, experience
+        )
+        self.pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
+
+        self.journal.on_restart = self._on_redis_restart
+        self.book.on_change = self._on_change
+        self.runs.on_end = self.monitor.vacate
+        self.runs.on_failing = self.monitor.wake
+        self.runs.on_unclaimed = self.pool.replace_idle
+        self.monitor.on_sample = self.scheduler.wake
+        self.scheduler.after_step = self._after_step
+
+        self.journal.changes.gone_workers += saved.workers
+        self.runs.adopt(saved.bookmarks.last_id)
+        self.keeper.save()
+        if repair:
+            lost = range(saved.bookmarks.last_id + 1, self.keeper.last_id + 1)
+            jobs = f"; of jobs {lost[0]} to {lost[-1]}, only those that had started are left" if lost else ""
+            self._report_repair(repair + jobs)
+
+    @property
+    def settings(self) -> Settings:
+        return self.configuration.settings
+
+    @property
+    def repair_notice(self) -> str | None:
+        return self._repair[1] if self._repair and time.time() - self._repair[0] < REPAIR_SHOWN_S else None
+
+    def _report_repair(self, report: str) -> None:
+        log.error("%s.", report)
+        self._repair = time.time(), f"{report}."
+
+    def _on_redis_restart(self, repair: str | None) -> None:
+        if repair:
+            self._report_repair(f"{repair}; jobs that run or wait were stored again")
+            self.book.store_again()
+            self.keeper.save()
+        self.pool.replace_idle()
+        self.scheduler.wake()
+
+    def _on_change(self, any_id: int) -> None:
+        self.scheduler.wake()
+        for watcher in self.watchers.get(any_id, ()):
+            watcher.set()
+
+    def _after_step(self) -> None:
+        self.monitor.keep_up()
+        if not self.journal.problem:
+            self.pool.provide(len(self.runs.by_job))
+
+    async def tick(self) -> None:
+        """For what sends no event: a worker of an earlier daemon, an edited setting, the death of Redis."""
+        while self.home.socket.exists():
+            self.configuration.refresh()
+            self.journal.check()
+            if self.book.jobs:
+                self.scheduler.wake()
+            if not self.runs.offers_open:
+                self.pool.trim(len(self.runs.by_job))
+            await asyncio.sleep(TICK_S)
+        log.warning("%s was removed, so the daemon stops.", self.home.socket)
+        self.stop_asked.set()
+
+    async def keep_house(self) -> None:
+        while True:
+            with suppress(RedisError, OSError):  # the journal reports these
+                await self._forget_old()
+            history = self.settings.history
+            await asyncio.sleep(min(UPKEEP_EVERY_S, history.keep_s, history.keep_environments_s))
+            if self.keeper.recent_use.use:
+                self.keeper.save()
+
+    async def _forget_old(self) -> None:
+        history, now = self.settings.history, time.time()
+        while jobs := await self.journal.between_commits(
+            lambda store: store.prune(now - history.keep_s, history.keep_jobs)
+        ):
+            for job in jobs:
+                self.samples.remove(job.id)
+                self.book.recent_jobs.pop(job.id, None)
+                self.book.recent_sweeps.pop(job.sweep or 0, None)
+        before = now - history.keep_environments_s
+        await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
+        self.journal.server.remove_backups(before)

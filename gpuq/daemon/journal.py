@@ -1,0 +1,117 @@
+"""Writes changes to Redis behind the daemon's back, so that a stalled Redis stalls nothing else."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from redis import RedisError
+
+from gpuq.errors import Unavailable
+from gpuq.records.job import Job
+from gpuq.store.records import Changes, Store
+from gpuq.store.server import RedisServer
+
+BEHIND_S = 3
+PATIENCE_S = 20
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, store: Store, server: RedisServer) -> None:
+        self.store, self.server = store, server
+        self.on_restart: Callable[[str | None], None] = lambda _: None  # given the report of a repair
+        self._pending, self._writing = Changes(), Changes()
+        self._after_pending: list[Callable[[], None]] = []
+        self._after_writing: list[Callable[[], None]] = []
+        self._dirty = asyncio.Event()
+        self._writing_since: float | None = None
+        self._failure: str | None = None
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+
+    @property
+    def changes(self) -> Changes:
+        """All that is added to this before the next `await` goes into one transaction."""
+        self._dirty.set()
+        return self._pending
+
+    @property
+    def problem(self) -> str | None:
+        if self._writing_since and time.monotonic() - self._writing_since > BEHIND_S:
+            return self._failure or "Redis does not answer"
+        return None
+
+    def unsaved(self, job_id: int) -> Job | None:
+        change = self._pending.jobs.get(job_id) or self._writing.jobs.get(job_id)
+        return change[1] if change else None
+
+    def after_commit(self, callback: Callable[[], None]) -> None:
+        if self._dirty.is_set():
+            self._after_pending.append(callback)
+        elif self._writing_since:
+            self._after_writing.append(callback)
+        else:
+            callback()
+
+    async def synced(self, timeout_s: float = PATIENCE_S) -> bool:
+        """Whether every change so far has reached the disk in time."""
+        done = asyncio.Event()
+        self.after_commit(done.set)
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await done.wait()
+        except TimeoutError:
+            return False
+
+    def check(self) -> None:
+        if not self._writing_since and not self.server.running:
+            self._dirty.set()
+
+    async def read(self, query: Callable[[Store], Result]) -> Result:
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                return await asyncio.wrap_future(self._readers.submit(query, self.store))
+        except (RedisError, TimeoutError):
+            raise Unavailable("The history cannot be read while Redis does not answer: try again soon.") from None
+
+    async def between_commits(self, task: Callable[[Store], Result]) -> Result:
+        return await asyncio.wrap_future(self._writer.submit(task, self.store))
+
+    async def run(self) -> None:
+        while True:
+            await self._dirty.wait()
+            self._dirty.clear()
+            self._writing, self._pending = self._pending, Changes()
+            self._after_writing, self._after_pending = self._after_pending, []
+            self._writing_since = time.monotonic()
+            try:
+                await self.between_commits(lambda store: store.commit(self._writing))
+            except RedisError as error:
+                log.warning("Redis failed: %s", error)
+                await self._commit_again()
+            self._writing, self._writing_since, self._failure = Changes(), None, None
+            for callback in self._after_writing:
+                asyncio.get_running_loop().call_soon(callback)
+
+    async def _commit_again(self) -> None:
+        repairs: list[str] = []
+
+        def restart_and_commit(store: Store) -> None:
+            if report := self.server.ensure():
+                repairs.append(report)
+            if not store.has_committed(self._writing):
+                store.commit(self._writing)
+
+        while True:
+            try:
+                await self.between_commits(restart_and_commit)
+                break
+            except (RedisError, Unavailable, OSError) as error:
+                self._failure = f"Redis cannot store anything ({str(error).removesuffix('.')})"
+                await asyncio.sleep(1)
+        self.on_restart(repairs[0] if repairs else None)

@@ -1,0 +1,151 @@
+"""Polls the driver, the one thing that sends no events, and keeps the latest picture of the cards."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from gpuq.attempts import Stage
+from gpuq.daemon.book import Book
+from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.inspection import Inspector
+from gpuq.daemon.run import Run
+from gpuq.daemon.runs import Runs
+from gpuq.machine.reading import Reading
+from gpuq.machine.sampler import Sampler
+from gpuq.machine.survey import Survey, Surveyor, Tenant, fallback_size
+from gpuq.policy.snapshot import Card
+from gpuq.units import MIB
+
+# A short job would end between two ordinary samples, with its peak unseen.
+YOUNG_S, YOUNG_EVERY_S = 10, 0.2
+IDLE_EVERY_S = 5
+TROUBLED_EVERY_S = 2
+# A process that has the driver open cannot tell that a new one would fail to open it.
+AFRESH_EVERY_S = 60
+SLOW_S = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, runs: Runs, book: Book, configuration: Configuration, inspector: Inspector) -> None:
+        self._runs, self._book, self._configuration, self._inspector = runs, book, configuration, inspector
+        self._sampler, self._surveyor = Sampler(), Surveyor()
+        self._wanted, self._sampled = asyncio.Event(), asyncio.Event()
+        self._vacated: set[int] = set()
+        self._read_at = self._afresh_at = -math.inf
+        self._paused_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._reading_since: float | None = None
+        self.on_sample: Callable[[], None] = lambda: None
+        self.survey = Survey()
+        self.free_ram_mib = self.total_ram_mib = 0
+
+    @property
+    def cards(self) -> Sequence[Card]:
+        """Nothing is placed by an old reading."""
+        if time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1:
+            return self.survey.cards
+        slow = "the NVIDIA driver is slow to answer"
+        return [replace(card, unavailable=card.unavailable or slow) for card in self.survey.cards]
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def vacate(self, run: Run) -> None:
+        self._vacated |= {*run.job.attempt.gpus, *run.shares}
+
+    def keep_up(self) -> None:
+        """Sets the time of the next sample by what runs and waits now."""
+        if self._timer:
+            self._timer.cancel()
+        if not self._reading_since:
+            self._timer = asyncio.get_running_loop().call_at(self._paused_at + self._interval_s(), self.wake)
+
+    async def fresh(self, max_age_s: float) -> None:
+        """Waits for a recent reading, but not for a driver that hangs."""
+        now = time.monotonic()
+        if now - self._read_at <= max_age_s or now - (self._reading_since or now) > SLOW_S:
+            return
+        if not self._reading_since:
+            self.wake()
+        await self.next_sample(SLOW_S)
+
+    async def next_sample(self, timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._sampled.wait()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wanted.clear()
+                self._reading_since = time.monotonic()
+                try:
+                    await self._sample()
+                except OSError:
+                    log.exception("A sample was lost")
+                self._reading_since, self._paused_at = None, time.monotonic()
+                self._sampled.set()
+                self._sampled = asyncio.Event()
+                self.on_sample()
+                self.keep_up()
+                await self._wanted.wait()
+        finally:
+            await self._sampler.close()
+
+    def _interval_s(self) -> float:
+        every_s = self._configuration.settings.host.sample_every_s
+        runs = self._runs.all
+        if self._sampler.troubled:
+            return max(every_s, TROUBLED_EVERY_S) if runs or self._book.backlog else AFRESH_EVERY_S
+        if any(run.job.attempt.gpus and run.job.attempt.seconds(time.time()) < YOUNG_S for run in runs):
+            return min(every_s, YOUNG_EVERY_S)
+        return every_s if runs or self._book.backlog else max(every_s, IDLE_EVERY_S)
+
+    async def _sample(self) -> None:
+        self._vacated = set()
+        failing = [run for run in self._runs.all if run.claim.stage is Stage.FAILING and not run.brief.examined]
+        reading = await self._read(bool(failing))
+        self._read_at = time.monotonic()
+        memory = psutil.virtual_memory()
+        self.free_ram_mib, self.total_ram_mib = memory.available // MIB, memory.total // MIB
+        fallback = fallback_size(self._configuration.settings.host.gpu_memory_mib, self.total_ram_mib)
+        self.survey = self._surveyor.survey(reading, self._find_tenants(), self._vacated, fallback)
+        self._inspector.inspect(self.survey, failing)
+        if reading.problem and not self._runs.by_job:
+            self._sampler.release()
+
+    async def _read(self, after_failure: bool) -> Reading:
+        if self._sampler.troubled:
+            # With no driver and no job that wants one, a new process for each sample would be a waste.
+            absent = self.survey.reading.absent and not self.survey.cards
+            if absent and self._runs.by_job and time.monotonic() - self._afresh_at < AFRESH_EVERY_S:
+                return self.survey.reading
+            afresh = True
+        else:
+            due = self._book.backlog and time.monotonic() - self._afresh_at > AFRESH_EVERY_S
+            afresh = bool(after_failure or due)
+        if afresh or self._afresh_at == -math.inf:
+            self._afresh_at = time.monotonic()
+        return await self._sampler.read(self._configuration.settings.host.driver_timeout_s, afresh=afresh)
+
+    def _find_tenants(self) -> list[Tenant]:
+        self._runs.read_claims()
+        if self._runs.by_job or any(gpu.processes for gpu in self.survey.reading.gpus):
+            self._runs.table.refresh()
+        tenants = []
+        for run in self._runs.all:
+            # A process in the reading may have ended since.
+            pids = {process.id.pid for process in run.members}
+            run.find_members(self._runs.table)
+            pids |= {process.id.pid for process in run.members}
+            attempt = run.job.attempt
+            tenants.append(Tenant(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib))
+        return tenants

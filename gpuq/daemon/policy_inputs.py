@@ -1,0 +1,70 @@
+"""Job records, as the policy sees them."""
+
+import functools
+import grp
+from contextlib import suppress
+
+from gpuq.policy.experience import Lesson, kin_of
+from gpuq.policy.snapshot import Kin, Waiting
+from gpuq.policy.verdict import times_again
+from gpuq.records.job import Attempt, Job
+from gpuq.records.request import Account
+from gpuq.records.states import Reason, State
+from gpuq.records.sweep import Sweep
+
+
+@functools.lru_cache(maxsize=1024)
+def group_names(account: Account) -> tuple[str, ...]:
+    names = []
+    for gid in sorted({account.gid, *account.groups}):
+        with suppress(KeyError):
+            names.append(grp.getgrgid(gid).gr_name)
+    return tuple(names)
+
+
+def kin(job: Job) -> Kin:
+    return kin_of(job.account.name, job.command.folder, job.command.argv)
+
+
+def _outgrown_mib(attempt: Attempt) -> int | None:
+    if attempt.result and attempt.result.reason in (Reason.OUT_OF_MEMORY, Reason.OVER_RESERVATION):
+        return max(attempt.reserved_mib or min(attempt.capacities_mib), attempt.usage.peak_mem_mib or 0)
+    return None
+
+
+def as_waiting(job: Job, sweep: Sweep | None) -> Waiting:
+    return Waiting(
+        id=job.id,
+        user=job.account.name,
+        groups=group_names(job.account),
+        resources=job.resources,
+        kin=kin(job),
+        since=job.queued_at,
+        priority=job.priority,
+        front=job.front,
+        sweep=job.sweep,
+        max_running=sweep.max_running if sweep else None,
+        failed_at_mib=max(filter(None, map(_outgrown_mib, job.attempts)), default=None),
+        restarts=times_again(job, "restart"),
+    )
+
+
+def lesson_of(job: Job, context_mib: int) -> Lesson | None:
+    """What the last attempt showed, if it ran."""
+    attempt, usage = job.attempt, job.attempt.usage
+    assert attempt.result and attempt.ended_at
+    if attempt.result.exit_code is None:
+        return None
+    peak_mib = usage.peak_mem_mib
+    # Polling can miss a brief peak that the framework saw.
+    if usage.framework:
+        peak_mib = max(peak_mib or 0, usage.framework.tensors_mib + context_mib)
+    return Lesson(
+        kin=kin(job),
+        gpus=len(attempt.gpus),
+        seconds=attempt.seconds(attempt.ended_at),
+        succeeded=attempt.result.state is State.SUCCEEDED,
+        peak_mib=peak_mib,
+        util=usage.mean_util,
+        out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,
+    )

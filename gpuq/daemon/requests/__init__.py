@@ -1,0 +1,31 @@
+"""One handler for each request of the protocol. It returns the reply, or yields its parts."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from gpuq import protocol
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests import change, look, operate, submit
+from gpuq.records.base import Record
+
+Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
+
+_BY_REQUEST: dict[type[Record], Handler] = {
+    protocol.Submit: submit.submit,
+    protocol.Rerun: submit.rerun,
+    protocol.Cancel: change.cancel,
+    protocol.Hold: change.hold,
+    protocol.Release: change.release,
+    protocol.Edit: change.edit,
+    protocol.Show: look.show,
+    protocol.Wait: look.wait,
+    protocol.Look: look.status,
+    protocol.ListWaiting: look.list_waiting,
+    protocol.ReadSamples: look.read_samples,
+    protocol.Check: look.check,
+    protocol.Drain: operate.drain,
+    protocol.Resume: operate.resume,
+    protocol.Shutdown: operate.shut_down,
+}
+HANDLERS = {request.__name__: (request, handler) for request, handler in _BY_REQUEST.items()}

@@ -1,0 +1,70 @@
+"""The checks that a new or changed request must pass."""
+
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.policy_inputs import group_names
+from gpuq.daemon.tally import job_bytes
+from gpuq.errors import Refused, Unavailable
+from gpuq.policy.admission import refusal, time_limit
+from gpuq.policy.fit import no_driver
+from gpuq.records.job import Job
+from gpuq.records.request import Account, Grid, Resources
+from gpuq.text import count
+from gpuq.units import MIB, format_size
+
+# Linux's usual limit on a command and its environment together.
+LONGEST_COMMAND = 2 * MIB
+
+
+def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
+    """Returns the request with the time limit that will hold."""
+    if not resources.gpus and (resources.mem_mib or resources.auto_mem):
+        raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.")
+    survey, rules, groups = daemon.monitor.survey, daemon.settings.scheduling, group_names(account)
+    checked = resources
+    if resources.gpus and not survey.cards:
+        if survey.reading.absent:
+            raise Refused(no_driver(survey.reading.problem))
+        checked = resources.but(gpus=0)  # The cards have never answered, so the job waits for them.
+    if cause := refusal(checked, account.name, groups, survey.cards, rules, daemon.monitor.total_ram_mib):
+        raise Refused(cause)
+    return resources.but(time_s=time_limit(resources, account.name, groups, rules))
+
+
+def check_name(name: str) -> str:
+    if not name.isprintable() or not name.strip():
+        raise Refused("--name is blank or has a control character: use letters, digits, spaces and punctuation.")
+    return name.strip()
+
+
+def check_room(daemon: Daemon, job: Job, grid: Grid | None, environment_bytes: int) -> None:
+    if problem := daemon.scheduler.storage_problem:
+        raise Unavailable(f"Nothing was submitted, because {problem}: try again when that is over.")
+    limits, tally, user = daemon.settings.limits, daemon.book.tally, job.account.name
+    if grid:
+        _check_grid(grid, job)
+    size = grid.size if grid else 1
+    if tally.waiting(user) + size > limits.queued_jobs:
+        raise Refused(
+            f"{count(size, 'more job')} would pass the limit of {limits.queued_jobs:,} waiting for one user: "
+            "submit fewer, or wait for some to run."
+        )
+    new_bytes = job_bytes(job, grid) + (0 if job.environment in tally.environments else environment_bytes)
+    if tally.bytes[user] + new_bytes > limits.queued_mib * MIB:
+        raise Refused(
+            f"Your jobs' commands and environments would pass the limit of {format_size(limits.queued_mib)}: "
+            "put long arguments in files, or wait for some jobs to end."
+        )
+
+
+def _check_grid(grid: Grid, job: Job) -> None:
+    if not grid.size or not all(grid.commands) or not all(grid.parameters.values()):
+        raise Refused("The sweep has no jobs, or an empty command: give each parameter at least one value.")
+    longest = max((len(value) for values in grid.parameters.values() for value in values), default=0)
+    for words in (*grid.commands, (*job.command.argv, job.command.output or "", job.name)):
+        if sum(len(word) + word.count("{") * longest for word in words) > LONGEST_COMMAND:
+            raise Refused("A command of the sweep could be over 2M long, which cannot run: put long values in files.")
+
+
+async def acknowledge(daemon: Daemon) -> None:
+    if not await daemon.journal.synced():
+        raise Unavailable("The change is made but not yet stored, as Redis does not answer: check it later.")

@@ -1,0 +1,122 @@
+"""Cancelling, holding and editing."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests.admit import acknowledge, admit, check_name
+from gpuq.daemon.requests.lookup import find, find_all, job_of
+from gpuq.errors import Refused
+from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
+from gpuq.records.job import Job, Result, Stop
+from gpuq.records.states import Reason, State
+from gpuq.records.sweep import Sweep
+
+LISTED_IDS = 8
+
+
+async def _own(daemon: Daemon, caller: Caller, ids: Iterable[int]) -> list[Job | Sweep]:
+    """Nothing is changed unless all of them may be."""
+    subjects = list((await find_all(daemon, ids)).values())
+    for subject in subjects:
+        caller.must_own(job_of(subject))
+    return subjects
+
+
+def _name(ids: Sequence[int]) -> str:
+    if len(ids) > LISTED_IDS:
+        return f"{len(ids):,} jobs"
+    return f"job {ids[0]}" if len(ids) == 1 else f"jobs {', '.join(map(str, ids))}"
+
+
+def end(daemon: Daemon, any_id: int, why: str) -> None:
+    book = daemon.book
+    job = book.single_out(any_id)
+    for job_id in sorted(book.members.get(any_id, [any_id])):
+        if run := daemon.runs.by_job.get(job_id):
+            daemon.runs.stop(run, Stop(reason=Reason.CANCELLED, message=why))
+    book.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
+    if job and job.sweep:
+        book.fill(job.sweep)
+
+
+async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
+    book, ids = daemon.book, list(request.ids)
+    if request.all_mine:
+        templates = [sweep.template for sweep in book.sweeps.values()]
+        ids += [job.id for job in (*templates, *book.jobs.values()) if caller.owns(job) and not job.sweep]
+    subjects = await _own(daemon, caller, ids)
+    cancelled = [subject.id for subject in subjects if not subject.ended_at]
+    for any_id in cancelled:
+        end(daemon, any_id, f"cancelled by {caller.account.name}")
+    await acknowledge(daemon)
+    sentences = [f"Cancelled {_name(cancelled)}."] if cancelled else []
+    if ended := [subject.id for subject in subjects if subject.ended_at]:
+        sentences.append(f"{_name(ended).capitalize()} had already ended.")
+    return Message(text=" ".join(sentences) or "You have no job to cancel.")
+
+
+async def hold(daemon: Daemon, caller: Caller, request: Hold) -> Message:
+    return Message(text=f"Held {await _move(daemon, caller, request.ids, State.HELD)}.")
+
+
+async def release(daemon: Daemon, caller: Caller, request: Release) -> Message:
+    return Message(text=f"Released {await _move(daemon, caller, request.ids, State.QUEUED)}.")
+
+
+async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State) -> str:
+    book, now = daemon.book, time.time()
+    subjects = await _own(daemon, caller, ids)
+    for subject in subjects:
+        if subject.ended_at or not job_of(subject).state.waiting:
+            way_out = "`gpuq cancel` stops it" if job_of(subject).state is State.RUNNING else "`gpuq rerun` queues it"
+            raise Refused(f"Job {subject.id} is not waiting, so it cannot be held or released: {way_out}.")
+    for subject in subjects:
+        if sweep := book.sweeps.get(subject.id):
+            book.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
+        for job in book.members_of(sweep.id) if sweep else [book.single_out(subject.id)]:
+            if job and job.state.waiting and job.state is not state:
+                book.put(job.but(state=state, queued_at=now))
+        book.fill(job_of(subject).sweep or subject.id)
+    await acknowledge(daemon)
+    return _name([subject.id for subject in subjects])
+
+
+def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
+    if amendment.front:
+        caller.must_be_admin("move a job past other people's")
+    changes = amendment.model_dump(include={"name", "priority", "retries", "front"}, exclude_none=True)
+    if amendment.name:
+        changes["name"] = check_name(amendment.name)
+    return job.but(resources=amendment.resources(job.resources), **changes)
+
+
+async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
+    subject, amendment, book = await find(daemon, request.id), request.amendment, daemon.book
+    caller.must_own(job_of(subject))
+    if subject.ended_at:
+        raise Refused(f"Job {subject.id} has ended: `gpuq rerun {subject.id}` takes the same options.")
+    if amendment.max_running and isinstance(subject, Job):
+        raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
+
+    def changed(job: Job) -> Job:
+        job = amended(job, amendment, caller)
+        return job.but(resources=admit(daemon, job.account, job.resources))
+
+    if isinstance(subject, Sweep):
+        members = [changed(job) for job in book.members_of(subject.id) if job.state.waiting]
+        max_running = amendment.max_running or subject.max_running
+        book.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
+        for member in members:
+            book.put(member)
+    elif run := daemon.runs.by_job.get(subject.id):
+        if amendment.model_dump(exclude_none=True).keys() - {"time_s", "name", "retries"}:
+            raise Refused(f"Job {subject.id} is running: only its --time, --name and --retries can change.")
+        daemon.runs.amend(run, changed(subject))
+    else:
+        job = changed(subject)
+        book.single_out(job.id)
+        book.put(job)
+    await acknowledge(daemon)
+    return Message(text=f"Changed job {subject.id}.")

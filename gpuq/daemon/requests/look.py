@@ -1,0 +1,112 @@
+"""Requests that change nothing."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.notices import notices
+from gpuq.daemon.policy_inputs import group_names
+from gpuq.daemon.requests.lookup import find, named_or_latest
+from gpuq.daemon.views import Viewer
+from gpuq.errors import Refused
+from gpuq.policy.explain import queue_order
+from gpuq.policy.fit import fit
+from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Wait
+from gpuq.records.job import Job
+from gpuq.records.sweep import Sweep
+from gpuq.records.views import Fit, Lines, Samples, Shown, Status
+from gpuq.store.samples import thin
+
+HEARTBEAT_S = 5
+PROGRESS_EVERY_S = 0.1
+PAGE = 200
+MAX_SWEEPS = 50
+
+
+async def show(daemon: Daemon, caller: Caller, request: Show) -> Shown:
+    subject = await find(daemon, named_or_latest(daemon, caller, request.id))
+    return Viewer(daemon, caller).shown(subject)
+
+
+async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown, None]:
+    any_id, changed = named_or_latest(daemon, caller, request.id), asyncio.Event()
+    daemon.watchers[any_id].add(changed)
+    try:
+        while True:
+            changed.clear()
+            subject = await find(daemon, any_id)
+            yield Viewer(daemon, caller).shown(subject, detail=False)
+            if subject.ended_at:
+                return
+            if isinstance(subject, Sweep):
+                await asyncio.sleep(PROGRESS_EVERY_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await changed.wait()
+    finally:
+        daemon.watchers[any_id].discard(changed)
+        if not daemon.watchers[any_id]:
+            del daemon.watchers[any_id]
+
+
+async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
+    await daemon.monitor.fresh(daemon.settings.host.sample_every_s)
+    book, viewer = daemon.book, Viewer(daemon, caller)
+
+    def wanted(job: Job) -> bool:
+        return request.user in (None, job.account.name)
+
+    running = sorted((run.job for run in daemon.runs.all if wanted(run.job)), key=lambda job: job.id)
+    next_up = [job.id for job in queue_order(viewer.snapshot, viewer.now, request.waiting)]
+    listed = [job_id for job_id in next_up if wanted(job := book.jobs[job_id]) and not job.sweep]
+    # Each user's first, so that a long queue hides nobody.
+    listed += islice(_take_turns(daemon, request.user), 2 * request.waiting)
+    waiting = [book.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
+    ended = list(islice(filter(wanted, reversed(book.recent_jobs.values())), request.ended))[::-1]
+    open_sweeps = islice((sweep for sweep in book.sweeps.values() if wanted(sweep.template)), MAX_SWEEPS)
+    ended_sweeps = [sweep for sweep in book.recent_sweeps.values() if wanted(sweep.template)]
+    return Status(
+        now=viewer.now,
+        gpus=tuple(viewer.gpus()),
+        jobs=tuple(viewer.lines([*running, *waiting, *ended])),
+        sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
+        counts=book.tally.totals(request.user),
+        notices=tuple(notices(daemon, caller, viewer.snapshot)),
+    )
+
+
+def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
+    lines = [iter(ids) for owner, ids in daemon.book.singles.items() if user in (None, owner)]
+    while heads := sorted(chain.from_iterable(islice(line, 1) for line in lines)):
+        yield from heads
+
+
+async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
+    jobs = daemon.book.jobs
+    ids = sorted(_take_turns(daemon, request.user))
+    for start in range(0, len(ids), PAGE):
+        page = [job for job in map(jobs.get, ids[start : start + PAGE]) if job and job.state.waiting]
+        yield Lines(jobs=tuple(Viewer(daemon, caller).lines(page)))
+        await asyncio.sleep(0)
+
+
+async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> Samples:
+    subject = await find(daemon, named_or_latest(daemon, caller, request.id))
+    if isinstance(subject, Sweep):
+        ids = subject.member_ids
+        raise Refused(f"{subject.id} is a sweep: give the id of one of its jobs, {ids[0]} to {ids[-1]}.")
+    rows = await asyncio.to_thread(daemon.samples.read, subject.id)
+    if request.rows:
+        rows = await asyncio.to_thread(thin, rows, request.rows)
+    return Samples(job=Viewer(daemon, caller).lines([subject])[0], rows=tuple(rows))
+
+
+async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:
+    await daemon.monitor.fresh(0.1)
+    account, problem = caller.account, daemon.monitor.survey.reading.problem
+    snapshot = daemon.scheduler.snapshot()
+    return fit(request.resources, account.name, group_names(account), snapshot, time.time(), problem)

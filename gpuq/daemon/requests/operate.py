@@ -1,0 +1,55 @@
+"""An administrator's requests."""
+
+from collections.abc import Sequence
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests.admit import acknowledge
+from gpuq.errors import Refused
+from gpuq.protocol import Drain, Message, Resume, Shutdown
+from gpuq.text import count, name_gpus, printable
+
+WHOLE_MACHINE = ""
+
+
+def _uuids(daemon: Daemon, indices: Sequence[int]) -> list[str]:
+    known = {card.index: card.uuid for card in daemon.monitor.survey.cards if card.uuid}
+    if unknown := sorted(set(indices) - known.keys()):
+        raise Refused(f"This machine has no {name_gpus(unknown)}: `gpuq status` lists its GPUs.")
+    return [known[index] for index in indices]
+
+
+async def _store(daemon: Daemon) -> None:
+    daemon.keeper.save()
+    daemon.scheduler.wake()
+    await acknowledge(daemon)
+
+
+async def drain(daemon: Daemon, caller: Caller, request: Drain) -> Message:
+    caller.must_be_admin("drain GPUs")
+    why = f"drained: {printable(request.reason)}" if request.reason else "drained"
+    daemon.keeper.drains |= dict.fromkeys(_uuids(daemon, request.gpus) or [WHOLE_MACHINE], why)
+    await _store(daemon)
+    running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all)
+    where = name_gpus(request.gpus) if request.gpus else "this machine"
+    return Message(text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there.")
+
+
+async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
+    caller.must_be_admin("resume GPUs")
+    drains = daemon.keeper.drains
+    if request.gpus and WHOLE_MACHINE in drains:
+        raise Refused("The whole machine is drained: run `gpuq resume` with no GPU, then drain the others.")
+    for uuid in _uuids(daemon, request.gpus) or list(drains):
+        drains.pop(uuid, None)
+    await _store(daemon)
+    return Message(text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again.")
+
+
+async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:
+    caller.must_be_admin("stop the daemon")
+    daemon.stop_asked.set()
+    running, waiting = len(daemon.runs.by_job), sum(daemon.book.tally.totals(None).values()) - len(daemon.runs.by_job)
+    left = [f"{count(running, 'job')} will run on"] * bool(running)
+    left += [f"{count(waiting, 'job')} will wait for its next start"] * bool(waiting)
+    return Message(text="; ".join(["Stopped the daemon", *left]) + ".")

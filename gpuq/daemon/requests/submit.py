@@ -1,0 +1,140 @@
+"""New jobs and sweeps."""
+
+import json
+import time
+from collections.abc import Mapping
+
+from gpuq.daemon.book import never_runs
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests.admit import admit, check_name, check_room
+from gpuq.daemon.requests.change import amended, end
+from gpuq.daemon.requests.lookup import find, find_all, job_of
+from gpuq.daemon.tally import environment_key
+from gpuq.daemon.views import Viewer
+from gpuq.errors import Refused, Unavailable
+from gpuq.policy.experience import program_name
+from gpuq.protocol import Rerun, Submit, Submitted
+from gpuq.records.job import Job
+from gpuq.records.request import Grid
+from gpuq.records.states import State
+from gpuq.records.sweep import Sweep
+from gpuq.store.records import Store
+from gpuq.text import printable
+
+# A job is placed by a reading no older than this, if the driver gives one quickly.
+READING_AGE_S = 0.1
+
+
+async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
+    resources, now = request.resources, time.time()
+    unsized = resources.gpus and not (resources.mem_mib or request.whole)
+    if unsized and daemon.settings.scheduling.default_mem == "auto":
+        resources = resources.but(auto_mem=True)
+    job = Job(
+        id=0,
+        name=check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100],
+        account=caller.account,
+        resources=resources,
+        command=request.command,
+        environment="",
+        submitted_at=now,
+        queued_at=now,
+        priority=request.priority,
+        after=request.after,
+        after_any=request.after_any,
+        retries=request.retries,
+    )
+    return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
+
+
+async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
+    subject = await find(daemon, request.id)
+    old, now = job_of(subject), time.time()
+    if not caller.owns(old):
+        raise Refused(f"Job {old.id} is {old.account.name}'s: only they can run it again.")
+    if not subject.ended_at and not (request.failed_only and isinstance(subject, Sweep)):
+        raise Refused(f"Job {old.id} has not ended: change it with `gpuq edit {old.id}`, or cancel it first.")
+    grid, max_running = None, None
+    if isinstance(subject, Sweep):
+        await daemon.journal.synced()
+        grid = await daemon.journal.read(lambda store: _grid_again(store, subject.id, request.failed_only))
+        max_running = request.amendment.max_running or subject.max_running
+    if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
+        raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
+    afresh = {"state": State.QUEUED, "attempts": (), "result": None, "ended_at": None, "sweep": None, "front": False}
+    job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
+    environment = await daemon.journal.read(lambda store: store.environment(old.environment))
+    environment = request.environment if environment is None else environment
+    return await _enter(daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running)
+
+
+def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:
+    if not (found := store.sweep_around(sweep_id)):
+        raise Refused(f"Sweep {sweep_id} is no longer in the history: submit it again.")
+    sweep, grid = found
+    if not failed_only:
+        return grid
+    states = store.states(sweep.member_ids)
+    return grid.but(
+        only=tuple(
+            grid.combination(position)
+            for position, job_id in enumerate(sweep.member_ids)
+            if states.get(job_id, sweep.template.state) in (State.FAILED, State.CANCELLED)
+        )
+    )
+
+
+async def _enter(
+    daemon: Daemon,
+    caller: Caller,
+    job: Job,
+    environment: Mapping[str, str],
+    grid: Grid | None,
+    max_running: int | None,
+    dry_run: bool = False,
+) -> Submitted:
+    if job.resources.gpus:
+        await daemon.monitor.fresh(READING_AGE_S)
+    needed = await find_all(daemon, (*job.after, *job.after_any))
+    text = json.dumps(environment, sort_keys=True).encode()
+    job = job.but(resources=admit(daemon, job.account, job.resources), environment=environment_key(job.account.uid, text))
+    check_room(daemon, job, grid, len(text))
+    if dry_run:
+        return Submitted(size=grid.size if grid else None)
+
+    book = daemon.book
+    if job.environment not in book.tally.environments:
+        daemon.journal.changes.environments[job.environment] = text
+    for any_id in needed:
+        book.single_out(any_id)
+    job = job.but(id=daemon.keeper.take_ids(job.account.uid, 1 + (grid.size if grid else 0)))
+    if grid:
+        book.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
+    else:
+        book.put(job)
+    for any_id in job.after:
+        subject = needed[any_id]
+        state = subject.result if isinstance(subject, Sweep) else subject.state
+        if state is State.FAILED or state is State.CANCELLED:
+            book.withdraw(job.id, never_runs(any_id, state))
+            break
+    # Now, so that one transaction stores the job and starts it.
+    daemon.scheduler.step()
+    if not await daemon.journal.synced():
+        end(daemon, job.id, "it could not be stored in time")
+        raise Unavailable("Redis does not answer, so the job was withdrawn: submit it again later.")
+    return _describe(daemon, caller, await find(daemon, job.id))
+
+
+def _describe(daemon: Daemon, caller: Caller, subject: Job | Sweep) -> Submitted:
+    shown = Viewer(daemon, caller).shown(subject, detail=False)
+    view = shown.subject
+    return Submitted(
+        id=view.id,
+        state=view.state,
+        size=shown.sweep.size if shown.sweep else None,
+        gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
+        message=view.message,
+        log=shown.job.log if shown.job else None,
+    )

@@ -1,0 +1,62 @@
+"""What the daemon knows of one running attempt."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpuq.attempts import Claim
+from gpuq.machine.processes import Process, ProcessTable
+from gpuq.machine.survey import Share
+from gpuq.policy.snapshot import Kin, Running
+from gpuq.records.handover import Brief
+from gpuq.records.job import Job
+
+
+@dataclass(kw_only=True)
+class Run:
+    job: Job
+    kin: Kin
+    claim: Claim
+    brief: Brief
+    # These four are on the monotonic clock.
+    offered_at: float = field(default_factory=time.monotonic)
+    sampled_at: float = field(default_factory=time.monotonic)
+    crowded_at: float = -math.inf
+    kill_at: float = math.inf  # only once its worker is gone
+    orphaned: bool = False
+    overusing: bool = False  # in the last sample
+    members: list[Process] = field(default_factory=list)
+    shares: Mapping[int, Share] = field(default_factory=dict)
+
+    @property
+    def ram_mib(self) -> int:
+        return round(sum(process.rss_mib for process in self.members))
+
+    def find_members(self, table: ProcessTable) -> None:
+        worker, leader = self.claim.worker, self.claim.leader
+        if worker and leader and not self.orphaned:
+            members = table.descendants(worker.pid)
+            if worker.alive:
+                self.members = members
+                return
+        # With no worker to collect them, orphans are known by their session, or from when they were last seen.
+        seen = [process.id.pid for process in self.members if process.id.alive]
+        self.members = table.trees([*seen, *(table.session(leader) if leader else ())])
+
+    def as_running(self, warm_after_s: float) -> Running:
+        job, attempt, usage = self.job, self.job.attempt, self.brief.usage
+        return Running(
+            id=job.id,
+            user=job.account.name,
+            resources=job.resources,
+            kin=self.kin,
+            started_at=attempt.started_at,
+            gpus=attempt.gpus,
+            reserved_mib=attempt.reserved_mib,
+            used_mib={card: share.mib for card, share in self.shares.items() if share.mib is not None},
+            util={card: share.load for card, share in self.shares.items() if share.load is not None},
+            ram_mib=self.ram_mib,
+            warm_peak_mib=usage.peak_mem_mib if usage.steady_s >= warm_after_s else None,
+            sweep=job.sweep,
+        )

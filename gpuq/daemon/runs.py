@@ -1,0 +1,209 @@
+"""Running attempts: offers them to workers, and settles their records from the files and the process table."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from gpuq.attempts import AttemptFiles, Claim, Stage
+from gpuq.daemon.book import Book
+from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.journal import Journal
+from gpuq.daemon.policy_inputs import kin, lesson_of
+from gpuq.daemon.run import Run
+from gpuq.machine.processes import ProcessTable, boot_id
+from gpuq.policy.experience import Experience
+from gpuq.policy.snapshot import Card, Start
+from gpuq.policy.verdict import cut_short, timed_out
+from gpuq.records.handover import Brief, Launch, Outcome
+from gpuq.records.job import Attempt, Job, Stop
+from gpuq.records.states import Reason, State
+
+# An offer that nobody has claimed by now was in the hands of a worker that died or hangs.
+REPEAT_OFFER_S = 3
+MAX_NOTES = 5
+
+
+
+class Runs:
+    def __init__(
+        self, files: AttemptFiles, book: Book, journal: Journal, configuration: Configuration, experience: Experience
+    ) -> None:
+        self._files, self._book, self._journal = files, book, journal
+        self._configuration, self._experience = configuration, experience
+        self.table = ProcessTable()
+        self.by_job: dict[int, Run] = {}
+        self.on_end: Callable[[Run], None] = lambda _: None
+        self.on_failing: Callable[[], None] = lambda: None
+        self.on_unclaimed: Callable[[], None] = lambda: None
+
+    @property
+    def all(self) -> list[Run]:
+        return list(self.by_job.values())
+
+    @property
+    def offers_open(self) -> bool:
+        return any(run.claim.stage is Stage.OFFERED for run in self.by_job.values())
+
+    def adopt(self, last_stored_id: int) -> None:
+        """Takes over from an earlier daemon."""
+        claims = self._files.claims()
+        for claim in claims.values():
+            if claim.stage is not Stage.OFFERED and (launch := self._files.read_launch(claim.id)):
+                self._restore(launch.job, last_stored_id)
+        for job in [job for job in self._book.jobs.values() if job.state is State.RUNNING]:
+            claim = claims.pop(job.attempt_id, None)
+            brief = self._files.read_brief(job.attempt_id) or Brief()
+            run = Run(job=job, kin=kin(job), claim=claim or Claim(job.attempt_id, Stage.ENDED), brief=brief)
+            self.by_job[job.id] = run
+            if job.attempt.boot_id != boot_id():
+                self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
+            else:
+                self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s)
+                if run.claim.stage is Stage.OFFERED:
+                    self._journal.changes.offers_to_repeat.append(run.claim.id)
+        for claim in claims.values():
+            self._files.remove(claim.id, claim)
+
+    def _restore(self, launched: Job, last_stored_id: int) -> None:
+        """A damaged Redis file can lose the record of a start, and the job must not run twice."""
+        known = self._book.single_out(launched.id)
+        if len(known.attempts) < len(launched.attempts) if known else launched.id > last_stored_id:
+            self._book.put(launched)
+
+    def start(self, start: Start, cards: Sequence[Card], now: float) -> None:
+        capacities = {card.index: card.capacity_mib for card in cards}
+        attempt = Attempt(
+            gpus=start.gpus,
+            capacities_mib=tuple(capacities[index] for index in start.gpus),
+            reserved_mib=start.reserved_mib,
+            why=start.why,
+            boot_id=boot_id(),
+            started_at=now,
+        )
+        job = self._book.jobs[start.job]
+        job = job.but(state=State.RUNNING, attempts=(*job.attempts, attempt), front=False)
+        settings = self._configuration.settings.jobs
+        brief = Brief(time_s=job.resources.time_s)
+        uuids = tuple(card.uuid for card in cards if card.index in start.gpus)
+        launch = Launch(job=job, grace_s=settings.grace_s, context_mib=settings.context_mib, uuids=uuids)
+        claim = self._files.offer(launch, brief)
+        self.by_job[job.id] = Run(job=job, kin=kin(job), claim=claim, brief=brief)
+        self._book.put(job)
+
+    def amend(self, run: Run, job: Job) -> None:
+        run.job = job
+        self._book.put(job)
+        self.tell(run, time_s=job.resources.time_s, stop=run.brief.stop or job.attempt.stop)
+
+    def stop(self, run: Run, stop: Stop) -> None:
+        """A cancel overrides an earlier stop, so that the job is not queued again."""
+        if not run.job.attempt.stop or stop.reason is Reason.CANCELLED:
+            self.amend(run, run.job.with_attempt(run.job.attempt.but(stop=stop)))
+
+    def note(self, run: Run, note: str) -> None:
+        self.brief(run, notes=(*run.brief.notes, note)[-MAX_NOTES:])
+
+    def brief(self, run: Run, **changes: Any) -> None:
+        run.brief = run.brief.but(**changes)
+        with suppress(OSError):  # the next sample writes it again
+            self._files.write_brief(run.claim.id, run.brief)
+
+    def tell(self, run: Run, **changes: Any) -> None:
+        """A worker reads the brief once it has claimed, so the claim is looked up after the writing."""
+        self.brief(run, **changes)
+        run.claim = self._files.claims().get(run.claim.id, run.claim)
+        if run.claim.worker:
+            run.claim.worker.signal(signal.SIGUSR1)
+
+    def read_claims(self) -> None:
+        claims = self._files.claims() if self.by_job else {}
+        for run in self.by_job.values():
+            run.claim = claims.get(run.claim.id, run.claim)
+
+    def reconcile(self) -> None:
+        self.read_claims()
+        for run in self.all:
+            if run.claim.stage is Stage.OFFERED:
+                self._follow_offer(run)
+            elif run.claim.stage is Stage.ENDED or not (run.claim.worker and run.claim.worker.alive):
+                self._follow_without_worker(run)
+            elif run.claim.stage is Stage.FAILING and not run.brief.examined:
+                self.on_failing()
+
+    def _follow_offer(self, run: Run) -> None:
+        if stop := run.brief.stop:
+            if claim := self._files.advance(run.claim, Stage.ENDED):
+                run.claim = claim
+                self._settle(run, self._cut_short(run, stop))
+        elif self._journal.problem:
+            run.offered_at = time.monotonic()
+        elif time.monotonic() - run.offered_at > REPEAT_OFFER_S:
+            self._offer_again(run)
+            self.on_unclaimed()
+
+    def _offer_again(self, run: Run) -> None:
+        run.offered_at = time.monotonic()
+        self._journal.changes.offers_to_repeat.append(run.claim.id)
+
+    def _follow_without_worker(self, run: Run) -> None:
+        if run.claim.stage is not Stage.ENDED:
+            # The worker may have moved on between the listing and its death.
+            run.claim = self._files.claims().get(run.claim.id, run.claim)
+        if run.claim.stage is Stage.CLAIMED:
+            if claim := self._files.advance(run.claim, Stage.OFFERED, worker=None):
+                run.claim = claim
+                self._offer_again(run)
+        elif outcome := self._files.read_outcome(run.claim):
+            self._settle(run, outcome)
+        else:
+            self._follow_orphans(run)
+
+    def _follow_orphans(self, run: Run) -> None:
+        """The GPU stays taken until they are gone, and the daemon stands in for their worker."""
+        run.orphaned = True
+        self.table.refresh()
+        run.find_members(self.table)
+        limit_s = run.brief.time_s
+        if limit_s and run.job.attempt.seconds(time.time()) >= limit_s:
+            self.stop(run, timed_out(limit_s))
+        if not run.members:
+            self._settle(run, self._lost(run, "its worker was killed, so its exit code is not known"))
+        elif run.brief.stop and run.kill_at == math.inf:
+            run.kill_at = time.monotonic() + self._configuration.settings.jobs.grace_s
+            for process in run.members:
+                process.id.signal(signal.SIGTERM)
+                process.id.signal(signal.SIGCONT)
+        elif time.monotonic() >= run.kill_at:
+            for process in run.members:
+                process.id.signal(signal.SIGKILL)
+
+    def _lost(self, run: Run, cause: str) -> Outcome:
+        return self._cut_short(run, run.job.attempt.stop or Stop(reason=Reason.LOST, message=cause))
+
+    def _cut_short(self, run: Run, stop: Stop) -> Outcome:
+        now = time.time()
+        if run.job.attempt.boot_id != boot_id():
+            now = max(run.job.attempt.started_at, self._files.last_briefed(run.claim.id))
+        result = cut_short(run.job, stop, run.job.attempt.seconds(now))
+        return Outcome(ended_at=now, result=result, usage=run.brief.usage)
+
+    def _settle(self, run: Run, outcome: Outcome) -> None:
+        result, stop = outcome.result, run.job.attempt.stop
+        if result.again and stop and stop.reason is Reason.CANCELLED:
+            result = cut_short(run.job, stop, 0).but(exit_code=result.exit_code)
+        job = run.job.with_attempt(
+            run.job.attempt.but(ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes)
+        )
+        del self.by_job[job.id]
+        if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):
+            self._experience.learn(lesson)
+            self._journal.changes.lessons.append(lesson)
+        if result.again:
+            self._book.put(job.but(state=State.QUEUED, front=result.reason is Reason.CROWDED_OUT))
+        else:
+            self._book.put(job.but(state=result.state, result=result, ended_at=outcome.ended_at))
+        self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))
+        self.on_end(run)

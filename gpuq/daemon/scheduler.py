@@ -1,0 +1,152 @@
+"""The step that every event leads to: settle what has ended, then start what the policy picks."""
+
+import asyncio
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from gpuq.daemon.book import Book
+from gpuq.daemon.bookmarks import Keeper
+from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.journal import Journal
+from gpuq.daemon.monitor import Monitor
+from gpuq.daemon.runs import Runs
+from gpuq.home import Home
+from gpuq.machine.neighbours import Neighbours, Reservation
+from gpuq.machine.survey import with_neighbours
+from gpuq.policy.experience import Experience
+from gpuq.policy.plan import plan
+from gpuq.policy.snapshot import Card, Running, Snapshot
+from gpuq.units import MIB
+
+# Anyone can take the shared folder's lock and keep it, so it is only waited for this long.
+TURN_PATIENCE_S = 0.1
+TURN_RETRY_S = 0.002
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        home: Home,
+        configuration: Configuration,
+        journal: Journal,
+        keeper: Keeper,
+        book: Book,
+        runs: Runs,
+        monitor: Monitor,
+        experience: Experience,
+    ) -> None:
+        self._home, self._configuration, self._journal, self._keeper = home, configuration, journal, keeper
+        self._book, self._runs, self._monitor, self._experience = book, runs, monitor, experience
+        self._neighbours = Neighbours(configuration.settings.host.shared_folder)
+        self._cores = len(os.sched_getaffinity(0))
+        self._due = False
+        self._denied_since: float | None = None
+        self.stopping = False
+        self.after_step: Callable[[], None] = lambda: None
+
+    def wake(self) -> None:
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._step_if_due)
+
+    def _step_if_due(self) -> None:
+        if self._due:
+            self.step()
+
+    def step(self) -> None:
+        self._due = True  # the changes made here need no further step
+        try:
+            half_life_s = self._configuration.settings.scheduling.half_life_s
+            self._keeper.recent_use.advance(self._monitor.survey.cards, self._running(), time.time(), half_life_s)
+            self._runs.reconcile()
+            self._start_jobs()
+        finally:
+            self._due = False
+        self.after_step()
+
+    def _start_jobs(self) -> None:
+        try:
+            if self._book.backlog and self._has_turn():
+                while self._start_round():
+                    pass
+        except OSError as error:
+            log.warning("A job cannot be handed to a worker: %s", error)
+        finally:
+            self._neighbours.publish(self._reservations())
+            self._neighbours.end_turn()
+
+    def _start_round(self) -> bool:
+        """Whether a sweep has brought more members forward."""
+        snapshot, now = self.snapshot(), time.time()
+        sweeps = set()
+        for start in plan(snapshot, now):
+            sweeps.add(self._book.jobs[start.job].sweep or 0)
+            self._runs.start(start, snapshot.cards, now)
+        exhausted = [sweep for sweep in sweeps if sweep and not self._has_waiting_member(sweep)]
+        for sweep in sweeps:
+            self._book.fill(sweep)
+        return bool(exhausted)
+
+    def _has_waiting_member(self, sweep_id: int) -> bool:
+        return any(self._book.backlog.get(job_id) for job_id in self._book.members[sweep_id])
+
+    def _has_turn(self) -> bool:
+        if self._neighbours.take_turn():
+            self._denied_since = None
+            return True
+        self._denied_since = self._denied_since or time.monotonic()
+        if time.monotonic() - self._denied_since > TURN_PATIENCE_S:
+            return True
+        asyncio.get_running_loop().call_later(TURN_RETRY_S, self.wake)
+        return False
+
+    def _reservations(self) -> list[Reservation]:
+        uuids = {card.index: card.uuid for card in self._monitor.survey.cards}
+        return [
+            Reservation(
+                gpus=tuple(uuids.get(index, "") for index in run.job.attempt.gpus),
+                mib=run.job.attempt.reserved_mib,
+                worker=run.claim.worker.pid if run.claim.worker else None,
+            )
+            for run in self._runs.all
+            if run.job.attempt.gpus
+        ]
+
+    def _running(self) -> list[Running]:
+        warm_after_s = self._configuration.settings.jobs.warm_after_s
+        return [run.as_running(warm_after_s) for run in self._runs.all]
+
+    def _cards(self) -> Sequence[Card]:
+        drains = self._keeper.drains
+        cards = with_neighbours(self._monitor.cards, self._neighbours.read(), self._runs.table)
+        return [replace(card, unavailable=drains[card.uuid]) if card.uuid in drains else card for card in cards]
+
+    @property
+    def storage_problem(self) -> str | None:
+        if shutil.disk_usage(self._home.private).free < self._configuration.settings.limits.free_disk_mib * MIB:
+            return f"the disk that holds {self._home.folder} is full"
+        return self._journal.problem
+
+    def snapshot(self) -> Snapshot:
+        running = self._running()
+        stopping = "the daemon is stopping" if self.stopping else None
+        return Snapshot(
+            cards=self._cards(),
+            running=running,
+            backlog=self._book.backlog,
+            experience=self._experience,
+            recent_use=self._keeper.recent_use.use,
+            rules=self._configuration.settings.scheduling,
+            cores=self._cores,
+            ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),
+            paused=stopping or self.storage_problem or self._keeper.drains.get(""),
+        )
+
+    def close(self) -> None:
+        self._neighbours.close()

@@ -1,0 +1,168 @@
+"""The Unix socket: frames in, frames out, and the limits that keep one user from slowing the others."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from gpuq.client import peer_of
+from gpuq.daemon.caller import Caller, account_of
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests import HANDLERS
+from gpuq.errors import Refused, Unavailable
+from gpuq.home import short_path
+from gpuq.protocol import HEADER, Answer, Message, frame
+from gpuq.records.base import FORMAT, Record
+from gpuq.text import printable
+from gpuq.units import MIB, format_size
+
+# A client gets this long to send a request that it has begun, and to take each part of an answer.
+TRANSFER_S = 30
+# Parsing blocks the daemon, so a user's next request waits in proportion to the size of their last.
+BYTES_A_SECOND = 4 * MIB
+CLOSING_S = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _User:
+    connections: int = 0
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    next_at: float = 0
+
+
+class _Unreadable(Refused):
+    """What follows on the connection cannot be told apart from this request."""
+
+
+class Server:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._users: dict[int, _User] = defaultdict(_User)
+        self._connections: dict[asyncio.Task[None], bool] = {}  # and whether each is owed a prompt answer
+
+    async def open(self) -> None:
+        home = self._daemon.home
+        home.socket.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        with short_path(home.socket) as path:
+            listener.bind(path)
+        home.socket.chmod(0o666 if home.is_lab else 0o600)
+        self._server = await asyncio.start_unix_server(self._converse, sock=listener, backlog=1024)
+
+    async def close(self) -> None:
+        self._daemon.home.socket.unlink(missing_ok=True)
+        self._server.close()
+        deadline = time.monotonic() + CLOSING_S
+        while any(self._connections.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task, connection = asyncio.current_task(), writer.get_extra_info("socket")
+        assert task
+        account, pid = account_of(connection), peer_of(connection)[0]
+        user = self._users[account.uid]
+        user.connections += 1
+        self._connections[task] = False
+        try:
+            self._admit(account.uid, user)
+            while True:
+                header = await reader.readexactly(HEADER.size)
+                self._daemon.configuration.refresh()
+                caller = Caller(account, pid, self._daemon.settings.host.admin_group)
+                try:
+                    await self._answer(await self._receive(header, reader, user), caller, task, writer)
+                except _Unreadable:
+                    raise
+                except (Refused, Unavailable) as error:
+                    _write_error(writer, Answer.REFUSED if isinstance(error, Refused) else Answer.UNAVAILABLE, error)
+                self._connections[task] = False
+                await _drain(writer)
+        except Refused as error:
+            _write_error(writer, Answer.REFUSED, error)
+        except asyncio.CancelledError:
+            _write_error(writer, Answer.STOPPING, "The daemon was stopped: `gpuq daemon start` starts it again.")
+        except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
+            pass
+        except Exception:
+            log.exception("A request failed.")
+            _write_error(writer, Answer.UNAVAILABLE, f"The daemon met an error: see {self._daemon.home.daemon_log}.")
+        finally:
+            user.connections -= 1
+            del self._connections[task]
+            # Closing would wait for a client that never reads.
+            writer.transport.abort()
+
+    def _admit(self, uid: int, user: _User) -> None:
+        if uid != os.getuid() and not self._daemon.home.is_lab:
+            raise Refused("This is someone else's personal queue: use a GPUQ_HOME of your own.")
+        if user.connections > (limit := self._daemon.settings.limits.connections):
+            raise Refused(f"You have {limit} connections to gpuq open, which is the limit: end some commands first.")
+
+    async def _receive(self, header: bytes, reader: asyncio.StreamReader, user: _User) -> tuple[str, Record]:
+        version, label_length, body_length = HEADER.unpack(header)
+        limits = self._daemon.settings.limits
+        if version != FORMAT:
+            raise _Unreadable("The daemon is of another gpuq version: restart it, or use the gpuq that it runs.")
+        if body_length > limits.request_mib * MIB:
+            raise _Unreadable(f"The request is over the limit of {format_size(limits.request_mib)}: send it in parts.")
+        # One at a time for each user, so that many connections buy neither more turns nor more memory.
+        async with user.turn:
+            if (early_s := user.next_at - time.monotonic()) > 0:
+                await asyncio.sleep(early_s)
+            user.next_at = time.monotonic() + max(1 / limits.requests_a_second, body_length / BYTES_A_SECOND)
+            async with asyncio.timeout(TRANSFER_S):
+                label = (await reader.readexactly(label_length)).decode(errors="replace")
+                body = await reader.readexactly(body_length)
+        if label not in HANDLERS:
+            raise Refused(f"The daemon knows no request {label!r}: restart it after an upgrade.")
+        try:
+            return label, HANDLERS[label][0].model_validate(json.loads(body))
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = printable(".".join(map(str, first["loc"]))[:100])
+            raise Refused(f"The request's {place} is not valid: {first['msg'].lower()}.") from None
+        except (ValueError, RecursionError):
+            raise Refused("The request is not JSON: send it with gpuq.") from None
+
+    async def _answer(
+        self,
+        labelled: tuple[str, Record],
+        caller: Caller,
+        task: asyncio.Task[None],
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        label, request = labelled
+        answer = HANDLERS[label][1](self._daemon, caller, request)
+        if isinstance(answer, AsyncGenerator):
+            async with aclosing(answer):
+                async for part in answer:
+                    writer.write(frame(Answer.REPLY, part.encode()))
+                    await _drain(writer)
+            writer.write(frame(Answer.DONE))
+        else:
+            self._connections[task] = True
+            writer.write(frame(Answer.REPLY, (await answer).encode()) + frame(Answer.DONE))
+
+
+async def _drain(writer: asyncio.StreamWriter) -> None:
+    writer.transport.set_write_buffer_limits(0)
+    async with asyncio.timeout(TRANSFER_S):
+        await writer.drain()
+
+
+def _write_error(writer: asyncio.StreamWriter, kind: Answer, problem: object) -> None:
+    with suppress(ConnectionError):
+        writer.write(frame(kind, Message(text=str(problem)).encode()))

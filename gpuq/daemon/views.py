@@ -1,0 +1,168 @@
+"""Records, as a given caller may see them."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.machine.picture import gpu_views
+from gpuq.policy.advice import advise
+from gpuq.policy.explain import explain
+from gpuq.policy.snapshot import Explanation, Snapshot
+from gpuq.receipt import gpu_hours
+from gpuq.records.job import Job, Result
+from gpuq.records.states import Reason, State
+from gpuq.records.sweep import Sweep
+from gpuq.records.views import GpuView, JobLine, JobView, Shown, SweepView
+from gpuq.text import count, name_gpus
+from gpuq.units import format_duration
+
+
+class Viewer:
+    """For one moment: it must not be kept across an `await`."""
+
+    def __init__(self, daemon: Daemon, caller: Caller) -> None:
+        self._daemon, self._caller, self._book = daemon, caller, daemon.book
+        self.now = time.time()
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return self._daemon.scheduler.snapshot()
+
+    def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
+        free = [job_id for job_id in ids if self._book.backlog.get(job_id)]
+        return explain(self.snapshot, self.now, free, detail) if free else {}
+
+    def lines(self, jobs: Sequence[Job]) -> list[JobLine]:
+        explanations = self._explain(job.id for job in jobs)
+        return [JobLine(**self._public(job, explanations.get(job.id))) for job in jobs]
+
+    def shown(self, subject: Job | Sweep, detail: bool = True) -> Shown:
+        if isinstance(subject, Sweep):
+            return Shown(sweep=self.sweeps([subject])[0])
+        return Shown(job=self._job(subject, self._explain([subject.id], detail).get(subject.id)))
+
+    def _public(self, job: Job, explanation: Explanation | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {
+            "id": job.id,
+            "user": job.account.name,
+            "name": job.name,
+            "state": job.state,
+            "resources": job.resources,
+            "submitted_at": job.submitted_at,
+            "ended_at": job.ended_at,
+            "attempt": len(job.attempts),
+            "sweep": job.sweep,
+        }
+        if job.state.waiting:
+            return fields | {"message": self._waits_for(job, explanation)}
+        if job.result:
+            message = self._ending(job, job.result)
+            fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code, "message": message}
+        if job.attempts:
+            attempt = job.attempt
+            fields |= {"gpus": attempt.gpus, "reserved_mib": attempt.reserved_mib, "started_at": attempt.started_at}
+            fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
+        if run := self._daemon.runs.by_job.get(job.id):
+            usage, shares = run.brief.usage, run.shares.values()
+            sizes = [share.mib for share in shares if share.mib is not None]
+            utils = [share.util for share in shares if share.util is not None]
+            fields["mem_mib"] = max(sizes, default=None)
+            fields["util"] = round(sum(utils) / len(utils)) if utils else None
+            fields["peak_mem_mib"] = usage.peak_mem_mib
+            fields["idle_s"] = usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
+            if job.attempt.stop:
+                fields["message"] = f"stopping: {job.attempt.stop.message}"
+            elif run.orphaned:
+                fields["message"] = "its worker was killed"
+        return fields
+
+    def _ending(self, job: Job, result: Result) -> str | None:
+        # That message names the program, the folder or the log.
+        private = result.reason is Reason.NOT_STARTED and not self._caller.may_see(job)
+        return "it could not be started" if private else result.message
+
+    def _waits_for(self, job: Job, explanation: Explanation | None) -> str:
+        if explanation:
+            return explanation.reason
+        if job.state is State.HELD:
+            return f"held until `gpuq release {job.id}`"
+        if unmet := self._book.dependencies.unmet(job.id):
+            more = f" and {count(len(unmet) - 1, 'other')}" if len(unmet) > 1 else ""
+            return f"after job {min(unmet)}{more}"
+        return f"later in sweep {job.sweep}"
+
+    def _job(self, job: Job, explanation: Explanation | None) -> JobView:
+        fields = self._public(job, explanation)
+        fields |= {"priority": job.priority, "retries": job.retries, "after": job.after, "after_any": job.after_any}
+        if self._caller.may_see(job):
+            fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": job.log}
+        if explanation:
+            fields |= {"holders": explanation.holders, "starts_at": explanation.starts_at}
+            fields["instead"] = explanation.instead
+        fields["earlier"] = [
+            f"{format_duration(attempt.seconds(self.now))} on {name_gpus(attempt.gpus)}: {self._ending(job, result)}"
+            for attempt in job.attempts
+            if (result := attempt.result) and result.again
+        ]
+        if job.attempts and not job.state.waiting:
+            fields |= self._receipt(job)
+        return JobView(**fields)
+
+    def _receipt(self, job: Job) -> dict[str, Any]:
+        attempt = job.attempt
+        if run := self._daemon.runs.by_job.get(job.id):
+            attempt = attempt.but(usage=run.brief.usage, notes=run.brief.notes)
+        usage = attempt.usage
+        return {
+            "placement": attempt.why,
+            "framework": usage.framework and usage.framework.framework,
+            "framework_peak_mib": usage.framework and usage.framework.tensors_mib,
+            "mean_util": usage.mean_util,
+            "peak_ram_mib": usage.peak_ram_mib,
+            "cpu_s": usage.cpu_s,
+            "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts),
+            "advice": advise(job.resources, attempt, self.now, self._daemon.settings.jobs.context_mib),
+            "notes": attempt.notes,
+        }
+
+    def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
+        members = {sweep.id: self._book.members_of(sweep.id) for sweep in sweeps}
+        first_queued = {
+            sweep_id: next((job for job in jobs if job.state is State.QUEUED), None)
+            for sweep_id, jobs in members.items()
+        }
+        explanations = self._explain(job.id for job in first_queued.values() if job)
+        views = []
+        for sweep in sweeps:
+            template, first = sweep.template, first_queued[sweep.id]
+            counts = Counter(sweep.ended) + Counter({template.state: sweep.unmade})
+            counts.update(job.state for job in members[sweep.id])
+            if first:
+                message: str | None = self._waits_for(first, explanations.get(first.id))
+            elif template.result:
+                message = template.result.message
+            else:
+                message = self._waits_for(template, None) if template.state is State.HELD else None
+            views.append(
+                SweepView(
+                    id=sweep.id,
+                    user=template.account.name,
+                    name=template.name,
+                    state=sweep.result or next(s for s in (State.RUNNING, State.QUEUED, State.HELD) if counts[s]),
+                    message=message,
+                    resources=template.resources,
+                    size=sweep.size,
+                    counts=counts,
+                    max_running=sweep.max_running,
+                    submitted_at=template.submitted_at,
+                    ended_at=sweep.ended_at,
+                )
+            )
+        return views
+
+    def gpus(self) -> list[GpuView]:
+        return gpu_views(self.snapshot, self._daemon.monitor.survey.reading)

@@ -1,0 +1,36 @@
+"""Whether a request could start this moment, were it the only one waiting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuq.policy.admission import refusal
+from gpuq.policy.backlog import Backlog
+from gpuq.policy.explain import explain
+from gpuq.policy.plan import plan
+from gpuq.policy.snapshot import Kin, Snapshot, Waiting
+from gpuq.records.request import Resources
+from gpuq.records.views import Fit
+from gpuq.text import name_gpus
+from gpuq.units import format_size
+
+
+def no_driver(problem: str | None) -> str:
+    return f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
+
+
+def fit(
+    resources: Resources, user: str, groups: Sequence[str], snapshot: Snapshot, now: float, problem: str | None
+) -> Fit:
+    """`problem` is the driver's, if it has one."""
+    if resources.gpus and not snapshot.cards:
+        return Fit(fits=False, message=no_driver(problem))
+    if cause := refusal(resources, user, groups, snapshot.cards, snapshot.rules, snapshot.ram_mib):
+        return Fit(fits=False, message=cause)
+    kin = Kin(user=user, program="", words=())
+    backlog = Backlog()
+    backlog.add(Waiting(id=0, user=user, groups=tuple(groups), resources=resources, kin=kin, since=now))
+    alone = replace(snapshot, backlog=backlog)
+    for start in plan(alone, now):
+        what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
+        return Fit(fits=True, gpus=start.gpus, message=f"{what} free on {name_gpus(start.gpus)}.")
+    return Fit(fits=False, message=f"Not now: {explain(alone, now, [0], False)[0].reason}.")

@@ -1,0 +1,78 @@
+"""Each job's samples, in a file of fixed-size rows that is thinned as it grows."""
+
+import math
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq.records.usage import Sample
+
+# At this many rows a file is thinned to half of them, so it never takes 1 MB.
+MAX_ROWS = 16_384
+_ROW = struct.Struct("<dfBiiibbb")
+_UNKNOWN = -1
+
+
+class SampleFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def append(self, job_id: int, samples: Iterable[Sample]) -> None:
+        """A full disk costs these samples, and nothing else."""
+        path = self._folder / str(job_id)
+        with suppress(OSError), open(path, "ab", buffering=0) as file:
+            if torn := file.tell() % _ROW.size:
+                file.truncate(file.tell() - torn)
+            file.write(_pack(samples))
+            if file.tell() >= MAX_ROWS * _ROW.size:
+                thinned = path.with_suffix(".new")
+                thinned.write_bytes(_pack(thin(self.read(job_id), MAX_ROWS // 2)))
+                thinned.replace(path)
+
+    def read(self, job_id: int) -> list[Sample]:
+        try:
+            data = (self._folder / str(job_id)).read_bytes()
+        except FileNotFoundError:
+            return []
+        rows = _ROW.iter_unpack(data[: len(data) - len(data) % _ROW.size])
+        return [Sample._make(None if value == _UNKNOWN else value for value in row) for row in rows]
+
+    def remove(self, job_id: int) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._folder / str(job_id))
+
+
+def _pack(samples: Iterable[Sample]) -> bytes:
+    return b"".join(_ROW.pack(*(_UNKNOWN if value is None else value for value in row)) for row in samples)
+
+
+def thin(samples: Sequence[Sample], rows: int) -> list[Sample]:
+    """Merges neighbours into about `rows` equal spans. Memory keeps its peak, and utilisation its mean."""
+    if len(samples) <= rows:
+        return list(samples)
+    # By sampled time, not the clock, so that a long wait between attempts takes up no rows.
+    span_s = sum(sample.seconds for sample in samples) / rows or 1
+    elapsed_s: dict[int, float] = defaultdict(float)
+    spans: dict[tuple[int, int], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        spans[math.floor((elapsed_s[sample.gpu] + sample.seconds / 2) / span_s), sample.gpu].append(sample)
+        elapsed_s[sample.gpu] += sample.seconds
+    return sorted(map(_merge, spans.values()), key=lambda sample: (sample.at, sample.gpu))
+
+
+def _merge(samples: list[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    _, seconds, _, *columns = zip(*samples, strict=True)
+    peaks = [max((value for value in column if value is not None), default=None) for column in columns[:3]]
+    means = [_mean(column, seconds) for column in columns[3:]]
+    return Sample._make([samples[-1].at, sum(seconds), samples[0].gpu, *peaks, *means])
+
+
+def _mean(values: Sequence[int | None], seconds: Sequence[float]) -> int | None:
+    known = [(value, weight) for value, weight in zip(values, seconds, strict=True) if value is not None]
+    total = sum(weight for _, weight in known)
+    return round(sum(value * weight for value, weight in known) / total) if total else None
