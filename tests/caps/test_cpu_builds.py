@@ -146,3 +146,27 @@ def test_jax_is_held_to_the_cap(tmp_path: Path, variables: dict[str, str], fract
     job = job_with("jax", tmp_path, submitted={"JAX_PLATFORMS": "cpu"})
     assert job.run(f"import os; os.environ.update({variables})", script).stdout == f"{fraction} False 3.0\n"
     assert job.peak() is None
+
+
+def test_jax_has_a_peak_once_a_gpu_backend_starts(tmp_path: Path) -> None:
+    script = """
+        import jax
+        from jax._src import xla_bridge
+
+        class Disguised:
+            def __init__(self, real, **changes):
+                self.__dict__.update(changes, real=real)
+            def __getattr__(self, name):
+                return getattr(self.real, name)
+
+        # The CPU backend poses as a GPU, so every other name that the hook reads is JAX's own.
+        cpu = xla_bridge._backend_factories["cpu"].factory()
+        stats = {"peak_bytes_in_use": 300 * 2**20, "peak_pool_bytes": 512 * 2**20}
+        device = Disguised(cpu.local_devices()[0], memory_stats=lambda: stats)
+        gpu = Disguised(cpu, platform="gpu", local_devices=lambda: [device])
+        xla_bridge.register_backend_factory("disguised", lambda: gpu)
+        xla_bridge.backends()
+    """
+    job = job_with("jax", tmp_path, submitted={"JAX_PLATFORMS": "disguised"})
+    job.run(script)
+    assert job.peak() == FrameworkPeak(framework="JAX", tensors_mib=300, pool_mib=512)
