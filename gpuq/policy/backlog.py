@@ -135,6 +135,9 @@ class Backlog:
                 found.update(islice(_heads(ascending, without), 1))
         return found.values()
 
+    def first_alike(self, job: Waiting) -> Waiting:
+        return self._lines[job.user].by_likeness[likeness(job)][0][1]
+
     def first(self, user: str, limit: int) -> list[Waiting]:
         """The user's first jobs, in turn."""
         lines = [line for _, line in self._lines[user].by_turn[:limit]]

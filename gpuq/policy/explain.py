@@ -56,7 +56,10 @@ def _reason(job: Waiting, state: Round) -> str:
     need = need_of(job, snapshot)
     found = state.open_slots(job, need, duration(job, snapshot).seconds)
     if not isinstance(found, Obstacle):
-        return f"behind its owner's job {snapshot.backlog.first(job.user, 1)[0].id}"
+        ahead = snapshot.backlog.first_alike(job)
+        if ahead is job:
+            (ahead,) = snapshot.backlog.first(job.user, 1)
+        return f"behind its owner's job {ahead.id}"
     if found.keep:
         return _kept(found.lack, found.keep)
     match found.lack:

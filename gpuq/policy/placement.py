@@ -40,7 +40,7 @@ class Placement:
         preference, least = self._preference(slot), max(map(self._preference, self.slots))
         percent = demand(slot, self._box.snapshot).percent
         if preference < least:
-            return "would take its owner over quota"
+            return "would have taken its owner over quota"
         if preference.busy > least.busy:
             return f"was {min(100, percent):.0f}% busy"
         if preference.wanted_empty > least.wanted_empty:
@@ -94,7 +94,7 @@ class Placement:
         shared_mib = max(slot.room_mib for slot in self._open if slot.jobs)
         return [
             (job, need)
-            for job in self._waiting
+            for job in sorted(self._waiting, key=lambda job: job.id)
             if job is not self._job and 0 < job.resources.gpus <= box.new_cards_allowed(job)
             if not box.sweep_is_full(job)
             if (need := need_of(job, box.snapshot)).mib is None or need.mib > shared_mib

@@ -12,6 +12,7 @@ from gpuq.policy.order import Order, Turn
 from gpuq.policy.placement import Placement
 from gpuq.policy.sizing import Need, need_of
 from gpuq.policy.snapshot import Snapshot, Start, Waiting
+from gpuq.text import name_gpus
 from gpuq.units import format_size
 
 
@@ -117,7 +118,7 @@ class Round:
     def _why(self, turn: Turn, need: Need, placement: Placement, open_slots: list[Slot]) -> str:
         chosen = {slot.card.index for slot in placement.slots}
         least_mib = min(slot.room_mib for slot in placement.slots)
-        clauses = []
+        passed: dict[str, list[int]] = {}
         for slot in self.box.slots_for(turn.job):
             if slot.room_mib > least_mib and slot.card.index not in chosen and slot.fits(need):
                 if any(slot is other for other in open_slots):
@@ -125,8 +126,11 @@ class Round:
                 else:
                     keep = next(keep for keep in self.keeps if not keep.leaves_card(slot, need))
                     cause = f"was kept for job {keep.job.id}"
-                clauses.append(f"GPU {slot.card.index} had more room but {cause}")
-        clauses = clauses or [placement.why()]
+                passed.setdefault(cause, []).append(slot.card.index)
+        clauses = [
+            f"{name_gpus(gpus)} had more room but {cause.replace('was ', 'were ') if gpus[1:] else cause}"
+            for cause, gpus in passed.items()
+        ] or [placement.why()]
         for keep in self.keeps:
             if not all(keep.leaves_card(slot, need) for slot in placement.slots):
                 clauses.append(f"it was expected to end before job {keep.job.id} could start")

@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+from gpuq.policy.overuse import crowded_by, overuses
+
+from .lab import G, Lab, card, outsider
+
+
+def sharing(*jobs: tuple[int, int | None]) -> Lab:
+    """Jobs on GPU 0, each as the GiB that it reserved and that it uses."""
+    lab = Lab(gpus=2)
+    for job_id, used in [(lab.occupy(0, mem_mib=reserved * G), used) for reserved, used in jobs]:
+        lab.observe(job_id, used_mib={} if used is None else {0: used * G})
+    return lab
+
+
+def stopped(lab: Lab) -> list[tuple[int, tuple[int, ...]]]:
+    return [(found.job, found.victims) for found in overuses(lab.cards, list(lab.running.values()))]
+
+
+def blame(lab: Lab, job_id: int) -> str | None:
+    return crowded_by(lab.running[job_id], lab.cards, list(lab.running.values()))
+
+
+def test_a_job_may_overrun_while_there_is_room() -> None:
+    assert stopped(sharing((2, 5), (5, 1))) == []
+
+
+def test_the_worst_overrun_alone_is_stopped_if_that_is_enough() -> None:
+    assert stopped(sharing((1, 2), (2, 6), (5, 1))) == [(2, (3,))]
+
+
+def test_nobody_is_stopped_while_any_figure_is_unknown() -> None:
+    assert stopped(sharing((2, 7), (5, 1), (1, None))) == []
+
+
+def test_a_job_within_its_reservation_is_not_stopped_for_an_outsider() -> None:
+    lab = sharing((4, 4), (5, 1))
+    lab.cards[0] = card(0, outsiders=outsider(5 * G))
+    assert stopped(lab) == []
+
+
+def test_a_job_on_a_card_that_it_was_not_given_is_stopped() -> None:
+    lab = sharing((9, 1))
+    stray = lab.occupy(1)
+    lab.observe(stray, used_mib={0: 4 * G, 1: 0})
+    assert stopped(lab) == [(stray, (1,))]
+
+
+def test_the_neighbour_that_overran_is_blamed() -> None:
+    assert blame(sharing((2, 8), (5, 1)), 2) == "bob's job 1 held 8G of GPU 0"
+    assert blame(sharing((2, 5), (5, 1)), 2) is None
+
+
+def test_an_outside_process_is_blamed_but_a_mere_reservation_is_not() -> None:
+    lab = sharing((5, 1))
+    (process,) = outsider(7 * G)
+    lab.cards[0] = card(0, outsiders=(process,))
+    assert blame(lab, 1) == "eve's python (pid 77, outside the queue) held 7G of GPU 0"
+    lab.cards[0] = card(0, outsiders=(replace(process, pid=None),))
+    assert blame(lab, 1) is None
