@@ -4,6 +4,7 @@ A frame is a header, a label and a JSON body. A client sends one frame, labelled
 The daemon answers with any number of `Reply` frames, then `Done` or an error.
 """
 
+import socket
 import struct
 from enum import StrEnum
 from typing import Annotated
@@ -34,6 +35,12 @@ class Answer(StrEnum):
 
 def frame(label: str, body: bytes = b"") -> bytes:
     return HEADER.pack(FORMAT, len(label), len(body)) + label.encode() + body
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int, int]:
+    """The pid, uid and gid at the other end, by the kernel's word."""
+    layout = struct.Struct("iII")
+    return layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
 
 
 class Message(Record):
@@ -82,7 +89,9 @@ class Amendment(Record):
     def resources(self, old: Resources) -> Resources:
         new = old.but(**self.model_dump(include=set(Resources.model_fields), exclude_none=True))
         if self.mem is not None:
-            return new.but(mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto")
+            return new.but(
+                mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto"
+            )
         return new if new.gpus else new.but(mem_mib=None, auto_mem=False)
 
 

@@ -5,10 +5,10 @@ import os
 import socket
 from dataclasses import dataclass
 
-from gpuq.client import peer_of
 from gpuq.daemon.policy_inputs import group_names
 from gpuq.errors import Refused
 from gpuq.machine.processes import user_name
+from gpuq.protocol import peer_of
 from gpuq.records.job import Job
 from gpuq.records.request import Account
 
@@ -43,7 +43,9 @@ class Caller:
 
     def must_own(self, job: Job) -> None:
         if not self.may_see(job):
-            raise Refused(f"Job {job.id} is {job.account.name}'s: only they or an administrator can change it.")
+            raise Refused(
+                f"Job {job.id} is {job.account.name}'s: only they or an administrator can change it."
+            )
 
     def must_be_admin(self, action: str) -> None:
         if not self.is_admin:

@@ -55,9 +55,18 @@ class Daemon:
         inspector = Inspector(self.runs, self.configuration, self.samples)
         self.monitor = Monitor(self.runs, self.book, self.configuration, inspector)
         self.scheduler = Scheduler(
-            home, self.configuration, self.journal, self.keeper, self.book, self.runs, self.monitor, experience
+            home,
+            self.configuration,
+            self.journal,
+            self.keeper,
+            self.book,
+            self.runs,
+            self.monitor,
+            experience,
         )
-        self.pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
+        self.pool = Pool(
+            home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name)
+        )
 
         self.journal.on_restart = self._on_redis_restart
         self.book.on_change = self._on_change
@@ -137,5 +146,7 @@ class Daemon:
                 self.book.recent_jobs.pop(job.id, None)
                 self.book.recent_sweeps.pop(job.sweep or 0, None)
         before = now - history.keep_environments_s
-        await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
+        await self.journal.between_commits(
+            lambda store: store.erase_environments(before, self.book.tally.environments)
+        )
         self.journal.server.remove_backups(before)

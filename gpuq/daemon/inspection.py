@@ -56,7 +56,17 @@ class Inspector:
         self._runs.brief(run, usage=usage, crowded_by=culprit)
         at = time.time()
         rows = [
-            Sample(at, seconds, gpu.index, share.mib, gpu.used_mib, gpu.total_mib, share.util, gpu.util, gpu.memory_util)
+            Sample(
+                at,
+                seconds,
+                gpu.index,
+                share.mib,
+                gpu.used_mib,
+                gpu.total_mib,
+                share.util,
+                gpu.util,
+                gpu.memory_util,
+            )
             for gpu in survey.reading.gpus
             if (share := run.shares.get(gpu.index))
         ]

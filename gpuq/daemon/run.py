@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from gpuq.attempts import Claim
 from gpuq.machine.processes import Process, ProcessTable
-from gpuq.machine.survey import Share
 from gpuq.policy.snapshot import Kin, Running
 from gpuq.records.handover import Brief
 from gpuq.records.job import Job
+from gpuq.records.usage import Share
 
 
 @dataclass(kw_only=True)

@@ -26,10 +26,14 @@ REPEAT_OFFER_S = 3
 MAX_NOTES = 5
 
 
-
 class Runs:
     def __init__(
-        self, files: AttemptFiles, book: Book, journal: Journal, configuration: Configuration, experience: Experience
+        self,
+        files: AttemptFiles,
+        book: Book,
+        journal: Journal,
+        configuration: Configuration,
+        experience: Experience,
     ) -> None:
         self._files, self._book, self._journal = files, book, journal
         self._configuration, self._experience = configuration, experience
@@ -54,12 +58,15 @@ class Runs:
             if claim.stage is not Stage.OFFERED and (launch := self._files.read_launch(claim.id)):
                 self._restore(launch.job, last_stored_id)
         for job in [job for job in self._book.jobs.values() if job.state is State.RUNNING]:
-            claim = claims.pop(job.attempt_id, None)
+            # With no file at all, it is settled as one that ended and left no outcome.
+            claim = claims.pop(job.attempt_id, Claim(job.attempt_id, Stage.ENDED))
             brief = self._files.read_brief(job.attempt_id) or Brief()
-            run = Run(job=job, kin=kin(job), claim=claim or Claim(job.attempt_id, Stage.ENDED), brief=brief)
+            run = Run(job=job, kin=kin(job), claim=claim, brief=brief)
             self.by_job[job.id] = run
             if job.attempt.boot_id != boot_id():
-                self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
+                self._settle(
+                    run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down")
+                )
             else:
                 self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s)
                 if run.claim.stage is Stage.OFFERED:
@@ -195,7 +202,9 @@ class Runs:
         if result.again and stop and stop.reason is Reason.CANCELLED:
             result = cut_short(run.job, stop, 0).but(exit_code=result.exit_code)
         job = run.job.with_attempt(
-            run.job.attempt.but(ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes)
+            run.job.attempt.but(
+                ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes
+            )
         )
         del self.by_job[job.id]
         if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):

@@ -64,7 +64,11 @@ class Viewer:
             fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code, "message": message}
         if job.attempts:
             attempt = job.attempt
-            fields |= {"gpus": attempt.gpus, "reserved_mib": attempt.reserved_mib, "started_at": attempt.started_at}
+            fields |= {
+                "gpus": attempt.gpus,
+                "reserved_mib": attempt.reserved_mib,
+                "started_at": attempt.started_at,
+            }
             fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
         if run := self._daemon.runs.by_job.get(job.id):
             usage, shares = run.brief.usage, run.shares.values()
@@ -73,7 +77,9 @@ class Viewer:
             fields["mem_mib"] = max(sizes, default=None)
             fields["util"] = round(sum(utils) / len(utils)) if utils else None
             fields["peak_mem_mib"] = usage.peak_mem_mib
-            fields["idle_s"] = usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
+            fields["idle_s"] = (
+                usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
+            )
             if job.attempt.stop:
                 fields["message"] = f"stopping: {job.attempt.stop.message}"
             elif run.orphaned:
@@ -97,7 +103,13 @@ class Viewer:
 
     def _job(self, job: Job, explanation: Explanation | None) -> JobView:
         fields = self._public(job, explanation)
-        fields |= {"priority": job.priority, "retries": job.retries, "after": job.after, "after_any": job.after_any}
+        fields |= {
+            "priority": job.priority,
+            "retries": job.retries,
+            "after": job.after,
+            "after_any": job.after_any,
+        }
+        fields["mine"] = self._caller.owns(job)
         if self._caller.may_see(job):
             fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": job.log}
         if explanation:
@@ -152,7 +164,8 @@ class Viewer:
                     id=sweep.id,
                     user=template.account.name,
                     name=template.name,
-                    state=sweep.result or next(s for s in (State.RUNNING, State.QUEUED, State.HELD) if counts[s]),
+                    state=sweep.result
+                    or next(s for s in (State.RUNNING, State.QUEUED, State.HELD) if counts[s]),
                     message=message,
                     resources=template.resources,
                     size=sweep.size,

@@ -67,7 +67,10 @@ class Driver:
             free = max(before.free, after.free)
             capacity = after.total - getattr(after, "reserved", 0)
             gpu = replace(
-                gpu, total_mib=after.total // MIB, capacity_mib=capacity // MIB, used_mib=(capacity - free) // MIB
+                gpu,
+                total_mib=after.total // MIB,
+                capacity_mib=capacity // MIB,
+                used_mib=(capacity - free) // MIB,
             )
         mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
         rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
@@ -165,7 +168,9 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
 
 def _utilisation(handle: Any) -> dict[int, int] | None:
     try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - UTILISATION_WINDOW_S) * 1e6))
+        samples = pynvml.nvmlDeviceGetProcessUtilization(
+            handle, int((time.time() - UTILISATION_WINDOW_S) * 1e6)
+        )
     except pynvml.NVMLError as error:
         return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
     # Some drivers mix in junk.

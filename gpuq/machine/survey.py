@@ -48,7 +48,11 @@ class Surveyor:
         self._earlier_loads: dict[tuple[int, str, int], float] = {}
 
     def survey(
-        self, reading: Reading, tenants: Sequence[Tenant], vacated: Collection[int], fallback_mib: tuple[int, bool]
+        self,
+        reading: Reading,
+        tenants: Sequence[Tenant],
+        vacated: Collection[int],
+        fallback_mib: tuple[int, bool],
     ) -> Survey:
         """`vacated` are cards that a job left during the reading. `fallback_mib` is from `fallback_size`."""
         self._earlier_loads, self._loads = self._loads, {}
@@ -105,10 +109,17 @@ class Surveyor:
                 continue
             explained_mib += process.mib or 0
 
-        used_mib = sum(process.mib or 0 for process in gpu.processes or ()) if gpu.used_mib is None else gpu.used_mib
+        used_mib = (
+            sum(process.mib or 0 for process in gpu.processes or ()) if gpu.used_mib is None else gpu.used_mib
+        )
         unowned_mib = max(0, used_mib - explained_mib)
         sizeless = any(process.mib is None for process in gpu.processes or ())
-        murky = bool(nameless) or sizeless or gpu.processes is None or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
+        murky = (
+            bool(nameless)
+            or sizeless
+            or gpu.processes is None
+            or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
+        )
         unowned_util = (gpu.util or 0) if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
 
         unseen = []
@@ -140,7 +151,12 @@ class Surveyor:
         return replace(card, outsiders=tuple(outsiders))
 
     def _share_of(
-        self, job: int, gpu: GpuReading, processes: list[GpuProcess], utilisation: dict[int, float], murky: bool
+        self,
+        job: int,
+        gpu: GpuReading,
+        processes: list[GpuProcess],
+        utilisation: dict[int, float],
+        murky: bool,
     ) -> Share:
         if not processes:
             return Share(mib=None, util=None, load=None) if murky else Share(mib=0, util=0, load=None)

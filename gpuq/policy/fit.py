@@ -15,11 +15,18 @@ from gpuq.units import format_size
 
 
 def no_driver(problem: str | None) -> str:
-    return f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
+    return (
+        f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
+    )
 
 
 def fit(
-    resources: Resources, user: str, groups: Sequence[str], snapshot: Snapshot, now: float, problem: str | None
+    resources: Resources,
+    user: str,
+    groups: Sequence[str],
+    snapshot: Snapshot,
+    now: float,
+    problem: str | None,
 ) -> Fit:
     """`problem` is the driver's, if it has one."""
     if resources.gpus and not snapshot.cards:

@@ -9,7 +9,12 @@ CREEP = 0.02
 
 
 def add_sample(
-    usage: Usage, own_gpus: Collection[int], shares: Mapping[int, Share], seconds: float, ram_mib: int, cpu_s: float
+    usage: Usage,
+    own_gpus: Collection[int],
+    shares: Mapping[int, Share],
+    seconds: float,
+    ram_mib: int,
+    cpu_s: float,
 ) -> Usage:
     gpus = dict(usage.gpus)
     for index, share in shares.items():

@@ -36,19 +36,31 @@ class Quota(Section):
 
 
 class Scheduling(Section):
-    busy_percent: Percent = Field(default=90, description="A GPU busier than this is used only if no other fits.")
-    idle_outsider_percent: Percent = Field(
-        default=10, description="Idle outside processes holding less of a card than this let whole-GPU jobs start."
+    busy_percent: Percent = Field(
+        default=90, description="A GPU busier than this is used only if no other fits."
     )
-    default_mem: Literal["whole", "auto"] = Field(default="whole", description="What a job with no --mem gets.")
+    idle_outsider_percent: Percent = Field(
+        default=10,
+        description="Idle outside processes holding less of a card than this let whole-GPU jobs start.",
+    )
+    default_mem: Literal["whole", "auto"] = Field(
+        default="whole", description="What a job with no --mem gets."
+    )
     default_time_s: Duration | None = Field(
-        default=None, alias="default_time", examples=["3d"], description="The time limit of a job with no --time."
+        default=None,
+        alias="default_time",
+        examples=["3d"],
+        description="The time limit of a job with no --time.",
     )
     half_life_s: Duration = Field(
-        default=86400, alias="half_life", description="Past use counts half as much in fair share after this long."
+        default=86400,
+        alias="half_life",
+        description="Past use counts half as much in fair share after this long.",
     )
     cpu_jobs: Count | None = Field(
-        default=None, examples=[8], description="Jobs with --gpus 0 that may run at once; by default, one a core."
+        default=None,
+        examples=[8],
+        description="Jobs with --gpus 0 that may run at once; by default, one a core.",
     )
     user_quotas: dict[str, Quota] = Field(
         default_factory=dict,
@@ -65,7 +77,9 @@ class Scheduling(Section):
 class Jobs(Section):
     grace_s: Duration = Field(default=30, alias="grace", description="Time from SIGTERM to SIGKILL.")
     context_mib: Size = Field(
-        default=500, alias="context", description="The part of --mem left to the CUDA context, outside the cap."
+        default=500,
+        alias="context",
+        description="The part of --mem left to the CUDA context, outside the cap.",
     )
     idle_after_s: Duration = Field(
         default=900, alias="idle_after", description="A job that leaves its GPUs idle this long is flagged."
@@ -81,17 +95,23 @@ class History(Section):
     keep_s: Duration = Field(default=365 * 86400, alias="keep", description="How long ended jobs are kept.")
     keep_jobs: Count = Field(default=100_000, description="The most ended jobs that are kept.")
     keep_environments_s: Duration = Field(
-        default=7 * 86400, alias="keep_environments", description="An environment outlives its last job by this long."
+        default=7 * 86400,
+        alias="keep_environments",
+        description="An environment outlives its last job by this long.",
     )
 
 
 class Limits(Section):
     request_mib: Size = Field(default=16, alias="request", description="The largest request.")
     connections: Count = Field(default=200, description="Open connections for each user.")
-    requests_a_second: Count = Field(default=500, description="A user's requests past this rate wait their turn.")
+    requests_a_second: Count = Field(
+        default=500, description="A user's requests past this rate wait their turn."
+    )
     queued_jobs: Count = Field(default=200_000, description="Waiting jobs for each user.")
     queued_mib: Size = Field(
-        default=256, alias="queued", description="Commands and environments of one user's waiting jobs, together."
+        default=256,
+        alias="queued",
+        description="Commands and environments of one user's waiting jobs, together.",
     )
     free_disk_mib: Size = Field(
         default=64, alias="free_disk", description="Submits are refused with less disk space left than this."
@@ -103,10 +123,14 @@ class Host(Section):
         default=None, examples=["sudo"], description="Members may see and change every job, and drain GPUs."
     )
     sample_every_s: Duration = Field(
-        default=1, alias="sample_every", description="Time between readings of the GPUs while jobs run or wait."
+        default=1,
+        alias="sample_every",
+        description="Time between readings of the GPUs while jobs run or wait.",
     )
     driver_timeout_s: Duration = Field(
-        default=10, alias="driver_timeout", description="A driver that is silent for this long counts as hung."
+        default=10,
+        alias="driver_timeout",
+        description="A driver that is silent for this long counts as hung.",
     )
     gpu_memory_mib: Size | None = Field(
         default=None,

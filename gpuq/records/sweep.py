@@ -50,5 +50,9 @@ class Sweep(Record):
         output = command.output and grid.fill(command.output, values)
         variables = {f"GPUQ_SWEEP_{name.upper()}": value for name, value in values.items()}
         return self.template.but(
-            id=job_id, name=grid.fill(self.template.name, values)[:100], sweep=self.id, command=command.but(argv=argv, output=output), variables=variables
+            id=job_id,
+            name=grid.fill(self.template.name, values)[:100],
+            sweep=self.id,
+            command=command.but(argv=argv, output=output),
+            variables=variables,
         )

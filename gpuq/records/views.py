@@ -35,6 +35,7 @@ class JobLine(Record):
 class JobView(JobLine):
     """All about one job. Others than its owner and administrators get no argv, folder or log."""
 
+    mine: bool = False
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None

@@ -22,7 +22,9 @@ def connect(home: Home) -> Redis:
     # The descriptor stays open for reconnections, and keeps the path within a socket's limit.
     folder = os.open(home.redis, os.O_PATH | os.O_DIRECTORY)
     return Redis(
-        unix_socket_path=f"/proc/self/fd/{folder}/{SOCKET_NAME}", socket_timeout=None, retry=Retry(NoBackoff(), 0)
+        unix_socket_path=f"/proc/self/fd/{folder}/{SOCKET_NAME}",
+        socket_timeout=None,
+        retry=Retry(NoBackoff(), 0),
     )
 
 
@@ -55,7 +57,9 @@ class Queues:
 
     def _save(self, attempt_id: str, queue: AttemptQueue, pipeline: Pipeline) -> None:
         # The function's name is for people who run `rq info`; workers never look it up.
-        queue.create_job("gpuq.run_attempt", job_id=attempt_id, description=attempt_id, timeout=-1).save(pipeline)
+        queue.create_job("gpuq.run_attempt", job_id=attempt_id, description=attempt_id, timeout=-1).save(
+            pipeline
+        )
         pipeline.sadd(queue.redis_queues_keys, queue.key)
 
     def worker_names(self) -> list[str]:
@@ -64,4 +68,6 @@ class Queues:
 
     def forget_worker(self, name: str, pipeline: Pipeline) -> None:
         key = rq.Worker.redis_worker_namespace_prefix + name
-        pipeline.srem(REDIS_WORKER_KEYS, key).srem(WORKERS_BY_QUEUE_KEY % self.run.name, key).delete(key)
+        pipeline.srem(REDIS_WORKER_KEYS, key)
+        pipeline.srem(WORKERS_BY_QUEUE_KEY % self.run.name, key)
+        pipeline.delete(key)

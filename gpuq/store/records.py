@@ -118,7 +118,9 @@ class Store:
 
     def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
-            yield from map(kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK]))))
+            yield from map(
+                kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK])))
+            )
 
     def has_committed(self, changes: Changes) -> bool:
         """A transaction whose answer never came may have been applied all the same."""
@@ -149,7 +151,7 @@ class Store:
     def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:
         """The record, and the RQ job in the queue that the record implies."""
         key = str(job.id)
-        pipeline.hset(JOBS, key, job.encode())  # type: ignore[arg-type]
+        pipeline.hset(JOBS, key, job.encode())
         if job.ended_at:
             pipeline.srem(OPEN, key)
             pipeline.zadd(ENDED, {key: job.ended_at})

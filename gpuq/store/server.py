@@ -12,9 +12,9 @@ from pathlib import Path
 
 from redis import Redis, RedisError
 
-from gpuq.client import peer_of
 from gpuq.errors import Unavailable
 from gpuq.home import Home, short_path
+from gpuq.protocol import peer_of
 from gpuq.store.attempt_queue import SOCKET_NAME
 
 CONFIGURATION = f"""\

@@ -40,7 +40,8 @@ class AttemptWorker(rq.SimpleWorker):
         # All that is needed from Redis comes before the claim, so that no stall can hold up a job.
         with self.connection.pipeline(transaction=False) as pipeline:
             self.set_state(WorkerStatus.BUSY, pipeline)
-            _, stored = pipeline.hget(ENVIRONMENTS, launch.job.environment).execute()
+            pipeline.hget(ENVIRONMENTS, launch.job.environment)
+            _, stored = pipeline.execute()
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._link.tell(BUSY)
         in_good_order = run_attempt(self._files, launch, stored and json.loads(stored), self._link)

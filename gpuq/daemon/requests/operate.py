@@ -30,9 +30,13 @@ async def drain(daemon: Daemon, caller: Caller, request: Drain) -> Message:
     why = f"drained: {printable(request.reason)}" if request.reason else "drained"
     daemon.keeper.drains |= dict.fromkeys(_uuids(daemon, request.gpus) or [WHOLE_MACHINE], why)
     await _store(daemon)
-    running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all)
+    running = sum(
+        not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all
+    )
     where = name_gpus(request.gpus) if request.gpus else "this machine"
-    return Message(text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there.")
+    return Message(
+        text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there."
+    )
 
 
 async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
@@ -43,13 +47,18 @@ async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
     for uuid in _uuids(daemon, request.gpus) or list(drains):
         drains.pop(uuid, None)
     await _store(daemon)
-    return Message(text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again.")
+    return Message(
+        text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again."
+    )
 
 
 async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:
     caller.must_be_admin("stop the daemon")
     daemon.stop_asked.set()
-    running, waiting = len(daemon.runs.by_job), sum(daemon.book.tally.totals(None).values()) - len(daemon.runs.by_job)
+    running, waiting = (
+        len(daemon.runs.by_job),
+        sum(daemon.book.tally.totals(None).values()) - len(daemon.runs.by_job),
+    )
     left = [f"{count(running, 'job')} will run on"] * bool(running)
     left += [f"{count(waiting, 'job')} will wait for its next start"] * bool(waiting)
     return Message(text="; ".join(["Stopped the daemon", *left]) + ".")

@@ -33,7 +33,9 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         resources = resources.but(auto_mem=True)
     job = Job(
         id=0,
-        name=check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100],
+        name=check_name(request.name)
+        if request.name
+        else printable(program_name(request.command.argv))[:100],
         account=caller.account,
         resources=resources,
         command=request.command,
@@ -45,7 +47,9 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         after_any=request.after_any,
         retries=request.retries,
     )
-    return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
+    return await _enter(
+        daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run
+    )
 
 
 async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
@@ -62,11 +66,20 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
         max_running = request.amendment.max_running or subject.max_running
     if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
         raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
-    afresh = {"state": State.QUEUED, "attempts": (), "result": None, "ended_at": None, "sweep": None, "front": False}
+    afresh = {
+        "state": State.QUEUED,
+        "attempts": (),
+        "result": None,
+        "ended_at": None,
+        "sweep": None,
+        "front": False,
+    }
     job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
     environment = await daemon.journal.read(lambda store: store.environment(old.environment))
     environment = request.environment if environment is None else environment
-    return await _enter(daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running)
+    return await _enter(
+        daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running
+    )
 
 
 def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:
@@ -98,7 +111,10 @@ async def _enter(
         await daemon.monitor.fresh(READING_AGE_S)
     needed = await find_all(daemon, (*job.after, *job.after_any))
     text = json.dumps(environment, sort_keys=True).encode()
-    job = job.but(resources=admit(daemon, job.account, job.resources), environment=environment_key(job.account.uid, text))
+    job = job.but(
+        resources=admit(daemon, job.account, job.resources),
+        environment=environment_key(job.account.uid, text),
+    )
     check_room(daemon, job, grid, len(text))
     if dry_run:
         return Submitted(size=grid.size if grid else None)

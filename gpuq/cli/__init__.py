@@ -1,0 +1,118 @@
+"""The `gpuq` command. Each command parses, calls and prints, and only the one asked for is loaded."""
+
+import importlib
+import io
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+from pydantic import ValidationError
+
+from gpuq.errors import GpuqError, Refused
+from gpuq.text import printable
+
+# By panel of --help: each command, and the module that has a function or a group of that name.
+COMMANDS = {
+    "Queue": {
+        "submit": "submit",
+        "cancel": "change",
+        "hold": "change",
+        "release": "change",
+        "edit": "change",
+        "rerun": "submit",
+        "wait": "wait",
+    },
+    "Look": {
+        "status": "status",
+        "show": "show",
+        "logs": "logs",
+        "check": "check",
+    },
+    "Operate": {
+        "daemon": "daemon",
+        "drain": "drain",
+        "resume": "drain",
+    },
+}
+# gpuq's options end at the first word that is not one.
+_TAKE_A_COMMAND = {"submit"}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"gpuq {version('gpuq-scheduler')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print gpuq's version.")
+    ] = False,
+) -> None:
+    """The job queue for a shared GPU workstation.
+
+    Start with: gpuq submit --mem 8G python train.py
+    """
+
+
+def build(only: str | None = None) -> typer.Typer:
+    known = any(only in commands for commands in COMMANDS.values())
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=not known,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for panel, commands in COMMANDS.items():
+        for name, module in commands.items():
+            if known and name != only:
+                continue
+            command = getattr(importlib.import_module(f"gpuq.cli.{module}"), name)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, rich_help_panel=panel)
+            else:
+                settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
+                app.command(name, rich_help_panel=panel, context_settings=settings)(command)
+    return app
+
+
+def _fail(problem: str, code: int) -> int:
+    if problem:
+        print(f"gpuq: {printable(problem)}", file=sys.stderr)
+    return code
+
+
+def _run(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else None
+    try:
+        return build(name)(arguments, prog_name="gpuq", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        problem, where = error.format_message().removesuffix("."), context.command_path if context else "gpuq"
+        return _fail(problem and f"{problem} (see `{where} --help`).", error.exit_code)
+    except ValidationError as error:
+        first = error.errors()[0]
+        return _fail(f"The {first['loc'][0]} is not valid: {first['msg'].lower()}.", 2)
+    except GpuqError as error:
+        return _fail(str(error), 2 if isinstance(error, Refused) else 1)
+    except typer.Abort:
+        return 1
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code = _run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        code = 1
+    except OSError as error:
+        code = _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", 1)
+    sys.stderr.flush()
+    # Tearing the interpreter down takes a tenth of a command's time, and does nothing for it.
+    os._exit(code)

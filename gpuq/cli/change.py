@@ -1,0 +1,69 @@
+"""`gpuq cancel`, `hold`, `release` and `edit`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from gpuq.cli import options
+from gpuq.cli.output import say
+from gpuq.client.connection import ask
+from gpuq.errors import Refused
+from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
+
+
+def cancel(
+    jobs: options.OptionalIds = None,
+    all_mine: Annotated[bool, Option("--all", help="All your own jobs.")] = False,
+) -> None:
+    """Stop jobs, or take them out of the queue.
+
+    A running job's processes get SIGTERM, and SIGKILL after the grace period.
+    """
+    if not jobs and not all_mine:
+        raise Refused("Say what to cancel: `gpuq cancel 12`, or `gpuq cancel --all` for all your jobs.")
+    say(ask(Cancel(ids=tuple(jobs or ()), all_mine=all_mine), Message).text)
+
+
+def hold(jobs: options.JobIds) -> None:
+    """Keep waiting jobs from starting."""
+    say(ask(Hold(ids=tuple(jobs)), Message).text)
+
+
+def release(jobs: options.JobIds) -> None:
+    """Let held jobs start."""
+    say(ask(Release(ids=tuple(jobs)), Message).text)
+
+
+def edit(
+    job: options.JobId,
+    mem: options.Mem = None,
+    gpus: options.Gpus = None,
+    time: options.Time = None,
+    ram: options.Ram = None,
+    gpu_type: options.GpuType = None,
+    gpu_ids: options.GpuIds = None,
+    name: options.Name = None,
+    priority: options.Priority = None,
+    retries: options.Retries = None,
+    max_running: options.MaxRunning = None,
+    front: Annotated[
+        bool, Option("--front", help="Put it before everyone's jobs; for administrators.")
+    ] = False,
+) -> None:
+    """Change a waiting job, which keeps its place, or a running job's time limit.
+
+    \b
+    gpuq edit 12 --mem 4G
+    gpuq edit 7 --time 3d
+    """
+    rest = {
+        "name": name,
+        "priority": priority,
+        "retries": retries,
+        "max_running": max_running,
+        "front": front or None,
+    }
+    amendment = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    if amendment == Amendment():
+        raise Refused(f"Say what to change: for example, `gpuq edit {job} --mem 4G`.")
+    say(ask(Edit(id=job, amendment=amendment), Message).text)

@@ -1,0 +1,38 @@
+"""`gpuq check`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from gpuq.cli import options
+from gpuq.cli.output import print_json, remark, say
+from gpuq.client.availability import check_now
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.records.request import Resources
+
+
+def check(
+    mem: options.Mem = None,
+    gpus: options.Gpus = None,
+    gpu_type: options.GpuType = None,
+    gpu_ids: options.GpuIds = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the GPUs' indices.")] = False,
+    json: options.Json = False,
+) -> int:
+    """Exit with 0 if that much is free now, and 1 if not. It reserves nothing, and starts no daemon.
+
+    \b
+    gpuq check --mem 8G || exit
+    """
+    resources = options.amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources())
+    if resources.auto_mem or not resources.gpus:
+        raise Refused("gpuq check needs a size and at least one GPU: write it like `gpuq check --mem 8G`.")
+    fit = check_now(resources, Home.find())
+    if json:
+        print_json(fit)
+    elif fit.fits:
+        say(",".join(map(str, fit.gpus)) if quiet else fit.message)
+    else:
+        remark(fit.message)
+    return int(not fit.fits)

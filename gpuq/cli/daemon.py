@@ -1,0 +1,68 @@
+"""`gpuq daemon start`, `stop` and `run`."""
+
+import os
+import time
+from typing import Annotated
+
+import typer
+
+from gpuq.cli.output import say
+from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
+from gpuq.errors import Unavailable
+from gpuq.home import LAB_FOLDER, Home
+from gpuq.machine.processes import read_process
+from gpuq.protocol import Message, Shutdown
+
+STOP_TIMEOUT_S = 30
+
+daemon = typer.Typer(
+    help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True
+)
+
+Lab = Annotated[bool, typer.Option("--lab", help="Serve every user of this machine. Takes root.")]
+
+
+def _home(lab: bool) -> Home:
+    return Home(LAB_FOLDER) if lab and not os.environ.get("GPUQ_HOME") else Home.find()
+
+
+@daemon.command()
+def start(lab: Lab = False) -> None:
+    """Start the daemon in the background, unless it runs."""
+    home = _home(lab)
+    try:
+        with Client(home) as client:
+            if lab and not home.is_lab:
+                raise Unavailable(f"A personal daemon serves {home.folder}: run `gpuq daemon stop` first.")
+            say(f"The daemon is already running (pid {client.pid}) in {home.folder}.")
+    except NotRunning:
+        start_daemon(home, lab)
+        with Client(home) as client:
+            say(f"Started the daemon (pid {client.pid}) in {home.folder}.")
+
+
+@daemon.command()
+def stop() -> None:
+    """Stop the daemon. Running jobs carry on, and waiting ones are kept."""
+    try:
+        client = Client(Home.find())
+    except NotRunning:
+        say("The daemon is not running.")
+        return
+    with client:
+        process = read_process(client.pid)
+        farewell = client.call(Shutdown(), Message).text
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while process and process.id.alive:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"The daemon does not stop: `kill -9 {client.pid}` is safe, and loses no job.")
+        time.sleep(0.005)
+    say(farewell)
+
+
+@daemon.command()
+def run(lab: Lab = False) -> None:
+    """Run the daemon in the foreground, as a service manager does."""
+    command = [*daemon_command(_home(lab), lab), "--foreground"]
+    os.chdir("/")
+    os.execv(command[0], command)

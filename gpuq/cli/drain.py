@@ -1,0 +1,30 @@
+"""`gpuq drain` and `gpuq resume`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gpuq.cli.options import parse_numbers
+from gpuq.cli.output import say
+from gpuq.client.connection import ask
+from gpuq.protocol import Drain, Message, Resume
+
+Indices = Annotated[list[str] | None, Argument(metavar="[GPU]...", help="By default, the whole machine.")]
+
+
+def drain(
+    gpus: Indices = None,
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Shown to everyone in status.")] = None,
+) -> None:
+    """Start no more jobs, and let the running ones finish.
+
+    \b
+    gpuq drain --reason "driver upgrade at noon"
+    gpuq drain 2 --reason "new fan"
+    """
+    say(ask(Drain(gpus=parse_numbers(gpus or (), "GPU"), reason=reason or None), Message).text)
+
+
+def resume(gpus: Indices = None) -> None:
+    """Start jobs again after a drain."""
+    say(ask(Resume(gpus=parse_numbers(gpus or (), "GPU")), Message).text)

@@ -1,0 +1,172 @@
+"""`gpuq submit` and `gpuq rerun`."""
+
+import os
+import shlex
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gpuq.cli import options
+from gpuq.cli.output import print_json, remark, say
+from gpuq.client.command import capture, check_program
+from gpuq.client.connection import ask
+from gpuq.client.grids import make_grid, parse_array, parse_sweeps, read_commands
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.protocol import Rerun, Submit, Submitted
+from gpuq.records.request import Grid, Resources
+from gpuq.records.states import State
+from gpuq.text import count, name_gpus
+
+_MANY = "Many jobs"
+
+
+def submit(
+    command: Annotated[list[str] | None, Argument(metavar="COMMAND...", help="What to run.")] = None,
+    mem: options.Mem = None,
+    gpus: options.Gpus = None,
+    time: options.Time = None,
+    ram: options.Ram = None,
+    gpu_type: options.GpuType = None,
+    gpu_ids: options.GpuIds = None,
+    name: options.Name = None,
+    output: Annotated[
+        str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")
+    ] = None,
+    priority: options.Priority = None,
+    retries: options.Retries = None,
+    after: Annotated[list[str] | None, Option(metavar="ID", help="Start once these have succeeded.")] = None,
+    after_any: Annotated[list[str] | None, Option(metavar="ID", help="Start once these have ended.")] = None,
+    sweep: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUES",
+            help="A job for each value of {NAME}: 0.1,0.01 or 1..5.",
+            rich_help_panel=_MANY,
+        ),
+    ] = None,
+    array: Annotated[
+        str | None,
+        Option(metavar="RANGE", help="A job for each {index}, such as 0-99.", rich_help_panel=_MANY),
+    ] = None,
+    file: Annotated[
+        str | None,
+        Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=_MANY),
+    ] = None,
+    max_running: options.MaxRunning = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")
+    ] = False,
+    quiet: options.QuietId = False,
+    json: options.Json = False,
+) -> None:
+    """Queue a command. gpuq's options go before it.
+
+    \b
+    gpuq submit --mem 8G python train.py --epochs 90
+    gpuq submit --gpus 4 --time 2d torchrun --nproc-per-node 4 train.py
+    gpuq submit --mem auto --sweep lr=0.1,0.01 python train.py --lr {lr}
+    """
+    if bool(command) == (file is not None):
+        raise Refused("Give either a command or --file: for example, gpuq submit --mem 8G python train.py")
+    asked = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids)
+    indices, array_limit = (None, None) if array is None else parse_array(array)
+    commands = () if file is None else _read_file(file)
+    argv = tuple(command or commands[0])
+    grid = make_grid(argv, parse_sweeps(sweep or ()), indices, commands, output)
+    if max_running and not grid:
+        raise Refused("--max-running is for many jobs: add --sweep, --array or --file, or leave it out.")
+    captured = capture(argv, output, Home.find())
+    _check_programs(argv, grid)
+    request = Submit(
+        resources=asked.resources(Resources()),
+        whole=asked.mem == "whole",
+        command=captured,
+        environment=dict(os.environ),
+        name=name,
+        priority=priority or 0,
+        retries=retries or 0,
+        after=options.parse_numbers(after or (), "--after"),
+        after_any=options.parse_numbers(after_any or (), "--after-any"),
+        grid=grid,
+        max_running=max_running or array_limit,
+        dry_run=dry_run,
+    )
+    submitted = ask(request, Submitted)
+    if not dry_run or json:
+        _report(submitted, quiet, json)
+        return
+    for position in range(submitted.size or 1):
+        say(shlex.join(grid.argv_at(position, argv) if grid else argv))
+    remark(f"{count(submitted.size or 1, 'job')} would be queued.")
+
+
+def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
+    try:
+        with open(
+            sys.stdin.fileno() if name == "-" else name, encoding="utf-8-sig", errors="surrogateescape"
+        ) as file:
+            return read_commands(file, "The input" if name == "-" else name)
+    except OSError as error:
+        raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
+
+
+def _check_programs(argv: tuple[str, ...], grid: Grid | None) -> None:
+    first_values = grid.values_at(0) if grid else {}
+    for words in {words[0]: words for words in (grid and grid.commands) or [argv]}.values():
+        check_program([Grid.fill(word, first_values) for word in words])
+
+
+def rerun(
+    job: options.JobId,
+    failed: Annotated[
+        bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")
+    ] = False,
+    mem: options.Mem = None,
+    gpus: options.Gpus = None,
+    time: options.Time = None,
+    ram: options.Ram = None,
+    gpu_type: options.GpuType = None,
+    gpu_ids: options.GpuIds = None,
+    name: options.Name = None,
+    priority: options.Priority = None,
+    retries: options.Retries = None,
+    max_running: options.MaxRunning = None,
+    quiet: options.QuietId = False,
+    json: options.Json = False,
+) -> None:
+    """Queue an ended job or sweep again, under a new id.
+
+    \b
+    gpuq rerun 12 --mem 10G
+    gpuq rerun 40 --failed
+    """
+    rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
+    amendment = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    request = Rerun(id=job, amendment=amendment, failed_only=failed, environment=dict(os.environ))
+    _report(ask(request, Submitted), quiet, json)
+
+
+def _report(submitted: Submitted, quiet: bool, json: bool) -> None:
+    if json:
+        print_json(submitted)
+    elif quiet:
+        print(submitted.id)
+    else:
+        say(_describe(submitted))
+
+
+def _describe(submitted: Submitted) -> str:
+    assert submitted.id
+    subject = f"Job {submitted.id}"
+    if size := submitted.size:
+        subject = f"Sweep {submitted.id} ({count(size, 'job')}, from id {submitted.id + 1})"
+    if submitted.gpus is not None:
+        where = f"on {name_gpus(submitted.gpus)}" if submitted.gpus else "with no GPU"
+        return f"{subject} started {where}. Follow it with `gpuq logs -f {submitted.id}`."
+    if submitted.state is State.QUEUED:
+        return f"{subject} is queued: {submitted.message}."
+    if submitted.state is State.CANCELLED:
+        return f"{subject} was cancelled: {submitted.message}."
+    return f"{subject} started. Follow it with `gpuq wait {submitted.id}`."

@@ -1,0 +1,1 @@
+"""What every client needs. None of it imports Redis, RQ or NVML."""

@@ -1,0 +1,24 @@
+"""What is free now: by the daemon's word, which counts reservations, or else by the driver's."""
+
+import os
+import time
+from contextlib import suppress
+
+from gpuq.client.connection import Client, NotRunning
+from gpuq.home import Home
+from gpuq.protocol import Check
+from gpuq.records.request import Resources
+from gpuq.records.views import Fit
+
+
+def check_now(resources: Resources, home: Home) -> Fit:
+    with suppress(NotRunning), Client(home) as client:
+        return client.call(Check(resources=resources), Fit)
+
+    from gpuq.config import read_settings
+    from gpuq.machine.picture import look_alone
+    from gpuq.machine.processes import user_name
+    from gpuq.policy.fit import fit
+
+    snapshot, reading = look_alone(read_settings(home.config))
+    return fit(resources, user_name(os.getuid()), (), snapshot, time.time(), reading.problem)

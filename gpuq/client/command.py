@@ -1,0 +1,91 @@
+"""Captures the caller's command, and refuses now what would only fail after the wait."""
+
+import os
+import re
+import resource
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.records.request import Command
+
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
+_BOM = b"\xef\xbb\xbf"
+SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\[\n]|(^|\s)#|^\s*\w+=")
+
+
+def capture(argv: Sequence[str], output: str | None, home: Home) -> Command:
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise Refused("The current folder has been deleted: cd to one that exists.") from None
+    umask = os.umask(0o077)
+    os.umask(umask)
+    kinds = [getattr(resource, f"RLIMIT_{name}") for name in _LIMITS]
+    return Command(
+        argv=tuple(argv),
+        folder=folder,
+        umask=umask,
+        limits={kind: resource.getrlimit(kind) for kind in kinds},
+        log_folder=str(home.log_folder),
+        output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
+    )
+
+
+def _check_output(path: str) -> str:
+    folder = os.path.dirname(path)
+    if os.path.exists(path) and not os.path.isfile(path) and path != os.devnull:
+        raise Refused(f"--output {path} is not a plain file: name a file, such as out.log.")
+    if "{" not in folder and not os.path.isdir(folder):
+        raise Refused(f"--output needs the folder {folder}, which does not exist: create it first.")
+    if "{" not in path and not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise Refused(f"--output {path} is not yours to write: choose another file.")
+    return path
+
+
+def check_program(argv: Sequence[str]) -> None:
+    program = argv[0]
+    if path := shutil.which(program):
+        _check_first_line(program, path)
+    elif os.path.isfile(program):
+        runner = "python" if program.endswith(".py") else "bash"
+        other = (
+            f"write ./{program}" if os.access(program, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
+        )
+        raise Refused(
+            f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}."
+        )
+    elif re.fullmatch(r"\w+=.*", program, re.DOTALL) and len(argv) > 1:
+        raise Refused(
+            f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it."
+        )
+    elif len(argv) == 1 and (" " in program.strip() or SHELL_SYNTAX.search(program)):
+        raise Refused(
+            f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes."
+        )
+    elif "/" in program:
+        raise Refused(f"There is no program {program}: check the path from the current folder.")
+    else:
+        raise Refused(
+            f"There is no program {program!r} on your PATH: check its spelling, or activate its environment."
+        )
+
+
+def _check_first_line(program: str, path: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(256)
+    except OSError:
+        return  # A program can be executable and not readable.
+    if line.startswith(_BOM) or (line.startswith(b"#!") and line.endswith(b"\r\n")):
+        raise Refused(f"{program} was saved for Windows, so its #! line does not work: run dos2unix on it.")
+    if line.startswith(b"#!"):
+        interpreter = os.fsdecode(b"".join(line[2:].split()[:1]))
+        if not os.path.isfile(interpreter):
+            raise Refused(
+                f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line."
+            )
+    elif b"\0" not in line and not line.startswith(b"\x7fELF"):
+        raise Refused(f"{program} has no #! line: add one, or put `bash` or `python` before it.")

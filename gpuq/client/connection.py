@@ -1,0 +1,155 @@
+"""A connection to the daemon, started first if it is the caller's own."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import TypeVar
+
+from gpuq.errors import Refused, Unavailable
+from gpuq.home import LAB_FOLDER, Home, short_path
+from gpuq.protocol import HEADER, Answer, Message, frame, peer_of
+from gpuq.records.base import FORMAT, Record
+
+# The daemon answers, or says that it is still waiting, well within this.
+ANSWER_TIMEOUT_S = 60
+
+Reply = TypeVar("Reply", bound=Record)
+
+
+class NotRunning(Unavailable):
+    """Nothing listens on the socket."""
+
+
+class Interrupted(Unavailable):
+    """The daemon went away before it had answered."""
+
+
+class Stopped(Interrupted):
+    """The daemon was stopped on purpose."""
+
+
+class Client:
+    def __init__(self, home: Home) -> None:
+        self.socket = socket.socket(socket.AF_UNIX)
+        try:
+            self.pid = self._connect(home)
+        except BaseException:
+            self.socket.close()
+            raise
+        self.socket.settimeout(ANSWER_TIMEOUT_S)
+        self._home = home
+
+    def _connect(self, home: Home) -> int:
+        try:
+            with short_path(home.socket) as path:
+                self.socket.connect(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise NotRunning(_how_to_start(home)) from None
+        except OSError as error:
+            raise Unavailable(
+                f"{home.socket} cannot be opened ({error.strerror}): check GPUQ_HOME."
+            ) from None
+        pid, uid, _ = peer_of(self.socket)
+        # A submit carries the whole environment, tokens included.
+        if uid not in (0, os.getuid()):
+            raise Unavailable(
+                f"{home.socket} is served by another user (uid {uid}): use a GPUQ_HOME of your own."
+            )
+        return pid
+
+    @classmethod
+    def start(cls, home: Home | None = None) -> "Client":
+        home = home or Home.find()
+        try:
+            return cls(home)
+        except NotRunning:
+            if home.is_lab:
+                raise
+        start_daemon(home, lab=False)
+        return cls(home)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    def call(self, request: Record, reply: type[Reply]) -> Reply:
+        *_, last = self.stream(request, reply)
+        return last
+
+    def stream(self, request: Record, reply: type[Reply]) -> Iterator[Reply]:
+        self.send(request)
+        while (part := self.receive(reply)) is not None:
+            yield part
+
+    def send(self, request: Record) -> None:
+        try:
+            self.socket.sendall(frame(type(request).__name__, request.encode()), socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass  # A daemon that hung up has left its reason to be read.
+        except TimeoutError:
+            raise self._silent() from None
+
+    def receive(self, reply: type[Reply]) -> Reply | None:
+        """The next part of the answer, or None after the last."""
+        version, label_length, body_length = HEADER.unpack(self._read(HEADER.size))
+        if version != FORMAT:
+            raise Unavailable(
+                "The daemon is of another gpuq version: restart it, or use the gpuq that it runs."
+            )
+        label, body = self._read(label_length).decode(), self._read(body_length)
+        if label == Answer.REPLY:
+            return reply.decode(body)
+        if label == Answer.DONE:
+            return None
+        errors = {Answer.REFUSED: Refused, Answer.UNAVAILABLE: Unavailable, Answer.STOPPING: Stopped}
+        raise errors[Answer(label)](Message.decode(body).text)
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray()
+        try:
+            while len(data) < size and (chunk := self.socket.recv(size - len(data))):
+                data += chunk
+        except ConnectionError:
+            pass
+        except TimeoutError:
+            raise self._silent() from None
+        if len(data) < size:
+            raise Interrupted("The daemon ended before it answered: see `gpuq status` for what was done.")
+        return bytes(data)
+
+    def _silent(self) -> Unavailable:
+        return Unavailable(f"The daemon (pid {self.pid}) does not answer: see {self._home.daemon_log}.")
+
+
+def ask(request: Record, reply: type[Reply]) -> Reply:
+    with Client.start() as client:
+        return client.call(request, reply)
+
+
+def daemon_command(home: Home, lab: bool) -> list[str]:
+    # -P, so that a module in the caller's folder cannot stand in for one of gpuq's.
+    return [sys.executable, "-P", "-m", "gpuq.daemon", str(home.folder), *(["--lab"] if lab else [])]
+
+
+def start_daemon(home: Home, lab: bool) -> None:
+    """Returns once a daemon serves `home`, whoever started it."""
+    import subprocess  # most commands find the daemon running
+
+    command = daemon_command(home, lab)
+    started = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", start_new_session=True
+    )
+    if started.stdout or started.returncode:
+        problem = (started.stdout or started.stderr).strip().rpartition("\n")[2]
+        raise Unavailable(problem or f"The daemon did not start: see {home.daemon_log}.")
+
+
+def _how_to_start(home: Home) -> str:
+    if not home.is_lab:
+        return "The daemon is not running: `gpuq daemon start` starts it."
+    managed = home.folder == LAB_FOLDER and os.path.isdir("/run/systemd/system")
+    command = "systemctl start gpuq" if managed else f"GPUQ_HOME={home.folder} gpuq daemon start --lab"
+    return f"The lab's gpuq daemon is down (running jobs carry on): `sudo {command}` starts it."

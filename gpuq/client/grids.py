@@ -1,0 +1,113 @@
+"""Sweeps, as people type them."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
+
+from gpuq.client.command import SHELL_SYNTAX
+from gpuq.errors import Refused
+from gpuq.records.request import Grid
+
+MAX_VALUES = 1_000_000
+MAX_FILE_CHARACTERS = 16 * 1024 * 1024
+ARRAY_PARAMETER = "index"
+
+_NUMBER = r"\s*(-?[0-9]{1,18})\s*"
+
+
+def parse_sweeps(texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """From `lr=0.1,0.01`, `seed=1..5` and `size=0..100..10`."""
+    parameters: dict[str, tuple[str, ...]] = {}
+    for text in texts:
+        name, _, listed = (part.strip() for part in text.partition("="))
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not listed:
+            raise Refused(f"--sweep {text!r} is not NAME=VALUES: write it like lr=0.1,0.01 or seed=1..5.")
+        if name.lower() in ("id", *map(str.lower, parameters)):
+            raise Refused(
+                f"--sweep {name} is taken: list all its values in one --sweep, or use another name."
+            )
+        parameters[name] = _values(listed, rf"{_NUMBER}\.\.{_NUMBER}(?:\.\.{_NUMBER})?", f"--sweep {name}")
+        if vague := [value for value in parameters[name] if re.fullmatch(r"[-\d.e]*\d\.\.+[-\d.e]+", value)]:
+            raise Refused(
+                f"--sweep {name}={vague[0]} is not a range of whole numbers: list the values with commas."
+            )
+    return parameters
+
+
+def parse_array(text: str) -> tuple[tuple[str, ...], int | None]:
+    """Slurm's form, `0-99`, `1,3,5-9:2` or `0-99%4`: the indices, and how many may run at once."""
+    match = re.fullmatch(r"([^%]*)(?:%\s*([1-9][0-9]{0,8}))?", text.strip())
+    values = _values(match[1], rf"{_NUMBER}(?:-|\.\.){_NUMBER}(?::{_NUMBER})?", "--array") if match else ()
+    if not match or not all(re.fullmatch("[0-9]+", value) for value in values):
+        raise Refused(f"--array {text!r} is not a list of indices: write it like 0-99 or 1,3,5.")
+    return values, int(match[2]) if match[2] else None
+
+
+def _values(listed: str, range_pattern: str, option: str) -> tuple[str, ...]:
+    values: list[str] = []
+    for item in map(str.strip, listed.split(",")):
+        if not item:
+            raise Refused(f"{option} has an empty value: remove the extra comma.")
+        if not (match := re.fullmatch(range_pattern, item)):
+            values.append(item)
+            continue
+        first, last, step = map(int, match.groups("1"))
+        if last < first or step < 1:
+            raise Refused(f"{option} {item} does not count upward: put the smaller number first.")
+        numbers = range(first, last + 1, step)
+        if len(values) + len(numbers) > MAX_VALUES:
+            raise Refused(f"{option} has more than {MAX_VALUES:,} values: split it into smaller sweeps.")
+        width = len(match[1]) if match[1].startswith("0") else 0
+        values += (str(number).zfill(width) for number in numbers)
+    return tuple(values)
+
+
+def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
+    """One command a line. Only a line that needs a shell gets one, so that the others are known by program."""
+    text = file.read(MAX_FILE_CHARACTERS + 1)
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise Refused(f"{name} is over the limit of 16M: split it into smaller files.")
+    if "\0" in text:
+        raise Refused(f"{name} is not plain text: save it as UTF-8.")
+    commands: list[tuple[str, ...]] = []
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
+            continue
+        try:
+            if SHELL_SYNTAX.search(line):
+                commands.append(("bash", "-c", line))
+            else:
+                commands.append(tuple(shlex.split(line) if re.search(r"""["'\\]""", line) else line.split()))
+        except ValueError:
+            raise Refused(
+                f"{name}, line {number}, has an open quote or ends in \\: put each command on one line."
+            ) from None
+    if not commands:
+        raise Refused(f"{name} has no commands: write one on each line.")
+    return tuple(commands)
+
+
+def make_grid(
+    argv: Sequence[str],
+    parameters: Mapping[str, tuple[str, ...]],
+    indices: tuple[str, ...] | None,
+    commands: tuple[tuple[str, ...], ...],
+    output: str | None,
+) -> Grid | None:
+    """None for a single job."""
+    for name in parameters:
+        if not any(f"{{{name}}}" in word for words in commands or [argv] for word in words):
+            raise Refused(
+                f"--sweep {name} changes nothing, so every job would be the same: put {{{name}}} in the command."
+            )
+    if indices:
+        if ARRAY_PARAMETER in parameters:
+            raise Refused(f"--array sets {{{ARRAY_PARAMETER}}}: give the --sweep another name.")
+        parameters = {**parameters, ARRAY_PARAMETER: indices}
+    if not parameters and not commands:
+        return None
+    told_apart = not commands and all(f"{{{name}}}" in (output or "") for name in parameters)
+    if output not in (None, "/dev/null") and "{id}" not in str(output) and not told_apart:
+        raise Refused("The sweep's jobs would overwrite one --output file: put {id} in its name.")
+    return Grid(parameters=dict(parameters), commands=commands)

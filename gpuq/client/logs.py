@@ -1,0 +1,115 @@
+"""Reads a job's log. It is the user's own file, so the daemon has no part in this."""
+
+import os
+import re
+import stat
+import threading
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from gpuq.client.waiting import follow
+from gpuq.errors import GpuqError, Refused
+from gpuq.home import Home
+from gpuq.records.views import JobView, Shown
+
+BLOCK = 256 * 1024
+POLL_S = 0.1
+# A progress bar redraws its line with carriage returns, and a gigabyte of that must not count as one line.
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+
+
+def readable_job(shown: Shown) -> JobView:
+    if not shown.job:
+        first = shown.subject.id + 1
+        raise Refused(
+            f"{shown.subject.id} is a sweep, and each of its jobs has a log: try `gpuq logs {first}`."
+        )
+    if shown.job.log is None:
+        raise Refused(
+            f"Job {shown.job.id} is {shown.job.user}'s: only they or an administrator can read its log."
+        )
+    return shown.job
+
+
+def open_log(job: JobView) -> BinaryIO | None:
+    """None if there is none yet."""
+    assert job.log
+    try:
+        descriptor = os.open(job.log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Refused(
+            f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode."
+        ) from None
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise Refused(
+            f"Job {job.id} writes to {job.log}, which keeps nothing: use another --output next time."
+        )
+    return open(descriptor, "rb", buffering=0)
+
+
+def _start_of_last(lines: int, file: BinaryIO) -> int:
+    size = end = file.seek(0, os.SEEK_END)
+    while lines and end:
+        start = file.seek(max(0, end - BLOCK))
+        # One byte more, to tell a CRLF that lies across two blocks.
+        ends = [start + match.end() for match in _LINE_END.finditer(file.read(end - start + 1))]
+        ends = [place for place in ends if place <= end and place < size]
+        if len(ends) >= lines:
+            return ends[-lines]
+        lines, end = lines - len(ends), start
+    return end
+
+
+def read(file: BinaryIO, last_lines: int | None) -> Iterator[bytes]:
+    if last_lines is not None:
+        file.seek(_start_of_last(last_lines, file))
+    while block := file.read(BLOCK):
+        yield block
+
+
+def read_until_ended(job: JobView, last_lines: int | None, home: Home) -> Iterator[bytes]:
+    watch = _Watch(job, home)
+    watch.start()
+    watch.started.wait()
+    file = None
+    # Only what was there before counts toward the last lines.
+    last_lines = last_lines if job.attempt else None
+    try:
+        while True:
+            ended = not watch.is_alive()
+            if file := file or (open_log(job) if watch.attempted else None):
+                if os.fstat(file.fileno()).st_size < file.tell():
+                    file.seek(0)
+                yield from read(file, last_lines)
+            last_lines = None
+            if ended:
+                break
+            watch.join(POLL_S)
+    finally:
+        if file:
+            file.close()
+    if watch.error:
+        raise watch.error
+
+
+class _Watch(threading.Thread):
+    def __init__(self, job: JobView, home: Home) -> None:
+        super().__init__(daemon=True)
+        self._job, self._home = job, home
+        self.started = threading.Event()
+        self.attempted = False
+        self.error: GpuqError | None = None
+
+    def run(self) -> None:
+        try:
+            for shown in follow(self._job.id, self._home):
+                if shown.job and shown.job.attempt:
+                    self.attempted = True
+                    self.started.set()
+        except GpuqError as error:
+            self.error = error
+        finally:
+            self.started.set()
