@@ -99,7 +99,10 @@ def test_every_job_starts_though_more_keep_coming(lab: Lab, history: Events, str
         awaited.update(submit_admissible(lab, batch))
         awaited -= lab.step().keys()
         move_on(lab, seconds, choice)
-    stream = [request | {"priority": 0, "front": False} for request in stream]
+    # A higher priority may pass for ever, and no sweep is endless.
+    stream = [
+        request | {"priority": 0, "front": False, "sweep": None, "max_running": None} for request in stream
+    ]
     for _ in range(600):
         if not awaited:
             break
