@@ -12,9 +12,7 @@ LAB_FOLDER = Path("/var/lib/gpuq")
 def state_folder() -> Path:
     """The caller's own. It is per host, since homes are often on NFS."""
     base = os.environ.get("XDG_STATE_HOME", "")
-    return (
-        (Path(base) if os.path.isabs(base) else Path.home() / ".local/state") / "gpuq" / os.uname().nodename
-    )
+    return (Path(base) if os.path.isabs(base) else Path.home() / ".local/state") / "gpuq" / os.uname().nodename
 
 
 @dataclass(frozen=True)

@@ -89,9 +89,7 @@ class Amendment(Record):
     def resources(self, old: Resources) -> Resources:
         new = old.but(**self.model_dump(include=set(Resources.model_fields), exclude_none=True))
         if self.mem is not None:
-            return new.but(
-                mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto"
-            )
+            return new.but(mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto")
         return new if new.gpus else new.but(mem_mib=None, auto_mem=False)
 
 

@@ -46,18 +46,14 @@ def _peak(job: Job) -> str:
     peak = "peak unknown" if peak_mib is None else f"peak {format_size(peak_mib)}"
     if attempt.reserved_mib is None:
         return f"{peak} of a whole GPU"
-    return (
-        f"{peak} of {format_size(attempt.reserved_mib)} {'estimated' if job.resources.auto_mem else 'asked'}"
-    )
+    return f"{peak} of {format_size(attempt.reserved_mib)} {'estimated' if job.resources.auto_mem else 'asked'}"
 
 
 def _figures(attempt: Attempt, now: float) -> str | None:
     usage = attempt.usage
     parts = []
     if usage.framework:
-        parts.append(
-            f"{usage.framework.framework} tensors peaked at {format_size(usage.framework.tensors_mib)}"
-        )
+        parts.append(f"{usage.framework.framework} tensors peaked at {format_size(usage.framework.tensors_mib)}")
     if usage.mean_util is not None:
         parts.append(f"GPU {usage.mean_util:.0f}% busy")
     if parts and usage.peak_ram_mib:

@@ -46,9 +46,7 @@ def edit(
     priority: options.Priority = None,
     retries: options.Retries = None,
     max_running: options.MaxRunning = None,
-    front: Annotated[
-        bool, Option("--front", help="Put it before everyone's jobs; for administrators.")
-    ] = False,
+    front: Annotated[bool, Option("--front", help="Put it before everyone's jobs; for administrators.")] = False,
 ) -> None:
     """Change a waiting job, which keeps its place, or a running job's time limit.
 

@@ -15,9 +15,7 @@ from gpuq.protocol import Message, Shutdown
 
 STOP_TIMEOUT_S = 30
 
-daemon = typer.Typer(
-    help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True
-)
+daemon = typer.Typer(help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True)
 
 Lab = Annotated[bool, typer.Option("--lab", help="Serve every user of this machine. Takes root.")]
 

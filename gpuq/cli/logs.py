@@ -25,9 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 def logs(
     job: options.LatestId = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
-    lines: Annotated[
-        int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N lines.")
-    ] = None,
+    lines: Annotated[int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N lines.")] = None,
 ) -> None:
     """Print a job's output."""
     view = readable_job(ask(Show(id=job), Shown))
@@ -41,9 +39,7 @@ def logs(
     elif view.ended_at and (not view.attempt or view.reason in (Reason.NOT_STARTED, Reason.CANCELLED)):
         remark(f"Job {view.id} never ran: {view.message}.")
     elif view.ended_at:
-        raise Refused(
-            f"The log {view.log} has been moved or deleted: `gpuq show {view.id}` has the job's figures."
-        )
+        raise Refused(f"The log {view.log} has been moved or deleted: `gpuq show {view.id}` has the job's figures.")
 
 
 def _write(blocks: Iterable[bytes], job: JobView) -> None:

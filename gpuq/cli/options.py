@@ -35,19 +35,13 @@ Ram = Annotated[
 ]
 GpuType = Annotated[
     str | None,
-    Option(
-        "--gpu-type", metavar="TEXT", help="Only GPUs with this in their name.", rich_help_panel=_RESOURCES
-    ),
+    Option("--gpu-type", metavar="TEXT", help="Only GPUs with this in their name.", rich_help_panel=_RESOURCES),
 ]
 GpuIds = Annotated[
     str | None,
-    Option(
-        "--gpu-ids", metavar="LIST", help="Choose among these GPUs, such as 0,2.", rich_help_panel=_RESOURCES
-    ),
+    Option("--gpu-ids", metavar="LIST", help="Choose among these GPUs, such as 0,2.", rich_help_panel=_RESOURCES),
 ]
-Name = Annotated[
-    str | None, Option("--name", metavar="TEXT", help="Shown to everyone; by default, the script's.")
-]
+Name = Annotated[str | None, Option("--name", metavar="TEXT", help="Shown to everyone; by default, the script's.")]
 Priority = Annotated[
     int | None,
     Option("--priority", min=-1000, max=1000, metavar="N", help="Higher goes first, among your own jobs."),

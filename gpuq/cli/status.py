@@ -11,12 +11,8 @@ from gpuq.records.views import Lines, Status
 
 
 def status(
-    user: Annotated[
-        str | None, Option("--user", "-u", metavar="NAME", help="Only this person's jobs.")
-    ] = None,
-    everything: Annotated[
-        bool, Option("--all", "-a", help="Every waiting job, and the last 200 ended.")
-    ] = False,
+    user: Annotated[str | None, Option("--user", "-u", metavar="NAME", help="Only this person's jobs.")] = None,
+    everything: Annotated[bool, Option("--all", "-a", help="Every waiting job, and the last 200 ended.")] = False,
     json: Annotated[bool, Option("--json", help="Print JSON, with all that --all lists.")] = False,
 ) -> None:
     """Show the GPUs, and the jobs that run, wait or have just ended."""

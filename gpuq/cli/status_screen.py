@@ -33,9 +33,7 @@ def draw(status: Status, everything: bool) -> None:
                 screen.print(part)
 
 
-def _sections(
-    status: Status, everything: bool, width: int, ascii_only: bool
-) -> Iterator[list[RenderableType]]:
+def _sections(status: Status, everything: bool, width: int, ascii_only: bool) -> Iterator[list[RenderableType]]:
     if status.gpus:
         yield _gpus(status.gpus, ascii_only)
     if status.notices:
@@ -65,9 +63,7 @@ def _sections(
             ]
             for job in waiting
         ]
-        in_sweeps = sum(
-            number for sweep in status.sweeps for state, number in sweep.counts.items() if state.waiting
-        )
+        in_sweeps = sum(number for sweep in status.sweeps for state, number in sweep.counts.items() if state.waiting)
         total = sum(number for state, number in status.counts.items() if state.waiting)
         headings = [">Waiting", "User", "Name", ">Asks", ">For", "Why"]
         yield [table(headings, rows), *_more(total - in_sweeps - len(waiting), "waiting")]
@@ -130,9 +126,7 @@ def _gpus(gpus: Sequence[GpuView], ascii_only: bool) -> list[RenderableType]:
         ]
         for gpu in gpus
     ]
-    legend = Text("  ").join(
-        Text.assemble((glyph, style), (f" {meaning}", "dim")) for meaning, style, glyph in glyphs
-    )
+    legend = Text("  ").join(Text.assemble((glyph, style), (f" {meaning}", "dim")) for meaning, style, glyph in glyphs)
     title = "Memory" if mixed else _short_name(gpus[0])[:BAR_WIDTH]
     return [table([">GPU", title, ">Used", ">Free", ">Busy", "Held by"], rows), Text("     ") + legend]
 
@@ -144,16 +138,13 @@ def _short_name(gpu: GpuView) -> str:
 def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]]) -> Text:
     unused_mib = max(0, gpu.reserved_mib - gpu.used_mib)
     used, outside = (
-        max(round(BAR_WIDTH * mib / (gpu.capacity_mib or 1)), mib > 0)
-        for mib in (gpu.used_mib, gpu.outside_mib)
+        max(round(BAR_WIDTH * mib / (gpu.capacity_mib or 1)), mib > 0) for mib in (gpu.used_mib, gpu.outside_mib)
     )
     used = min(used, BAR_WIDTH - bool(outside))
     outside = min(outside, BAR_WIDTH - used)
     reserved = min(round(BAR_WIDTH * unused_mib / (gpu.capacity_mib or 1)), BAR_WIDTH - used - outside)
     widths = used, reserved, outside, BAR_WIDTH - used - reserved - outside
-    return Text.assemble(
-        *((glyph * width, style) for (_, style, glyph), width in zip(glyphs, widths, strict=True))
-    )
+    return Text.assemble(*((glyph * width, style) for (_, style, glyph), width in zip(glyphs, widths, strict=True)))
 
 
 def _occupants(gpu: GpuView, with_name: bool) -> Iterator[Text]:

@@ -31,9 +31,7 @@ def submit(
     gpu_type: options.GpuType = None,
     gpu_ids: options.GpuIds = None,
     name: options.Name = None,
-    output: Annotated[
-        str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")
-    ] = None,
+    output: Annotated[str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")] = None,
     priority: options.Priority = None,
     retries: options.Retries = None,
     after: Annotated[list[str] | None, Option(metavar="ID", help="Start once these have succeeded.")] = None,
@@ -55,9 +53,7 @@ def submit(
         Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=_MANY),
     ] = None,
     max_running: options.MaxRunning = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")
-    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")] = False,
     quiet: options.QuietId = False,
     json: options.Json = False,
 ) -> None:
@@ -104,9 +100,7 @@ def submit(
 
 def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
     try:
-        with open(
-            sys.stdin.fileno() if name == "-" else name, encoding="utf-8-sig", errors="surrogateescape"
-        ) as file:
+        with open(sys.stdin.fileno() if name == "-" else name, encoding="utf-8-sig", errors="surrogateescape") as file:
             return read_commands(file, "The input" if name == "-" else name)
     except OSError as error:
         raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
@@ -120,9 +114,7 @@ def _check_programs(argv: tuple[str, ...], grid: Grid | None) -> None:
 
 def rerun(
     job: options.JobId,
-    failed: Annotated[
-        bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")
-    ] = False,
+    failed: Annotated[bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")] = False,
     mem: options.Mem = None,
     gpus: options.Gpus = None,
     time: options.Time = None,

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Annotated
 
@@ -27,7 +27,8 @@ def wait(
     Exits with the job's exit code, or with that of the first of several that did not succeed.
     """
     code = 0
-    for any_id in jobs or [None]:
+    ids: Sequence[int | None] = jobs or [None]
+    for any_id in ids:
         updates = follow(any_id, Home.find())
         first = next(updates)
         updates = chain([first], updates)
@@ -53,9 +54,7 @@ def _with_progress_bar(updates: Iterator[Shown]) -> Iterator[Shown]:
         for shown in updates:
             if sweep := shown.sweep:
                 done = wording.ended_count(sweep)
-                bar.update(
-                    task, total=sweep.size, completed=done, description=wording.progress(sweep), refresh=True
-                )
+                bar.update(task, total=sweep.size, completed=done, description=wording.progress(sweep), refresh=True)
             yield shown
 
 

@@ -51,26 +51,16 @@ def check_program(argv: Sequence[str]) -> None:
         _check_first_line(program, path)
     elif os.path.isfile(program):
         runner = "python" if program.endswith(".py") else "bash"
-        other = (
-            f"write ./{program}" if os.access(program, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
-        )
-        raise Refused(
-            f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}."
-        )
+        other = f"write ./{program}" if os.access(program, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
+        raise Refused(f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}.")
     elif re.fullmatch(r"\w+=.*", program, re.DOTALL) and len(argv) > 1:
-        raise Refused(
-            f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it."
-        )
+        raise Refused(f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it.")
     elif len(argv) == 1 and (" " in program.strip() or SHELL_SYNTAX.search(program)):
-        raise Refused(
-            f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes."
-        )
+        raise Refused(f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes.")
     elif "/" in program:
         raise Refused(f"There is no program {program}: check the path from the current folder.")
     else:
-        raise Refused(
-            f"There is no program {program!r} on your PATH: check its spelling, or activate its environment."
-        )
+        raise Refused(f"There is no program {program!r} on your PATH: check its spelling, or activate its environment.")
 
 
 def _check_first_line(program: str, path: str) -> None:
@@ -84,8 +74,6 @@ def _check_first_line(program: str, path: str) -> None:
     if line.startswith(b"#!"):
         interpreter = os.fsdecode(b"".join(line[2:].split()[:1]))
         if not os.path.isfile(interpreter):
-            raise Refused(
-                f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line."
-            )
+            raise Refused(f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line.")
     elif b"\0" not in line and not line.startswith(b"\x7fELF"):
         raise Refused(f"{program} has no #! line: add one, or put `bash` or `python` before it.")

@@ -47,15 +47,11 @@ class Client:
         except (FileNotFoundError, ConnectionRefusedError):
             raise NotRunning(_how_to_start(home)) from None
         except OSError as error:
-            raise Unavailable(
-                f"{home.socket} cannot be opened ({error.strerror}): check GPUQ_HOME."
-            ) from None
+            raise Unavailable(f"{home.socket} cannot be opened ({error.strerror}): check GPUQ_HOME.") from None
         pid, uid, _ = peer_of(self.socket)
         # A submit carries the whole environment, tokens included.
         if uid not in (0, os.getuid()):
-            raise Unavailable(
-                f"{home.socket} is served by another user (uid {uid}): use a GPUQ_HOME of your own."
-            )
+            raise Unavailable(f"{home.socket} is served by another user (uid {uid}): use a GPUQ_HOME of your own.")
         return pid
 
     @classmethod
@@ -96,9 +92,7 @@ class Client:
         """The next part of the answer, or None after the last."""
         version, label_length, body_length = HEADER.unpack(self._read(HEADER.size))
         if version != FORMAT:
-            raise Unavailable(
-                "The daemon is of another gpuq version: restart it, or use the gpuq that it runs."
-            )
+            raise Unavailable("The daemon is of another gpuq version: restart it, or use the gpuq that it runs.")
         label, body = self._read(label_length).decode(), self._read(body_length)
         if label == Answer.REPLY:
             return reply.decode(body)

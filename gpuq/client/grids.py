@@ -24,14 +24,10 @@ def parse_sweeps(texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not listed:
             raise Refused(f"--sweep {text!r} is not NAME=VALUES: write it like lr=0.1,0.01 or seed=1..5.")
         if name.lower() in ("id", *map(str.lower, parameters)):
-            raise Refused(
-                f"--sweep {name} is taken: list all its values in one --sweep, or use another name."
-            )
+            raise Refused(f"--sweep {name} is taken: list all its values in one --sweep, or use another name.")
         parameters[name] = _values(listed, rf"{_NUMBER}\.\.{_NUMBER}(?:\.\.{_NUMBER})?", f"--sweep {name}")
         if vague := [value for value in parameters[name] if re.fullmatch(r"[-\d.e]*\d\.\.+[-\d.e]+", value)]:
-            raise Refused(
-                f"--sweep {name}={vague[0]} is not a range of whole numbers: list the values with commas."
-            )
+            raise Refused(f"--sweep {name}={vague[0]} is not a range of whole numbers: list the values with commas.")
     return parameters
 
 

@@ -21,13 +21,9 @@ _LINE_END = re.compile(rb"\r\n|\r|\n")
 def readable_job(shown: Shown) -> JobView:
     if not shown.job:
         first = shown.subject.id + 1
-        raise Refused(
-            f"{shown.subject.id} is a sweep, and each of its jobs has a log: try `gpuq logs {first}`."
-        )
+        raise Refused(f"{shown.subject.id} is a sweep, and each of its jobs has a log: try `gpuq logs {first}`.")
     if shown.job.log is None:
-        raise Refused(
-            f"Job {shown.job.id} is {shown.job.user}'s: only they or an administrator can read its log."
-        )
+        raise Refused(f"Job {shown.job.id} is {shown.job.user}'s: only they or an administrator can read its log.")
     return shown.job
 
 
@@ -39,14 +35,10 @@ def open_log(job: JobView) -> BinaryIO | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise Refused(
-            f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode."
-        ) from None
+        raise Refused(f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode.") from None
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise Refused(
-            f"Job {job.id} writes to {job.log}, which keeps nothing: use another --output next time."
-        )
+        raise Refused(f"Job {job.id} writes to {job.log}, which keeps nothing: use another --output next time.")
     return open(descriptor, "rb", buffering=0)
 
 

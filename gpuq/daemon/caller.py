@@ -43,9 +43,7 @@ class Caller:
 
     def must_own(self, job: Job) -> None:
         if not self.may_see(job):
-            raise Refused(
-                f"Job {job.id} is {job.account.name}'s: only they or an administrator can change it."
-            )
+            raise Refused(f"Job {job.id} is {job.account.name}'s: only they or an administrator can change it.")
 
     def must_be_admin(self, action: str) -> None:
         if not self.is_admin:

@@ -64,9 +64,7 @@ class Daemon:
             self.monitor,
             experience,
         )
-        self.pool = Pool(
-            home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name)
-        )
+        self.pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
 
         self.journal.on_restart = self._on_redis_restart
         self.book.on_change = self._on_change
@@ -146,7 +144,5 @@ class Daemon:
                 self.book.recent_jobs.pop(job.id, None)
                 self.book.recent_sweeps.pop(job.sweep or 0, None)
         before = now - history.keep_environments_s
-        await self.journal.between_commits(
-            lambda store: store.erase_environments(before, self.book.tally.environments)
-        )
+        await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
         self.journal.server.remove_backups(before)

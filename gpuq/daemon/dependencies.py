@@ -13,9 +13,7 @@ class Dependencies:
 
     def add(self, dependent: int, job: Job, is_open: Callable[[int], bool]) -> None:
         """An end and what it does to dependents are stored together, so whatever has ended is met."""
-        for needed, on_success in (
-            dict.fromkeys(job.after_any, False) | dict.fromkeys(job.after, True)
-        ).items():
+        for needed, on_success in (dict.fromkeys(job.after_any, False) | dict.fromkeys(job.after, True)).items():
             if is_open(needed):
                 self._unmet.setdefault(dependent, set()).add(needed)
                 self._dependents[needed][dependent] = on_success

@@ -77,9 +77,7 @@ class Journal:
             async with asyncio.timeout(PATIENCE_S):
                 return await asyncio.wrap_future(self._readers.submit(query, self.store))
         except (RedisError, TimeoutError):
-            raise Unavailable(
-                "The history cannot be read while Redis does not answer: try again soon."
-            ) from None
+            raise Unavailable("The history cannot be read while Redis does not answer: try again soon.") from None
 
     async def between_commits(self, task: Callable[[Store], Result]) -> Result:
         return await asyncio.wrap_future(self._writer.submit(task, self.store))

@@ -37,18 +37,14 @@ def prepare(home: Home, lab: bool) -> None:
         os.umask(0o077)
         status = home.folder.stat()
         if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWOTH | (stat.S_IWGRP if lab else 0)):
-            raise Refused(
-                f"{home.folder} is another user's, or others can write to it: use a GPUQ_HOME of your own."
-            )
+            raise Refused(f"{home.folder} is another user's, or others can write to it: use a GPUQ_HOME of your own.")
         for folder in (home.private, home.redis, home.attempts, home.samples):
             folder.mkdir(exist_ok=True)
         if lab:
             home.folder.chmod(0o755)
             home.lab_marker.touch()
     except OSError as error:
-        raise Unavailable(
-            f"{home.folder} cannot hold a queue ({error.strerror}): set GPUQ_HOME to another."
-        ) from None
+        raise Unavailable(f"{home.folder} cannot hold a queue ({error.strerror}): set GPUQ_HOME to another.") from None
 
 
 def serve(home: Home, on_ready: Callable[[], None]) -> bool:

@@ -111,9 +111,7 @@ class Monitor:
 
     async def _sample(self) -> None:
         self._vacated = set()
-        failing = [
-            run for run in self._runs.all if run.claim.stage is Stage.FAILING and not run.brief.examined
-        ]
+        failing = [run for run in self._runs.all if run.claim.stage is Stage.FAILING and not run.brief.examined]
         reading = await self._read(bool(failing))
         self._read_at = time.monotonic()
         memory = psutil.virtual_memory()
@@ -149,7 +147,5 @@ class Monitor:
             run.find_members(self._runs.table)
             pids |= {process.id.pid for process in run.members}
             attempt = run.job.attempt
-            tenants.append(
-                Tenant(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib)
-            )
+            tenants.append(Tenant(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib))
         return tenants

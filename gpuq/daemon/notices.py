@@ -23,11 +23,7 @@ def _own_outsiders(caller: Caller, snapshot: Snapshot) -> Iterator[str]:
     for card in snapshot.cards:
         harmless_mib = card.capacity_mib * snapshot.rules.idle_outsider_percent / 100
         for outsider in card.outsiders:
-            if (
-                outsider.user == caller.account.name
-                and outsider.pid
-                and (outsider.util or outsider.mib > harmless_mib)
-            ):
+            if outsider.user == caller.account.name and outsider.pid and (outsider.util or outsider.mib > harmless_mib):
                 held.setdefault((outsider.what, outsider.pid), []).append((card.index, outsider.mib))
     for (what, pid), parts in held.items():
         where = ", ".join(f"{format_size(mib)} of GPU {index}" for index, mib in parts)

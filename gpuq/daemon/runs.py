@@ -64,9 +64,7 @@ class Runs:
             run = Run(job=job, kin=kin(job), claim=claim, brief=brief)
             self.by_job[job.id] = run
             if job.attempt.boot_id != boot_id():
-                self._settle(
-                    run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down")
-                )
+                self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
             else:
                 self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s)
                 if run.claim.stage is Stage.OFFERED:
@@ -202,9 +200,7 @@ class Runs:
         if result.again and stop and stop.reason is Reason.CANCELLED:
             result = cut_short(run.job, stop, 0).but(exit_code=result.exit_code)
         job = run.job.with_attempt(
-            run.job.attempt.but(
-                ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes
-            )
+            run.job.attempt.but(ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes)
         )
         del self.by_job[job.id]
         if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):

@@ -63,9 +63,7 @@ class Scheduler:
         self._due = True  # the changes made here need no further step
         try:
             half_life_s = self._configuration.settings.scheduling.half_life_s
-            self._keeper.recent_use.advance(
-                self._monitor.survey.cards, self._running(), time.time(), half_life_s
-            )
+            self._keeper.recent_use.advance(self._monitor.survey.cards, self._running(), time.time(), half_life_s)
             self._runs.reconcile()
             self._start_jobs()
         finally:
@@ -127,16 +125,11 @@ class Scheduler:
     def _cards(self) -> Sequence[Card]:
         drains = self._keeper.drains
         cards = with_neighbours(self._monitor.cards, self._neighbours.read(), self._runs.table)
-        return [
-            replace(card, unavailable=drains[card.uuid]) if card.uuid in drains else card for card in cards
-        ]
+        return [replace(card, unavailable=drains[card.uuid]) if card.uuid in drains else card for card in cards]
 
     @property
     def storage_problem(self) -> str | None:
-        if (
-            shutil.disk_usage(self._home.private).free
-            < self._configuration.settings.limits.free_disk_mib * MIB
-        ):
+        if shutil.disk_usage(self._home.private).free < self._configuration.settings.limits.free_disk_mib * MIB:
             return f"the disk that holds {self._home.folder} is full"
         return self._journal.problem
 
@@ -151,9 +144,7 @@ class Scheduler:
             recent_use=self._keeper.recent_use.use,
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
-            ram_mib=min(
-                self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)
-            ),
+            ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),
             paused=stopping or self.storage_problem or self._keeper.drains.get(""),
         )
 

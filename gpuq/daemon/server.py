@@ -86,24 +86,18 @@ class Server:
                 except _Unreadable:
                     raise
                 except (Refused, Unavailable) as error:
-                    _write_error(
-                        writer, Answer.REFUSED if isinstance(error, Refused) else Answer.UNAVAILABLE, error
-                    )
+                    _write_error(writer, Answer.REFUSED if isinstance(error, Refused) else Answer.UNAVAILABLE, error)
                 self._connections[task] = False
                 await _drain(writer)
         except Refused as error:
             _write_error(writer, Answer.REFUSED, error)
         except asyncio.CancelledError:
-            _write_error(
-                writer, Answer.STOPPING, "The daemon was stopped: `gpuq daemon start` starts it again."
-            )
+            _write_error(writer, Answer.STOPPING, "The daemon was stopped: `gpuq daemon start` starts it again.")
         except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
             pass
         except Exception:
             log.exception("A request failed.")
-            _write_error(
-                writer, Answer.UNAVAILABLE, f"The daemon met an error: see {self._daemon.home.daemon_log}."
-            )
+            _write_error(writer, Answer.UNAVAILABLE, f"The daemon met an error: see {self._daemon.home.daemon_log}.")
         finally:
             user.connections -= 1
             del self._connections[task]
@@ -114,21 +108,15 @@ class Server:
         if uid != os.getuid() and not self._daemon.home.is_lab:
             raise Refused("This is someone else's personal queue: use a GPUQ_HOME of your own.")
         if user.connections > (limit := self._daemon.settings.limits.connections):
-            raise Refused(
-                f"You have {limit} connections to gpuq open, which is the limit: end some commands first."
-            )
+            raise Refused(f"You have {limit} connections to gpuq open, which is the limit: end some commands first.")
 
     async def _receive(self, header: bytes, reader: asyncio.StreamReader, user: _User) -> tuple[str, Record]:
         version, label_length, body_length = HEADER.unpack(header)
         limits = self._daemon.settings.limits
         if version != FORMAT:
-            raise _Unreadable(
-                "The daemon is of another gpuq version: restart it, or use the gpuq that it runs."
-            )
+            raise _Unreadable("The daemon is of another gpuq version: restart it, or use the gpuq that it runs.")
         if body_length > limits.request_mib * MIB:
-            raise _Unreadable(
-                f"The request is over the limit of {format_size(limits.request_mib)}: send it in parts."
-            )
+            raise _Unreadable(f"The request is over the limit of {format_size(limits.request_mib)}: send it in parts.")
         # One at a time for each user, so that many connections buy neither more turns nor more memory.
         async with user.turn:
             if (early_s := user.next_at - time.monotonic()) > 0:

@@ -77,9 +77,7 @@ class Viewer:
             fields["mem_mib"] = max(sizes, default=None)
             fields["util"] = round(sum(utils) / len(utils)) if utils else None
             fields["peak_mem_mib"] = usage.peak_mem_mib
-            fields["idle_s"] = (
-                usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
-            )
+            fields["idle_s"] = usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
             if job.attempt.stop:
                 fields["message"] = f"stopping: {job.attempt.stop.message}"
             elif run.orphaned:
@@ -164,8 +162,7 @@ class Viewer:
                     id=sweep.id,
                     user=template.account.name,
                     name=template.name,
-                    state=sweep.result
-                    or next(s for s in (State.RUNNING, State.QUEUED, State.HELD) if counts[s]),
+                    state=sweep.result or next(s for s in (State.RUNNING, State.QUEUED, State.HELD) if counts[s]),
                     message=message,
                     resources=template.resources,
                     size=sweep.size,

@@ -86,9 +86,7 @@ class Neighbours:
             return
         try:
             if self._file is None:
-                self._file = os.open(
-                    self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder, mode=0o600
-                )
+                self._file = os.open(self._name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=folder, mode=0o600)
                 fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
                 os.fchmod(self._file, 0o644)
             text = Notice(reservations=reservations).encode()

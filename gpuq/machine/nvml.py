@@ -168,9 +168,7 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
 
 def _utilisation(handle: Any) -> dict[int, int] | None:
     try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(
-            handle, int((time.time() - UTILISATION_WINDOW_S) * 1e6)
-        )
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - UTILISATION_WINDOW_S) * 1e6))
     except pynvml.NVMLError as error:
         return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
     # Some drivers mix in junk.

@@ -38,9 +38,7 @@ def gpu_views(snapshot: Snapshot, reading: Reading) -> list[GpuView]:
                 temperature_c=gpu.temperature_c,
                 power_w=gpu.power_w,
                 jobs=tuple(job.id for job in snapshot.running if card.index in (*job.gpus, *job.used_mib)),
-                outsiders=tuple(
-                    OutsiderView(user=o.user, what=o.what, pid=o.pid, mib=o.mib) for o in card.outsiders
-                ),
+                outsiders=tuple(OutsiderView(user=o.user, what=o.what, pid=o.pid, mib=o.mib) for o in card.outsiders),
                 unavailable=card.unavailable,
             )
         )
@@ -51,9 +49,7 @@ def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
     """The machine as a daemon with no jobs would see it."""
     reading = asyncio.run(_read_once(settings.host.driver_timeout_s))
     memory = psutil.virtual_memory()
-    survey = Surveyor().survey(
-        reading, (), (), fallback_size(settings.host.gpu_memory_mib, memory.total // MIB)
-    )
+    survey = Surveyor().survey(reading, (), (), fallback_size(settings.host.gpu_memory_mib, memory.total // MIB))
     table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)
     table.refresh()
     cards = with_neighbours(survey.cards, neighbours.read(), table)

@@ -109,17 +109,10 @@ class Surveyor:
                 continue
             explained_mib += process.mib or 0
 
-        used_mib = (
-            sum(process.mib or 0 for process in gpu.processes or ()) if gpu.used_mib is None else gpu.used_mib
-        )
+        used_mib = sum(process.mib or 0 for process in gpu.processes or ()) if gpu.used_mib is None else gpu.used_mib
         unowned_mib = max(0, used_mib - explained_mib)
         sizeless = any(process.mib is None for process in gpu.processes or ())
-        murky = (
-            bool(nameless)
-            or sizeless
-            or gpu.processes is None
-            or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
-        )
+        murky = bool(nameless) or sizeless or gpu.processes is None or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
         unowned_util = (gpu.util or 0) if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
 
         unseen = []
@@ -185,8 +178,7 @@ def _split_utilisation(gpu: GpuReading) -> dict[int, float]:
         weights = {process.pid: int(not process.graphics) for process in processes}
     total = sum(weights.values()) or 1
     return {
-        process.pid: 0 if process.graphics else (gpu.util or 0) * weights[process.pid] / total
-        for process in processes
+        process.pid: 0 if process.graphics else (gpu.util or 0) * weights[process.pid] / total for process in processes
     }
 
 

@@ -15,9 +15,7 @@ from gpuq.units import format_size
 
 
 def no_driver(problem: str | None) -> str:
-    return (
-        f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
-    )
+    return f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
 
 
 def fit(

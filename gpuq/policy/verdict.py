@@ -17,9 +17,7 @@ RESTART_WITHIN_S = 30 * 60
 # An error that a script caught and got over is followed by more output than this.
 LAST_WORDS = 60
 
-_NOT_A_FAILURE = re.compile(
-    r"this is not a failure|\bW tensorflow|^W\d{4} |Warning:|^\W*(\w+\W+){0,8}WARN(ING)?\b"
-)
+_NOT_A_FAILURE = re.compile(r"this is not a failure|\bW tensorflow|^W\d{4} |Warning:|^\W*(\w+\W+){0,8}WARN(ING)?\b")
 _SIGNS = {
     Reason.OUT_OF_RAM: r"DefaultCPUAllocator: (can't allocate|not enough) memory|^\S*(?<!OutOf)MemoryError\b"
     r"|std::bad_alloc|OOM when allocating tensor.*by allocator (mkl)?cpu",

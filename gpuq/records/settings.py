@@ -36,16 +36,12 @@ class Quota(Section):
 
 
 class Scheduling(Section):
-    busy_percent: Percent = Field(
-        default=90, description="A GPU busier than this is used only if no other fits."
-    )
+    busy_percent: Percent = Field(default=90, description="A GPU busier than this is used only if no other fits.")
     idle_outsider_percent: Percent = Field(
         default=10,
         description="Idle outside processes holding less of a card than this let whole-GPU jobs start.",
     )
-    default_mem: Literal["whole", "auto"] = Field(
-        default="whole", description="What a job with no --mem gets."
-    )
+    default_mem: Literal["whole", "auto"] = Field(default="whole", description="What a job with no --mem gets.")
     default_time_s: Duration | None = Field(
         default=None,
         alias="default_time",
@@ -104,9 +100,7 @@ class History(Section):
 class Limits(Section):
     request_mib: Size = Field(default=16, alias="request", description="The largest request.")
     connections: Count = Field(default=200, description="Open connections for each user.")
-    requests_a_second: Count = Field(
-        default=500, description="A user's requests past this rate wait their turn."
-    )
+    requests_a_second: Count = Field(default=500, description="A user's requests past this rate wait their turn.")
     queued_jobs: Count = Field(default=200_000, description="Waiting jobs for each user.")
     queued_mib: Size = Field(
         default=256,

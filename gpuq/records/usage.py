@@ -18,9 +18,7 @@ class Share:
 
     mib: int | None  # None where the driver does not tell it apart
     util: int | None  # likewise
-    load: (
-        float | None
-    )  # the best guess at its recent utilisation, for placement; None until it is on the card
+    load: float | None  # the best guess at its recent utilisation, for placement; None until it is on the card
 
 
 class Sample(NamedTuple):

@@ -57,9 +57,7 @@ class Queues:
 
     def _save(self, attempt_id: str, queue: AttemptQueue, pipeline: Pipeline) -> None:
         # The function's name is for people who run `rq info`; workers never look it up.
-        queue.create_job("gpuq.run_attempt", job_id=attempt_id, description=attempt_id, timeout=-1).save(
-            pipeline
-        )
+        queue.create_job("gpuq.run_attempt", job_id=attempt_id, description=attempt_id, timeout=-1).save(pipeline)
         pipeline.sadd(queue.redis_queues_keys, queue.key)
 
     def worker_names(self) -> list[str]:

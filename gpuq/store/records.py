@@ -118,9 +118,7 @@ class Store:
 
     def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
-            yield from map(
-                kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK])))
-            )
+            yield from map(kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK]))))
 
     def has_committed(self, changes: Changes) -> bool:
         """A transaction whose answer never came may have been applied all the same."""

@@ -117,7 +117,8 @@ class RedisServer:
         if subprocess.run([checker, "--fix", target], input=b"y\n", capture_output=True).returncode:
             shutil.rmtree(backup)
             raise Unavailable(f"{target} is damaged beyond repair: restore {self.folder}, or move it away.")
-        return f"Redis's file was damaged, and its last {size - _total_size(files):,} bytes were dropped (a copy is in {backup})"
+        dropped = size - _total_size(files)
+        return f"Redis's file was damaged, and its last {dropped:,} bytes were dropped (a copy is in {backup})"
 
     def remove_backups(self, before: float) -> None:
         """They hold environments too."""

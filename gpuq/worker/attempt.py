@@ -27,9 +27,7 @@ from gpuq.worker.supervision import Supervisor
 EXAMINATION_S = 3
 
 
-def run_attempt(
-    files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, link: Link
-) -> bool:
+def run_attempt(files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
     """Returns whether the worker may take another."""
     offered = Claim(order.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
@@ -130,13 +128,9 @@ class _Run:
 
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
         if self._log:
-            attempt = self._job.attempt.but(
-                result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes
-            )
+            attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes)
             with self._as_user():
-                self._log.add(
-                    closing_lines(self._job.with_attempt(attempt), ended_at, self._order.context_mib)
-                )
+                self._log.add(closing_lines(self._job.with_attempt(attempt), ended_at, self._order.context_mib))
                 self._log.close()
                 shutil.rmtree(self._peaks_folder, ignore_errors=True)
         self._record(Outcome(ended_at=ended_at, result=result, usage=usage), Stage.ENDED)

@@ -36,9 +36,7 @@ def launch(job: Job, environment: Mapping[str, str], log: int, enter: Callable[[
     return pid
 
 
-def _become_job(
-    job: Job, environment: Mapping[str, str], log: int, enter: Callable[[], None], report: int
-) -> NoReturn:
+def _become_job(job: Job, environment: Mapping[str, str], log: int, enter: Callable[[], None], report: int) -> NoReturn:
     command = job.command
     step = "it could not be set up"
     try:
@@ -74,7 +72,6 @@ def _set_limits(limits: Mapping[int, tuple[int, int]]) -> None:
     for kind, wanted in limits.items():
         ceiling = resource.getrlimit(kind)[1]
         soft, hard = (
-            ceiling if ceiling != resource.RLIM_INFINITY and not 0 <= value <= ceiling else value
-            for value in wanted
+            ceiling if ceiling != resource.RLIM_INFINITY and not 0 <= value <= ceiling else value for value in wanted
         )
         resource.setrlimit(kind, (soft, hard))

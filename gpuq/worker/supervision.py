@@ -32,9 +32,7 @@ def become_subreaper() -> None:
 
 
 class Supervisor:
-    def __init__(
-        self, leader: int, read_brief: Callable[[], Brief], grace_s: float, ram_mib: int | None
-    ) -> None:
+    def __init__(self, leader: int, read_brief: Callable[[], Brief], grace_s: float, ram_mib: int | None) -> None:
         self._leader = leader
         self._read_brief = read_brief
         self._grace_s = grace_s

@@ -32,9 +32,7 @@ def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
 
 def check_name(name: str) -> str:
     if not name.isprintable() or not name.strip():
-        raise Refused(
-            "--name is blank or has a control character: use letters, digits, spaces and punctuation."
-        )
+        raise Refused("--name is blank or has a control character: use letters, digits, spaces and punctuation.")
     return name.strip()
 
 
@@ -64,9 +62,7 @@ def _check_grid(grid: Grid, job: Job) -> None:
     longest = max((len(value) for values in grid.parameters.values() for value in values), default=0)
     for words in (*grid.commands, (*job.command.argv, job.command.output or "", job.name)):
         if sum(len(word) + word.count("{") * longest for word in words) > LONGEST_COMMAND:
-            raise Refused(
-                "A command of the sweep could be over 2M long, which cannot run: put long values in files."
-            )
+            raise Refused("A command of the sweep could be over 2M long, which cannot run: put long values in files.")
 
 
 async def acknowledge(daemon: Daemon) -> None:

@@ -70,11 +70,7 @@ async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State
     subjects = await _own(daemon, caller, ids)
     for subject in subjects:
         if subject.ended_at or not job_of(subject).state.waiting:
-            way_out = (
-                "`gpuq cancel` stops it"
-                if job_of(subject).state is State.RUNNING
-                else "`gpuq rerun` queues it"
-            )
+            way_out = "`gpuq cancel` stops it" if job_of(subject).state is State.RUNNING else "`gpuq rerun` queues it"
             raise Refused(f"Job {subject.id} is not waiting, so it cannot be held or released: {way_out}.")
     for subject in subjects:
         if sweep := book.sweeps.get(subject.id):

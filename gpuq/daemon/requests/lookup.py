@@ -32,9 +32,7 @@ async def find_all(daemon: Daemon, ids: Iterable[int]) -> dict[int, Job | Sweep]
         raise Refused(f"There is no job {unknown[0]}: `gpuq status` lists the jobs.")
     ended: dict[int, Job | Sweep] = {}
     while True:
-        found = {
-            any_id: subject for any_id in wanted if (subject := ended.get(any_id) or _at_hand(daemon, any_id))
-        }
+        found = {any_id: subject for any_id in wanted if (subject := ended.get(any_id) or _at_hand(daemon, any_id))}
         if not (missing := [any_id for any_id in wanted if any_id not in found]):
             return found
         ended |= await daemon.journal.read(partial(_stored, missing))

@@ -30,13 +30,9 @@ async def drain(daemon: Daemon, caller: Caller, request: Drain) -> Message:
     why = f"drained: {printable(request.reason)}" if request.reason else "drained"
     daemon.keeper.drains |= dict.fromkeys(_uuids(daemon, request.gpus) or [WHOLE_MACHINE], why)
     await _store(daemon)
-    running = sum(
-        not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all
-    )
+    running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all)
     where = name_gpus(request.gpus) if request.gpus else "this machine"
-    return Message(
-        text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there."
-    )
+    return Message(text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there.")
 
 
 async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
@@ -47,9 +43,7 @@ async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
     for uuid in _uuids(daemon, request.gpus) or list(drains):
         drains.pop(uuid, None)
     await _store(daemon)
-    return Message(
-        text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again."
-    )
+    return Message(text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again.")
 
 
 async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:

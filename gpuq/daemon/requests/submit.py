@@ -33,9 +33,7 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         resources = resources.but(auto_mem=True)
     job = Job(
         id=0,
-        name=check_name(request.name)
-        if request.name
-        else printable(program_name(request.command.argv))[:100],
+        name=check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100],
         account=caller.account,
         resources=resources,
         command=request.command,
@@ -47,9 +45,7 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         after_any=request.after_any,
         retries=request.retries,
     )
-    return await _enter(
-        daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run
-    )
+    return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
 
 
 async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
@@ -77,9 +73,7 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
     job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
     environment = await daemon.journal.read(lambda store: store.environment(old.environment))
     environment = request.environment if environment is None else environment
-    return await _enter(
-        daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running
-    )
+    return await _enter(daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running)
 
 
 def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:

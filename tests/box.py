@@ -1,0 +1,230 @@
+"""A queue of its own for a test or a benchmark: the real command, daemon and Redis, on a simulated machine."""
+
+import json
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from gpuq.client.command import capture
+from gpuq.client.connection import Client
+from gpuq.home import Home
+from gpuq.protocol import Look, Show, Submit, Submitted
+from gpuq.records.request import Resources
+from gpuq.records.views import Shown, Status
+
+ROOT = Path(__file__).resolve().parent.parent
+GPUQ = str(Path(sys.executable).with_name("gpuq"))
+CAPACITY_MIB = 11172
+DEADLINE_S = 40
+FOREVER = 600
+
+
+def until(condition, what="the condition", timeout_s=DEADLINE_S):
+    """Polls, and returns the first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def simjob(mib, seconds=FOREVER, util=30, **options):
+    options = {"mib": mib, "seconds": seconds, "util": util} | options
+    return [
+        "simjob",
+        *(word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))),
+    ]
+
+
+class Box:
+    """`cards` are sizes in MiB; "real" leaves the machine's own driver in place."""
+
+    def __init__(self, cards=(), lab=False, **settings):
+        # Not pytest's folder, which other users cannot enter.
+        self.folder = Path(tempfile.mkdtemp(prefix="gpuq-test-"))
+        self.folder.chmod(0o755)
+        self.home, self.lab = Home(self.folder / "home"), lab
+        self.work = self.folder / "work"
+        self.work.mkdir()
+        self.work.chmod(0o1777)
+        self.simgpu = self.folder / "simgpu"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GPUQ_", "CUDA_"))}
+        self.environment = inherited | {"GPUQ_HOME": str(self.home.folder), "COLUMNS": "80", "LANG": "C.UTF-8"}
+        self.environment["XDG_STATE_HOME"] = str(self.work / "state")
+        if cards != "real":
+            subprocess.run([ROOT / "simgpu/create", self.simgpu, *map(str, cards)], check=True, capture_output=True)
+            self.environment["PATH"] = f"{self.simgpu}/bin:{os.environ['PATH']}"
+            libraries = [f"{self.simgpu}/lib", os.environ.get("LD_LIBRARY_PATH")]
+            self.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+        self.home.folder.mkdir(mode=0o755 if lab else 0o700)
+        self._settings = {"host": {"shared_folder": str(self.folder / "shared")}}
+        self._children = []
+        self.configure(**settings)
+
+    def configure(self, **sections):
+        """For example `jobs={"grace": "1s"}`. A running daemon notices by itself."""
+        for name, values in sections.items():
+            self._settings.setdefault(name, {}).update(values)
+        lines = [
+            line
+            for name, values in self._settings.items()
+            for line in (f"[{name}]", *(f"{key} = {_toml(value)}" for key, value in values.items()))
+        ]
+        written = self.home.config.with_suffix(".new")
+        written.write_text("\n".join(lines) + "\n")
+        written.replace(self.home.config)
+
+    def start(self):
+        self.gpuq("daemon", "start", *["--lab"] * self.lab)
+        return self
+
+    def popen(self, *argv, user=None, groups=(), env=None, **options):
+        """Any program, in the box's environment, and ended with the box."""
+        environment = self.environment | (env or {})
+        if user:
+            account = pwd.getpwnam(user)
+            options |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": list(groups)}
+            environment |= {"XDG_STATE_HOME": str(self.work / f"state-{user}"), "HOME": str(self.work), "USER": user}
+        piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        defaults = piped | {"cwd": self.work, "encoding": "utf-8", "errors": "surrogateescape"}
+        self._children.append(subprocess.Popen(list(map(str, argv)), env=environment, **(defaults | options)))
+        return self._children[-1]
+
+    def gpuq(self, *arguments, code=0, input=None, **options):
+        """Runs the command, and checks its exit code unless `code` is None."""
+        child = self.popen(GPUQ, *arguments, **({"stdin": subprocess.PIPE} if input is not None else {}), **options)
+        stdout, stderr = child.communicate(input, timeout=90)
+        self._children.remove(child)
+        assert "Traceback" not in (stderr or ""), stderr
+        assert code in (None, child.returncode), f"gpuq {arguments} exited with {child.returncode}: {stdout}{stderr}"
+        return subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
+
+    def refusal(self, *arguments, code=2, **options):
+        done = self.gpuq(*arguments, code=code, **options)
+        assert done.stderr.count("\n") == 1 and not done.stdout, done
+        return done.stderr
+
+    def submit(self, *arguments, **options):
+        return int(self.gpuq("submit", "--quiet", *arguments, **options).stdout)
+
+    def request(self, argv, mem_mib=None, gpus=1, **fields):
+        """What `gpuq submit` would send, for tests that need more jobs than they have time for commands."""
+        command = capture(argv, None, self.home).but(folder=str(self.work))
+        resources = Resources(gpus=gpus, mem_mib=mem_mib)
+        return Submit(**{"resources": resources, "command": command, "environment": self.environment} | fields)
+
+    def queue(self, argv, mem_mib=None, **fields):
+        return self.ask(self.request(argv, mem_mib, **fields), Submitted).id
+
+    def ask(self, request, reply):
+        with Client(self.home) as client:
+            return client.call(request, reply)
+
+    def show(self, any_id):
+        return self.ask(Show(id=any_id), Shown).subject
+
+    def status(self):
+        return self.ask(Look(waiting=200, ended=200), Status)
+
+    def when(self, any_id, condition, what):
+        return until(lambda: condition(view := self.show(any_id)) and view, f"job {any_id} {what}")
+
+    def ended(self, any_id):
+        return self.when(any_id, lambda view: view.ended_at, "to end")
+
+    def on_gpu(self, job_id):
+        return self.when(job_id, lambda view: view.mem_mib, "to be seen on a GPU")
+
+    def log(self, job_id):
+        with suppress(FileNotFoundError):
+            return Path(self.show(job_id).log).read_text(errors="surrogateescape")
+        return ""
+
+    def printed(self, job_id, text):
+        return until(lambda: text in (log := self.log(job_id)) and log, f"job {job_id} to print {text!r}")
+
+    def outsider(self, gpu, argv, **options):
+        child = self.popen(*argv, env={"CUDA_VISIBLE_DEVICES": str(gpu)}, **options)
+        until(lambda: any(line["pid"] == child.pid for line in self.ledger()), "the outsider to allocate")
+        return child
+
+    def ledger(self):
+        return [json.loads(line) for line in (self.simgpu / "ledger.jsonl").read_text().splitlines()]
+
+    def fault(self, name, on=True):
+        path = self.simgpu / "faults" / name
+        path.touch() if on else path.unlink()
+
+    def processes(self, part=None):
+        """Those that this box started: all, or its "daemon", "redis", "sampler", "template" or "worker"."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                # Redis writes its title over its environment.
+                ours = process.cwd() == str(self.home.redis) or process.environ().get("GPUQ_HOME") == str(
+                    self.home.folder
+                )
+                if ours and process.pid != os.getpid() and part in (None, _part(process)):
+                    found.append(process)
+        return found
+
+    def kill(self, part, number=signal.SIGKILL):
+        processes = until(lambda: self.processes(part), f"a {part} to signal")
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        if number == signal.SIGKILL:
+            until(lambda: not any(alive(process.pid) for process in processes), f"the {part} to die")
+        return processes
+
+    def worker_of(self, job_id):
+        claim = until(lambda: next(self.home.attempts.glob(f"{job_id}-*.launched.*"), None), "the launch")
+        return psutil.Process(int(claim.name.split(".")[2]))
+
+    def _kill_all(self):
+        processes = self.processes()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        return not processes
+
+    def close(self):
+        """Returns what the daemon and its workers logged."""
+        log = self.home.daemon_log.read_text() if self.home.daemon_log.exists() else ""
+        until(self._kill_all, "the box's processes to end")
+        for child in self._children:
+            with child:
+                child.kill()
+        shutil.rmtree(self.folder)
+        return log
+
+
+def _part(process):
+    words = process.cmdline()
+    if process.name() in ("redis-server", "valkey-server"):
+        return "redis"
+    if "gpuq.worker" in words:
+        parent = process.parent()
+        return "template" if parent and "gpuq.daemon" in parent.cmdline() else "worker"
+    return "daemon" if "gpuq.daemon" in words else "sampler" if "gpuq.machine.sampler_process" in words else None
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value)
