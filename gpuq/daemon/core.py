@@ -11,11 +11,13 @@ from redis import RedisError
 from gpuq.attempts import AttemptFiles
 from gpuq.daemon.book import Book
 from gpuq.daemon.bookmarks import Keeper
+from gpuq.daemon.chronicle import Chronicle
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.pool import Pool
+from gpuq.daemon.run import Run
 from gpuq.daemon.runs import Runs
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.home import Home
@@ -50,6 +52,7 @@ class Daemon:
             experience.learn(lesson)
         self.keeper = Keeper(home, self.journal, saved.bookmarks)
         self.book = Book(self.journal, saved)
+        self.chronicle = Chronicle(home, self.journal, self.configuration)
         self.samples = SampleFiles(home.samples)
         self.runs = Runs(AttemptFiles(home.attempts), self.book, self.journal, self.configuration, experience)
         inspector = Inspector(self.runs, self.configuration, self.samples)
@@ -68,10 +71,10 @@ class Daemon:
 
         self.journal.on_restart = self._on_redis_restart
         self.book.on_change = self._on_change
-        self.runs.on_end = self.monitor.vacate
+        self.runs.on_end = self._on_end
         self.runs.on_failing = self.monitor.wake
         self.runs.on_unclaimed = self.pool.replace_idle
-        self.monitor.on_sample = self.scheduler.wake
+        self.monitor.on_sample = self._on_sample
         self.scheduler.after_step = self._after_step
 
         self.journal.changes.gone_workers += saved.workers
@@ -106,6 +109,14 @@ class Daemon:
         self.scheduler.wake()
         for watcher in self.watchers.get(any_id, ()):
             watcher.set()
+
+    def _on_end(self, run: Run) -> None:
+        self.monitor.vacate(run)
+        self.chronicle.note_attempt(run.job)
+
+    def _on_sample(self) -> None:
+        self.chronicle.note_sample(self.monitor.survey, self.runs.all)
+        self.scheduler.wake()
 
     def _after_step(self) -> None:
         self.monitor.keep_up()
@@ -143,6 +154,7 @@ class Daemon:
                 self.samples.remove(job.id)
                 self.book.recent_jobs.pop(job.id, None)
                 self.book.recent_sweeps.pop(job.sweep or 0, None)
+        await self.chronicle.forget_old(now - history.keep_s)
         before = now - history.keep_environments_s
         await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
         self.journal.server.remove_backups(before)

@@ -202,6 +202,7 @@ class Runs:
         job = run.job.with_attempt(
             run.job.attempt.but(ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes)
         )
+        run.job = job
         del self.by_job[job.id]
         if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):
             self._experience.learn(lesson)
