@@ -34,8 +34,7 @@ def expected_util(job: Waiting | Running, snapshot: Snapshot) -> float | None:
 
 def demand(slot: Slot, snapshot: Snapshot) -> Demand:
     utils = [
-        job.util[slot.card.index] if slot.card.index in job.util else expected_util(job, snapshot)
-        for job in slot.jobs
+        job.util[slot.card.index] if slot.card.index in job.util else expected_util(job, snapshot) for job in slot.jobs
     ]
     outside = sum(outsider.util for outsider in slot.card.outsiders)
     return Demand(outside + sum(util or 0 for util in utils), certain=None not in utils)

@@ -73,10 +73,7 @@ def program_name(argv: Sequence[str]) -> str:
     """A job's default name, which every user sees: never an argument, nor the text after `-c`."""
     words = [word for word in argv[_program_at(argv)].split() if not _ASSIGNMENT.match(word)]
     path = argv[_program_at(argv)]
-    return (
-        posixpath.basename(path if _SCRIPT.fullmatch(posixpath.basename(path)) else "".join(words[:1]))
-        or "job"
-    )
+    return posixpath.basename(path if _SCRIPT.fullmatch(posixpath.basename(path)) else "".join(words[:1])) or "job"
 
 
 def _digest(text: str, size: int) -> str:

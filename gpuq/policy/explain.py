@@ -20,7 +20,7 @@ from gpuq.units import format_duration, format_room, format_size
 
 
 def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[Waiting]:
-    return list(first_in_order(snapshot, limit))
+    return list(first_in_order(snapshot, now, limit))
 
 
 def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool) -> dict[int, Explanation]:
@@ -41,9 +41,7 @@ def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool
     return {
         job.id: Explanation(
             reason=reasons[job.id],
-            holders=tuple(
-                line for card, line in holders if job.resources.gpus and suits(job.resources, card)
-            ),
+            holders=tuple(line for card, line in holders if job.resources.gpus and suits(job.resources, card)),
             starts_at=times.get(job.id),
             instead=None if job.id in starting else instead[job.user, likeness(job)],
         )

@@ -45,9 +45,7 @@ class RecentUse:
         self.use = dict(use)
         self.at = at
 
-    def advance(
-        self, cards: Sequence[Card], running: Sequence[Running], now: float, half_life_s: float
-    ) -> None:
+    def advance(self, cards: Sequence[Card], running: Sequence[Running], now: float, half_life_s: float) -> None:
         """Charge for the time since the last call, as if `running` had run throughout it."""
         elapsed, self.at = now - self.at, now
         if elapsed <= 0:

@@ -15,8 +15,6 @@ from gpuq.policy.room import held_mib
 from gpuq.policy.sizing import Need
 from gpuq.policy.snapshot import Running, Waiting
 
-# After this long a job has room kept for it even if it is not first in line.
-PATIENCE_S = 3 * 86400
 # Guesses can be wrong again and again. So a job that passed another is counted on to stay, and to shelter
 # more such jobs, only once it has run for this part of the other's wait. That brings the passing to an end.
 SHELTER_FROM = 0.05
@@ -31,10 +29,6 @@ class Drain(NamedTuple):
 
 
 _PLENTY = Drain(0, True, math.inf)
-
-
-def is_overdue(turn: Turn, now: float) -> bool:
-    return now >= turn.due + PATIENCE_S
 
 
 def worth_keeping_for(job: Waiting, need: Need, box: Box) -> bool:
@@ -61,7 +55,7 @@ class Keep:
             if slot.would_fit(self._need):
                 drain = self._drain_card(slot)
                 # Room only grows on a kept card, so a choice by room stays put, as one by guesses may not.
-                soon = drain.seconds if drain.founded and not is_overdue(self._turn, self._now) else math.inf
+                soon = drain.seconds if drain.founded and not self._turn.overdue(self._now) else math.inf
                 choices.append((not slot.fits(self._need), soon, -slot.room_mib, slot.card.index, drain))
         return {index: drain for *_, index, drain in sorted(choices)[: self.job.resources.gpus]}
 

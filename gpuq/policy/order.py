@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from gpuq.policy.durations import Guess, duration
 from gpuq.policy.fairshare import AHEAD_S, standings
-from gpuq.policy.snapshot import Snapshot, Waiting
+from gpuq.policy.snapshot import Running, Snapshot, Waiting
 
 # How many different requests are tried in order: of all users together, and at most of one.
 LOOKAHEAD = 40
@@ -19,6 +20,11 @@ SHORT_DISCOUNT = 0.5  # for a short job, only this much of its owner's recent us
 LONG_S = 1800
 GIVE_WAY = 4  # seconds of its place that a long job gives up for each GPU-second past LONG_S
 MOST_GIVE_WAY_S = 14 * 86400
+PATIENCE_S = 3 * 86400
+LAST_PATIENCE_S = 14 * 86400
+
+LineKey = tuple[str, bool]  # a user has one line for GPU jobs and one for the rest
+Rank = tuple[bool, float, float, int, LineKey]
 
 
 class Turn(NamedTuple):
@@ -31,6 +37,9 @@ class Turn(NamedTuple):
     job: Waiting
     takes: Guess
 
+    def overdue(self, now: float) -> bool:
+        return now >= self.due + PATIENCE_S
+
 
 def turn_of(job: Waiting, snapshot: Snapshot) -> Turn:
     takes, due = duration(job, snapshot), job.since
@@ -40,60 +49,101 @@ def turn_of(job: Waiting, snapshot: Snapshot) -> Turn:
     return Turn(not job.front, -job.priority, due, job.id, job, takes)
 
 
-def _rank(turn: Turn, standing: float) -> tuple[bool, float, float, int, str]:
-    """Sorts the next jobs of different users."""
-    if turn.takes.founded and turn.takes.seconds <= SHORT_S:
-        standing *= SHORT_DISCOUNT
-    return turn.ordinary, standing, turn.job.since, turn.id, turn.job.user
+def line_of(job: Waiting | Running) -> LineKey:
+    return job.user, job.resources.gpus > 0
 
 
-def _interleave(lines: Mapping[str, list[Turn]], standing: Mapping[str, float]) -> Iterator[Turn]:
-    """Empties a heap for each user. The caller may change the line and the standing of the latest turn."""
-    users = sorted(_rank(line[0], standing[user]) for user, line in lines.items() if line)
-    while users:
-        user = heapq.heappop(users)[-1]
-        yield heapq.heappop(lines[user])
-        if lines[user]:
-            heapq.heappush(users, _rank(lines[user][0], standing[user]))
+class _Lines:
+    """A heap of turns for each line, drawn from by fair share."""
+
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self._now = now
+        self._heaps: defaultdict[LineKey, list[Turn]] = defaultdict(list)
+        self._unranked: list[LineKey] = []
+        # Jobs without GPUs compete for other things, so their lines go by how many of them run now.
+        self._standing: defaultdict[LineKey, float] = defaultdict(float)
+        self._standing.update({(user, True): use for user, use in standings(snapshot).items()})
+        self._earliest_running: dict[str, int] = {}
+        for job in snapshot.running:
+            self.note_running(job, 0)  # its cards are in the standing already
+
+    def add(self, turn: Turn) -> None:
+        key = line_of(turn.job)
+        if not self._heaps[key]:
+            self._unranked.append(key)
+        heapq.heappush(self._heaps[key], turn)
+
+    def note_running(self, job: Waiting | Running, cards_worth: float) -> None:
+        self._standing[line_of(job)] += AHEAD_S * (cards_worth if job.resources.gpus else 1)
+        self._earliest_running[job.user] = min(job.id, self._earliest_running.get(job.user, job.id))
+
+    def __iter__(self) -> Iterator[Turn]:
+        """Between turns, the caller may start the latest and add more."""
+        ranks: list[Rank] = []
+        while True:
+            for key in self._unranked:
+                heapq.heappush(ranks, self._rank(key))
+            self._unranked.clear()
+            if not ranks:
+                return
+            key = heapq.heappop(ranks)[-1]
+            turn = heapq.heappop(self._heaps[key])
+            if self._heaps[key]:
+                self._unranked.append(key)
+            yield turn
+
+    def _rank(self, key: LineKey) -> Rank:
+        turn, standing = self._heaps[key][0], self._standing[key]
+        if turn.takes.founded and turn.takes.seconds <= SHORT_S:
+            standing *= SHORT_DISCOUNT
+        return turn.ordinary, -1 if self._stranded(turn) else standing, turn.job.since, turn.id, key
+
+    def _stranded(self, turn: Turn) -> bool:
+        """Whether fair share has failed the job. It then goes first, but only one of a user's at a time."""
+        if not turn.overdue(self._now):
+            return False
+        if (earliest := self._earliest_running.get(turn.job.user)) is not None:
+            # Its owner's later jobs are running, and keep their standing from fading.
+            return turn.id < earliest
+        return self._now >= turn.due + LAST_PATIENCE_S
 
 
 class Order:
     """The jobs worth trying, each once. The order follows what the round starts."""
 
-    def __init__(self, snapshot: Snapshot, gone: Collection[int]) -> None:
+    def __init__(self, snapshot: Snapshot, now: float, gone: Collection[int]) -> None:
         self._snapshot = snapshot
-        self._standing = standings(snapshot)
         self._lookahead = min(OWN_LOOKAHEAD, 1 + LOOKAHEAD // max(1, len(snapshot.backlog.users())))
         self._gone = set(gone)
+        self._lines = _Lines(snapshot, now)
         self.waiting: dict[int, Waiting] = {}  # tried or still to be tried, and not started
-        self._lines: dict[str, list[Turn]] = {user: [] for user in snapshot.backlog.users()}
-        for user in self._lines:
+        for user in snapshot.backlog.users():
             self._extend(user)
 
     def __iter__(self) -> Iterator[Turn]:
-        return _interleave(self._lines, self._standing)
+        return iter(self._lines)
 
     def note_start(self, job: Waiting, cards_worth: float) -> None:
         del self.waiting[job.id]
         self._gone.add(job.id)
-        self._standing[job.user] += cards_worth * AHEAD_S
+        self._lines.note_running(job, cards_worth)
         self._extend(job.user)
 
     def _extend(self, user: str) -> None:
         for job in self._snapshot.backlog.candidates(user, self._lookahead, self._gone):
             if job.id not in self.waiting:
                 self.waiting[job.id] = job
-                heapq.heappush(self._lines[user], turn_of(job, self._snapshot))
+                self._lines.add(turn_of(job, self._snapshot))
 
 
-def first_in_order(snapshot: Snapshot, limit: int) -> Iterator[Waiting]:
+def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[Waiting]:
     """The order in which jobs would start if each found room in its turn."""
-    backlog, standing = snapshot.backlog, standings(snapshot)
     largest_mib = max([1, *(card.capacity_mib for card in snapshot.cards)])
-    lines = {
-        user: sorted(turn_of(job, snapshot) for job in backlog.first(user, limit)) for user in backlog.users()
-    }
-    for turn in islice(_interleave(lines, standing), limit):
+    lines = _Lines(snapshot, now)
+    for user in snapshot.backlog.users():
+        for job in snapshot.backlog.first(user, limit):
+            lines.add(turn_of(job, snapshot))
+    for turn in islice(lines, limit):
         resources = turn.job.resources
-        standing[turn.job.user] += AHEAD_S * resources.gpus * (resources.mem_mib or largest_mib) / largest_mib
+        lines.note_running(turn.job, resources.gpus * (resources.mem_mib or largest_mib) / largest_mib)
         yield turn.job

@@ -7,8 +7,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gpuq.policy.box import Box, Slot
-from gpuq.policy.keeping import Keep, is_overdue, worth_keeping_for
-from gpuq.policy.order import Order, Turn
+from gpuq.policy.keeping import Keep, worth_keeping_for
+from gpuq.policy.order import LineKey, Order, Turn, line_of
 from gpuq.policy.placement import Placement
 from gpuq.policy.sizing import Need, need_of
 from gpuq.policy.snapshot import Snapshot, Start, Waiting
@@ -51,12 +51,11 @@ class Round:
         self.snapshot, self.now = snapshot, now
         self.box = Box(snapshot)
         self.keeps: list[Keep] = []
-        # Only a user's first blocked job has a claim: one among GPU jobs, and one among the rest.
-        self._claimed: set[tuple[str, bool]] = set()
+        self._claimed: set[LineKey] = set()  # only the first blocked job of a line has a claim
         self._keeps_cards = False
 
     def starts(self, gone: Collection[int] = ()) -> Iterator[Start]:
-        order = Order(self.snapshot, gone)
+        order = Order(self.snapshot, self.now, gone)
         for turn in order:
             need = need_of(turn.job, self.snapshot)
             found = self.open_slots(turn.job, need, turn.takes.seconds)
@@ -94,12 +93,12 @@ class Round:
     def _claim(self, turn: Turn, need: Need, at_quota: bool) -> None:
         job = turn.job
         on_gpus = job.resources.gpus > 0
-        if (job.user, on_gpus) in self._claimed or not (on_gpus or job.resources.ram_mib):
+        if line_of(job) in self._claimed or not (on_gpus or job.resources.ram_mib):
             return
         # Cards that are kept stand idle, so as a rule they are kept for one job at a time.
         second = on_gpus and not at_quota and self._keeps_cards
-        if (not second or is_overdue(turn, self.now)) and worth_keeping_for(job, need, self.box):
-            self._claimed.add((job.user, on_gpus))
+        if (not second or turn.overdue(self.now)) and worth_keeping_for(job, need, self.box):
+            self._claimed.add(line_of(job))
             self._keeps_cards |= on_gpus and not at_quota
             self.keeps.append(Keep(turn, need, self.box, self.now, at_quota))
 

@@ -59,9 +59,7 @@ class Lab:
         job_id = next(self._ids)
         asked = {name: fields.pop(name) for name in Resources.model_fields if name in fields}
         kin = kin_of(user, "/", (command or f"job{job_id}.py").split())
-        self.backlog.add(
-            Waiting(id=job_id, user=user, resources=Resources(**asked), kin=kin, since=self.now, **fields)
-        )
+        self.backlog.add(Waiting(id=job_id, user=user, resources=Resources(**asked), kin=kin, since=self.now, **fields))
         return job_id
 
     def step(self) -> dict[int, Start]:

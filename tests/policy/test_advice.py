@@ -11,9 +11,7 @@ from .attempts import attempt
 from .lab import CAPACITY, G
 
 
-def advice(
-    *peaks_mib: int, util: int = 80, state: State = State.SUCCEEDED, auto: bool = False, **usage: Any
-) -> str:
+def advice(*peaks_mib: int, util: int = 80, state: State = State.SUCCEEDED, auto: bool = False, **usage: Any) -> str:
     """On an attempt of 100 s that had a whole card for each peak."""
     gpus = {index: GpuUsage(peak_mib=mib, measured_s=100, busy_s=util) for index, mib in enumerate(peaks_mib)}
     ended = attempt(

@@ -108,3 +108,39 @@ def test_the_listed_order_is_the_order_of_starting() -> None:
         lab.submit(user, mem_mib=3 * G)
     listed = [job.id for job in queue_order(lab.snapshot(), lab.now, 10)]
     assert listed == list(lab.step())[:10] != sorted(listed)
+
+
+def test_cpu_places_are_shared_whatever_the_gpu_use() -> None:
+    lab = Lab()
+    lab.recent.use = {"bob": DAY}
+    for user in ["ann", "ann", "ann", "bob"]:
+        lab.submit(user, gpus=0)
+    assert list(lab.step()) == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("days", "later_job_runs", "goes_first"),
+    [(2, True, False), (4, True, True), (4, False, False), (15, False, True)],
+)
+def test_a_job_that_fair_share_has_failed_goes_first(days: int, later_job_runs: bool, goes_first: bool) -> None:
+    lab = Lab(gpus=2)
+    blocker = lab.occupy(0)
+    old = lab.submit("ann", gpu_ids=(0,))
+    if later_job_runs:
+        lab.start("ann")
+    lab.wait(days * DAY)
+    lab.recent.use = {"ann": DAY}
+    lab.submit("cat", gpu_ids=(0,))
+    lab.end(blocker)
+    assert (old in lab.step()) is goes_first
+
+
+def test_a_sweep_that_has_run_for_weeks_still_lets_others_in() -> None:
+    lab = Lab()
+    for _ in range(9):
+        lab.submit("ann", "train.py")
+    first, *_ = lab.step()
+    lab.wait(30 * DAY)
+    test = lab.submit("bob")
+    lab.end(first)
+    assert list(lab.step()) == [test]

@@ -100,9 +100,7 @@ def test_every_job_starts_though_more_keep_coming(lab: Lab, history: Events, str
         awaited -= lab.step().keys()
         move_on(lab, seconds, choice)
     # A higher priority may pass for ever, and no sweep is endless.
-    stream = [
-        request | {"priority": 0, "front": False, "sweep": None, "max_running": None} for request in stream
-    ]
+    stream = [request | {"priority": 0, "front": False, "sweep": None, "max_running": None} for request in stream]
     for _ in range(600):
         if not awaited:
             break
@@ -121,9 +119,7 @@ def test_the_same_snapshot_gives_the_same_plan_and_explanations_agree(lab: Lab, 
         ids = [job_id for job_id in ids + submit_admissible(lab, batch) if lab.backlog.get(job_id)]
         first = plan(lab.snapshot(), lab.now)
         explanations = explain(lab.snapshot(), lab.now, ids, detail=True)
-        assert {job for job in ids if explanations[job].reason == "starting"} == {
-            start.job for start in first
-        }
+        assert {job for job in ids if explanations[job].reason == "starting"} == {start.job for start in first}
         assert all(0 < len(explanations[job].reason) <= 44 for job in ids)
         jobs, lab.backlog = [lab.backlog[job_id] for job_id in ids], Backlog()
         for job in reversed(jobs):

@@ -53,9 +53,7 @@ def test_a_running_sibling_teaches_once_it_is_warm() -> None:
     assert lab.step()[second].reserved_mib == 2700
 
 
-@pytest.mark.parametrize(
-    ("failed_at", "restarts", "mib"), [(2200, 1, 4400), (5000, 1, None), (1000, 3, None)]
-)
+@pytest.mark.parametrize(("failed_at", "restarts", "mib"), [(2200, 1, 4400), (5000, 1, None), (1000, 3, None)])
 def test_each_restart_gets_more_up_to_a_whole_card(failed_at: int, restarts: int, mib: int | None) -> None:
     lab = Lab()
     lab.remember("train.py", peak_mib=2000)
