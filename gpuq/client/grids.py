@@ -13,6 +13,7 @@ MAX_VALUES = 1_000_000
 MAX_FILE_CHARACTERS = 16 * 1024 * 1024
 ARRAY_PARAMETER = "index"
 
+_SHELL = ("bash", "-c")
 _NUMBER = r"\s*(-?[0-9]{1,18})\s*"
 
 
@@ -72,7 +73,7 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
             continue
         try:
             if SHELL_SYNTAX.search(line):
-                commands.append(("bash", "-c", line))
+                commands.append((*_SHELL, line))
             else:
                 commands.append(tuple(shlex.split(line) if re.search(r"""["'\\]""", line) else line.split()))
         except ValueError:
@@ -93,9 +94,16 @@ def make_grid(
 ) -> Grid | None:
     """None for a single job."""
     for name in parameters:
-        if not any(f"{{{name}}}" in word for words in commands or [argv] for word in words):
+        uses = f"{{{name}}}", f"GPUQ_SWEEP_{name.upper()}"
+        if not any(use in word for words in commands or [argv] for word in words for use in uses):
             raise Refused(
                 f"--sweep {name} changes nothing, so every job would be the same: put {{{name}}} in the command."
+            )
+        in_a_shell = any(words[:2] == _SHELL and f"{{{name}}}" in words[-1] for words in commands)
+        if in_a_shell and (unsafe := [value for value in parameters[name] if shlex.quote(value) != value]):
+            raise Refused(
+                f'The shell would take {unsafe[0]!r} apart: in --file, write "$GPUQ_SWEEP_{name.upper()}" '
+                f"for {{{name}}}."
             )
     if indices:
         if ARRAY_PARAMETER in parameters:

@@ -1,0 +1,181 @@
+"""What dies or stalls, and what must come through."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from gpuq.protocol import Cancel, Message
+from tests.box import GPUQ, alive, simjob, until
+
+
+def gated(code=0):
+    return ["sh", "-c", f"echo $GPUQ_JOB_ID >> ran; until [ -e go ]; do sleep 0.05; done; exit {code}"]
+
+
+def runs(box):
+    return sorted(map(int, (box.work / "ran").read_text().split())) if (box.work / "ran").exists() else []
+
+
+@pytest.mark.parametrize("parts", ["daemon", "redis", "sampler", "template", "daemon redis sampler"])
+def test_jobs_reservations_and_exit_codes_come_through_a_kill(make_box, parts):
+    box = make_box([11264]).start()
+    first, second = box.queue(gated(5), 8192), box.queue(gated(6), 8192)
+    until(lambda: runs(box), "the first to run")
+    waiter = box.popen(GPUQ, "wait", first)
+    for part in reversed(parts.split()):
+        box.kill(part)
+    third = box.submit("--mem", "8G", *gated(7))
+    assert [box.show(job).state for job in (first, second, third)] == ["running", "queued", "queued"]
+    (box.work / "go").touch()
+    assert [box.ended(job).exit_code for job in (first, second, third)] == [5, 6, 7]
+    assert runs(box) == [first, second, third] and waiter.wait(20) == 5
+
+
+def test_a_stale_lock_that_names_a_live_process_harms_nothing(box):
+    bystander = box.popen("sleep", "600")
+    box.kill("daemon")
+    for lock in (box.home.private / "daemon.lock", box.home.redis / "lock"):
+        lock.write_text(f"{bystander.pid}\n")
+    assert box.ended(box.submit("true")).state == "succeeded"
+    box.gpuq("daemon", "stop")
+    assert bystander.poll() is None
+
+
+def test_a_stalled_redis_fails_repeats_and_overbooks_nothing(make_box):
+    box = make_box([11264]).start()
+    first, second, third = (box.queue(gated(), 8192) for _ in range(3))
+    until(lambda: runs(box), "the first to run")
+    box.kill("redis", signal.SIGSTOP)
+    (box.work / "go").touch()
+    assert box.ended(first).state == "succeeded"
+    until(lambda: "Redis does not answer" in box.gpuq("status").stdout, "the notice")
+    assert "Nothing was submitted" in box.refusal("submit", "true", code=1)
+    box.kill("redis", signal.SIGCONT)
+    assert box.ended(third).state == "succeeded" and runs(box) == [first, second, third]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGCONT])
+def test_a_job_in_the_hands_of_a_worker_that_dies_or_stalls_before_the_launch_runs_once(box, fate):
+    box.ended(box.queue(["true"]))
+    until(lambda: len(box.processes("worker")) == 3, "the spare workers")
+    stalled = box.kill("worker", signal.SIGSTOP)
+    job = box.queue(gated())
+    if fate == signal.SIGCONT:
+        until(lambda: runs(box), "another worker to take it")
+    for worker in stalled:
+        worker.send_signal(fate)
+    (box.work / "go").touch()
+    assert box.ended(job).state == "succeeded"
+    until(lambda: not any(alive(worker.pid) for worker in stalled), "the old workers to go")
+    assert runs(box) == [job]
+
+
+def test_the_job_of_a_killed_worker_is_lost_and_holds_its_card_until_it_is_gone(make_box):
+    box = make_box([11264]).start()
+    job, following = box.queue(gated(), 8192), box.queue(["true"], 8192)
+    box.worker_of(job).kill()
+    box.when(job, lambda view: view.message == "its worker was killed", "to be seen as orphaned")
+    assert box.show(following).state == "queued"
+    (box.work / "go").touch()
+    view = box.ended(job)
+    assert (view.state, view.reason, view.exit_code) == ("failed", "lost", None)
+    assert box.ended(following).state == "succeeded"
+
+
+def test_an_orphaned_job_can_still_be_cancelled_and_timed_out(box):
+    cancelled, timed = box.submit(*simjob(100)), box.submit("--time", "3s", *simjob(100))
+    for job in (cancelled, timed):
+        box.worker_of(job).kill()
+    box.gpuq("cancel", cancelled)
+    assert (box.ended(cancelled).reason, box.ended(timed).reason) == ("cancelled", "timeout")
+    assert not any(alive(line["pid"]) for line in box.ledger())
+
+
+def test_after_a_power_cut_jobs_are_lost_or_retried_and_the_queue_is_kept(make_box):
+    box = make_box([11264, 11264]).start()
+    lost, retried, waiting = box.queue(gated()), box.queue(gated(), retries=1), box.queue(gated())
+    until(lambda: len(runs(box)) == 2, "two to run")
+    for process in box.processes():
+        process.suspend()
+    box.kill(None)
+    (box.work / "go").touch()
+    box.start()
+    assert [box.ended(job).reason for job in (lost, retried, waiting)] == ["lost", None, None]
+    assert runs(box) == [lost, retried, retried, waiting]
+
+
+def test_a_damaged_redis_file_is_backed_up_repaired_and_reported(make_box):
+    box = make_box([11264, 11264]).start()
+    kept = box.queue(["true"])
+    box.ended(kept)
+    box.ask(Cancel(ids=(kept,)), Message)  # answered once all is stored
+    file = next(path for path in box.home.redis.rglob("*.aof") if "base" not in path.name)
+    sound = file.stat().st_size
+    running, _, dropped = box.queue(gated(4)), box.queue(gated()), box.queue(gated())
+    until(lambda: len(runs(box)) == 2, "two to run")
+    box.kill("daemon")
+    box.kill("redis")
+    with file.open("r+b") as damaged:
+        damaged.seek(sound)
+        damaged.write(b"\0" * 64)
+    notice = " ".join(box.gpuq("status").stdout.split())
+    assert "was damaged" in notice and f"of jobs {running} to {dropped}, only those that had started" in notice
+    assert list(box.home.redis.glob(f"damaged-*/{file.name}"))
+    (box.work / "go").touch()
+    assert (box.show(kept).state, box.ended(running).exit_code) == ("succeeded", 4)
+    assert box.submit("true") == dropped + 1 and runs(box) == [running, running + 1]
+
+
+def test_a_full_disk_refuses_submits_and_loses_nothing(make_box):
+    box = make_box([11264], limits={"free_disk": "4M"})
+    box.home.private.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=16M", "none", box.home.private], capture_output=True
+    ).returncode:
+        pytest.skip("a small disk takes the right to mount")
+    try:
+        box.start()
+        first, second = box.queue(gated(5)), box.queue(gated(6))
+        until(lambda: runs(box), "the first to run")
+        subprocess.run(["dd", "if=/dev/zero", f"of={box.home.private}/filler", "bs=4k"], capture_output=True)
+        assert "is full" in box.refusal("submit", "true", code=1)
+        (box.work / "go").touch()
+        assert box.ended(first).exit_code == 5 and "is full" in box.show(second).message
+        box.kill("daemon")
+        (box.home.private / "filler").unlink()
+        box.start()
+        assert [box.ended(job).exit_code for job in (first, second)] == [5, 6] and runs(box) == [first, second]
+    finally:
+        subprocess.run(["umount", "--lazy", box.home.private], check=True)
+
+
+def test_a_bad_setting_is_named_with_the_nearest_key_and_stops_no_job(box):
+    job = box.queue(gated())
+    box.configure(jobs={"grase": "5s"})
+    (notice,) = box.status().notices
+    assert str(box.home.config) in notice and "no key jobs.grase; the nearest is jobs.grace" in notice
+    box.gpuq("daemon", "stop")
+    assert "the nearest is jobs.grace" in box.refusal("status", code=1)
+    box.home.config.write_bytes(b"\xef\xbb\xbf[jobs]\r\ngrace = ' 5 S '\r\n")
+    (box.work / "go").touch()
+    box.gpuq("wait", job)
+
+
+def test_history_and_environments_are_kept_only_as_long_as_configured(make_box):
+    box = make_box(history={"keep_jobs": 2, "keep_environments": "1s"}).start()
+    show = ["sh", "-c", "echo $TOKEN"]
+    jobs = [box.ended(box.submit("--output", os.devnull, *show, env={"TOKEN": "hunter2"})).id for _ in range(2)]
+    jobs.append(box.ended(box.submit(*show, env={"TOKEN": "hunter2"})).id)
+
+    def erased():
+        return (
+            subprocess.run(["grep", "-rqD", "skip", "hunter2", box.home.private], capture_output=True).returncode == 1
+        )
+
+    until(erased, "the token to leave every file")
+    assert "no longer in the history" in box.refusal("show", jobs[0])
+    again = json.loads(box.gpuq("rerun", jobs[2], "--json", env={"TOKEN": "fresh"}).stdout)["id"]
+    box.printed(again, "fresh")

@@ -1,0 +1,123 @@
+"""`--mem` as a promise: the backstop, `--mem auto`, and the receipt."""
+
+import shlex
+
+from tests.box import simjob, until
+
+GATED = "until [ -e go ]; do sleep 0.05; done; exec "
+
+
+def later(argv):
+    return ["sh", "-c", GATED + shlex.join(argv)]
+
+
+def test_a_job_may_stay_over_its_reservation_while_there_is_room_and_is_charged(make_box):
+    box = make_box([11264]).start()
+    greedy = box.queue(simjob(7000), 2048)
+    box.on_gpu(greedy)
+    waiting = box.queue(["true"], 8192)
+    box.when(greedy, lambda view: view.gpu_hours and view.mean_util, "to be sampled again")
+    assert (box.show(greedy).state, box.show(waiting).state) == ("running", "queued")
+    assert box.status().gpus[0].reserved_mib == 7000
+
+
+def test_a_job_that_eats_a_neighbours_room_is_the_one_stopped_and_both_are_told(make_box):
+    box = make_box([11264]).start()
+    victim, greedy = box.queue(later(simjob(7000, 0.2)), 8192), box.queue(simjob(7000), 2048)
+    stopped = box.ended(greedy)
+    assert stopped.reason == "over-reservation" and f"job {victim} needed that room" in stopped.message
+    assert f"gpuq rerun {greedy} --mem 8G" in box.log(greedy)
+    (box.work / "go").touch()
+    assert box.ended(victim).state == "succeeded" and f"job {greedy} held 6.8G of GPU 0" in box.log(victim)
+
+
+def test_a_job_on_a_card_that_it_was_not_given_yields_to_its_holder(make_box):
+    box = make_box([11264, 11264]).start()
+    holder = box.queue(later(simjob(9000, 0.2)))
+    stray = box.queue(["env", "CUDA_VISIBLE_DEVICES=0", *simjob(5000)], 6000)
+    assert "which it was not given" in box.ended(stray).message
+    (box.work / "go").touch()
+    assert box.ended(holder).state == "succeeded"
+
+
+def test_a_job_crowded_out_by_an_outsider_says_who_and_goes_first(make_box):
+    box = make_box([11264]).start()
+    victim = box.queue(later(simjob(7000, 0.2)), 8192)
+    other = box.queue(simjob(7000, 0.2), 8192, priority=9)
+    outsider = box.outsider(0, simjob(6000))
+    (box.work / "go").touch()
+    view = box.when(victim, lambda view: view.earlier, "to be queued again")
+    assert f"simjob (pid {outsider.pid}, outside the queue) held 5.9G" in view.earlier[0]
+    assert outsider.poll() is None
+    outsider.kill()
+    assert box.ended(victim).state == "succeeded" and box.show(victim).started_at < box.ended(other).started_at
+
+
+def test_a_declared_job_that_runs_out_fails_with_the_figure_to_try(box):
+    job = box.queue(["sh", "-c", "echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1"], 4096)
+    view = box.ended(job)
+    assert (view.reason, view.attempt) == ("out-of-memory", 1) and f"`gpuq rerun {job} --mem 6G`" in view.message
+
+
+def test_auto_starts_on_a_whole_card_and_then_packs_at_what_it_learned(make_box):
+    box = make_box([11264], scheduling={"default_mem": "auto"}).start()
+    sweep = box.submit("--array", "1-5", *simjob(2000, 2, util=20, tag="{index}"))
+    box.gpuq("wait", sweep)
+    first, *rest = (box.show(sweep + member) for member in range(1, 6))
+    assert first.reserved_mib is None and all(2000 < view.reserved_mib < 3000 for view in rest)
+    assert max(view.started_at for view in rest) < min(view.ended_at for view in rest)
+    box.gpuq("daemon", "stop")
+    assert box.show(box.submit(*simjob(2000, 2, util=20, tag=1))).reserved_mib < 3000
+    assert box.show(box.submit("--mem", "whole", *simjob(2000))).resources.auto_mem is False
+
+
+def test_auto_learns_from_a_sibling_that_still_runs_once_it_is_warm(make_box):
+    box = make_box([11264], jobs={"warm_after": "1s"}).start()
+    sweep = box.submit("--mem", "auto", "--array", "1-2", *simjob(2000, warmup=1, tag="{index}"))
+    second = box.on_gpu(sweep + 2)
+    assert box.show(sweep + 1).state == "running" and second.started_at > box.ledger()[0]["t"] + 0.8
+
+
+def test_an_auto_job_that_runs_out_is_tried_with_more_and_keeps_its_logs(make_box):
+    box = make_box([11264]).start()
+    capped = box.work / "capped.sh"
+    capped.write_text(
+        '#!/bin/sh\necho "attempt $GPUQ_ATTEMPT"\n'
+        'if [ "${GPUQ_JOB_CAP_MIB:-99999}" -lt "$1" ]; then echo "CUDA out of memory"; exit 1; fi\n'
+        'exec simjob --mib "$1" --seconds 1\n'
+    )
+    capped.chmod(0o755)
+    box.ended(box.submit("--mem", "auto", capped, 1000))
+    job = box.submit("--mem", "auto", capped, 10000)
+    view = box.ended(job)
+    assert (view.state, view.reserved_mib) == ("succeeded", None) and 2 <= view.attempt <= 4
+    assert all(f"attempt {number}\n" in box.log(job) for number in range(1, view.attempt + 1))
+
+
+def test_a_job_that_hangs_on_its_card_is_flagged(make_box):
+    box = make_box([11264], jobs={"idle_after": "1s"}).start()
+    box.queue(["sh", "-c", "echo CUDA out of memory; exec simjob --mib 500 --util 0 --seconds 600"])
+    box.queue(["true"])
+    until(lambda: "GPU idle for" in " ".join(box.gpuq("status").stdout.split()), "the flag")
+
+
+def test_the_receipt_gives_advice_where_it_is_earned(make_box):
+    box = make_box([11264] * 6).start()
+    advice = {
+        box.queue(["sleep", "11"]): "never touched its GPU",
+        box.queue(simjob(9000, 11, use=1), gpus=3): "asked for 3 GPUs and used 1",
+        box.queue(simjob(2000, 11), 10000): "--mem 3G would have done",
+        box.queue(simjob(7000, 11), 8192): None,
+    }
+    for job, wanted in advice.items():
+        view = box.ended(job)
+        if wanted:
+            assert wanted in box.log(job) and wanted in box.gpuq("show", job).stdout
+        else:
+            assert view.advice is None and "GPU 30% busy" in box.log(job).replace("29%", "30%")
+
+
+def test_a_build_with_no_kernels_for_the_card_is_explained_and_not_retried(box):
+    error = "RuntimeError: CUDA error: no kernel image is available for execution on the device"
+    view = box.ended(box.queue(["sh", "-c", f"echo '{error}'; exit 1"], retries=3))
+    assert (view.reason, view.attempt) == ("unsupported-gpu", 1) and "install a build" in view.message

@@ -1,0 +1,97 @@
+"""A job is its whole process tree."""
+
+import pytest
+
+from tests.box import GPUQ, alive, simjob, until
+
+# One child in the background, and one that leaves the session and its parent.
+CHILDREN = "sleep 600 & echo $! >> pids; (setsid sleep 600 & echo $! >> pids); echo ready; "
+
+
+def children(box, job):
+    box.printed(job, "ready")
+    return [int(pid) for pid in (box.work / "pids").read_text().split()]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout", "exit"])
+def test_no_child_is_left_however_the_job_ends(box, ending):
+    options = ["--time", "1s"] if ending == "timeout" else []
+    job = box.submit(*options, "sh", "-c", CHILDREN + ("" if ending == "exit" else "wait"))
+    pids = children(box, job)
+    if ending == "cancel":
+        box.gpuq("cancel", job)
+    view = box.ended(job)
+    wanted = {"cancel": ("cancelled", "cancelled"), "timeout": ("failed", "timeout"), "exit": ("succeeded", None)}
+    assert (view.state, view.reason) == wanted[ending]
+    assert len(pids) == 2 and not any(map(alive, pids))
+
+
+def test_a_cancelled_job_may_checkpoint_and_is_killed_after_the_grace(make_box):
+    box = make_box([11264], jobs={"grace": "2s"}).start()
+    stubborn = (
+        "trap 'echo checkpoint' TERM; (trap '' TERM; exec simjob --mib 9000 --seconds 600) & while :; do wait; done"
+    )
+    job, following = box.queue(["sh", "-c", stubborn], 10000), box.queue(simjob(9000, 0.1), 10000)
+    box.on_gpu(job)
+    box.gpuq("cancel", job)
+    assert (box.ended(job).exit_code, box.log(job).count("checkpoint")) == (137, 1)
+    assert box.ended(following).state == "succeeded" and box.show(following).attempt == 1
+
+
+def test_a_job_that_exits_cleanly_at_its_time_limit_has_still_failed(box):
+    job = box.submit("--time", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
+    assert "time limit of 1s" in box.gpuq("wait", job, code=1).stdout
+
+
+def test_a_running_jobs_time_can_be_changed(box):
+    longer, shorter = box.submit("--time", "3s", "sleep", "5"), box.submit("sleep", "600")
+    box.gpuq("edit", longer, "--time", "1h")
+    box.gpuq("edit", shorter, "--time", "1s")
+    assert (box.ended(shorter).reason, box.ended(longer).state) == ("timeout", "succeeded")
+
+
+def test_the_whole_tree_is_measured(box):
+    hog = "python3 -c 'import time; x = b\"x\" * 200 * 2**20\nwhile time.process_time() < 1: pass\ntime.sleep(600)'"
+    line = f"simjob --mib 1000 --util 20 --seconds 600 & (setsid simjob --mib 2000 --util 30 --seconds 600 &); {hog}"
+    job = box.queue(["sh", "-c", line], 4096)
+    box.when(job, lambda view: view.mem_mib == 3000 and view.util == 50 and view.cpu_s >= 1, "to be measured")
+    box.gpuq("cancel", job)
+    view = box.ended(job)
+    assert view.peak_mem_mib == 3000 and 200 <= view.peak_ram_mib < 300
+    assert not box.status().gpus[0].used_mib
+
+
+def test_a_job_over_its_ram_is_stopped_alone(box):
+    neighbour = box.submit("sleep", "600")
+    job = box.submit("--ram", "100M", "python3", "-c", "import time; x = b'x' * 400 * 2**20; time.sleep(600)")
+    view = box.ended(job)
+    assert view.reason == "out-of-ram" and "--ram" in view.message
+    assert box.show(neighbour).state == "running"
+
+
+def test_stopping_an_idle_daemon_leaves_no_process(box):
+    box.ended(box.queue(["true"]))
+    assert len(box.processes()) >= 4
+    box.gpuq("daemon", "stop")
+    until(lambda: not box.processes(), "every process to end", 5)
+    assert box.gpuq("daemon", "stop").stdout == "The daemon is not running.\n"
+
+
+def test_stopping_the_daemon_leaves_jobs_running_and_keeps_their_codes(box):
+    job = box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done; exit 9"], gpus=4)
+    waiting = box.queue(["true"])
+    assert "1 job will run on; 1 job will wait" in box.gpuq("daemon", "stop").stdout
+    (box.work / "go").touch()
+    until(lambda: not box.processes(), "the job and its worker to end")
+    box.gpuq("wait", job, code=9)
+    box.gpuq("wait", waiting)
+
+
+def test_a_daemon_in_the_foreground_stops_on_sigterm(make_box):
+    box = make_box()
+    daemon = box.popen(GPUQ, "daemon", "run")
+    until(box.home.socket.exists, "the socket")
+    assert "already serves" in box.refusal("daemon", "run", code=1)
+    daemon.terminate()
+    assert daemon.wait(20) == 0
+    until(lambda: not box.processes(), "every process to end", 5)
