@@ -4,10 +4,13 @@ import json
 import os
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import rq
 from redis import RedisError
+from rq.exceptions import StopRequested
 from rq.serializers import JSONSerializer
 from rq.worker import WorkerStatus
 
@@ -17,6 +20,15 @@ from gpuq.store.attempt_queue import ENVIRONMENTS, AttemptQueue, Queues, connect
 from gpuq.worker.attempt import run_attempt
 from gpuq.worker.link import BUSY, IDLE, Link
 from gpuq.worker.supervision import SIGNALS, become_subreaper
+
+
+@contextmanager
+def _retiring_without_redis() -> Iterator[None]:
+    """The daemon starts new workers when Redis is back."""
+    try:
+        yield
+    except RedisError:
+        raise StopRequested from None
 
 
 class AttemptWorker(rq.SimpleWorker):
@@ -34,11 +46,15 @@ class AttemptWorker(rq.SimpleWorker):
         self._files = AttemptFiles(home.attempts)
         self._link = link
 
+    def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
+        with _retiring_without_redis():
+            return super().dequeue_job_and_maintain_ttl(timeout, max_idle_time)
+
     def execute_job(self, job: rq.job.Job, queue: rq.Queue) -> None:
         if not (launch := self._files.read_launch(job.id)):
             return
         # All that is needed from Redis comes before the claim, so that no stall can hold up a job.
-        with self.connection.pipeline(transaction=False) as pipeline:
+        with _retiring_without_redis(), self.connection.pipeline(transaction=False) as pipeline:
             self.set_state(WorkerStatus.BUSY, pipeline)
             pipeline.hget(ENVIRONMENTS, launch.job.environment)
             _, stored = pipeline.execute()
@@ -75,8 +91,6 @@ def serve(home: Home, name: str, connection: socket.socket) -> None:
     become_subreaper()
     signal.signal(signal.SIGUSR1, lambda *_: None)  # a late word about a job that has ended
     link = Link(connection)
-    try:
+    with suppress(StopRequested), _retiring_without_redis():
         if not link.closed:
             AttemptWorker(home, name, link).work(logging_level="ERROR")
-    except RedisError:
-        pass  # The daemon starts new workers when Redis is back.
