@@ -24,7 +24,11 @@ class Home:
         if named := os.environ.get("GPUQ_HOME"):
             return cls(Path(os.path.abspath(os.path.expanduser(named))))
         installed = cls(LAB_FOLDER)
-        return installed if installed.is_lab else cls(state_folder())
+        return installed if installed.is_lab else cls.personal()
+
+    @classmethod
+    def personal(cls) -> "Home":
+        return cls(state_folder())
 
     @property
     def is_lab(self) -> bool:

@@ -1,7 +1,6 @@
 """`gpuq daemon start`, `stop` and `run`."""
 
 import os
-import time
 from typing import Annotated
 
 import typer
@@ -10,10 +9,8 @@ from gpuq.cli.output import say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
 from gpuq.errors import Unavailable
 from gpuq.home import LAB_FOLDER, Home
-from gpuq.machine.processes import read_process
-from gpuq.protocol import Message, Shutdown
-
-STOP_TIMEOUT_S = 30
+from gpuq.lab.control import manager_of, stop_daemon
+from gpuq.lab.manager import DAEMON_UNIT
 
 daemon = typer.Typer(help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True)
 
@@ -34,7 +31,13 @@ def start(lab: Lab = False) -> None:
                 raise Unavailable(f"A personal daemon serves {home.folder}: run `gpuq daemon stop` first.")
             say(f"The daemon is already running (pid {client.pid}) in {home.folder}.")
     except NotRunning:
-        start_daemon(home, lab)
+        manager = manager_of(home)
+        if manager and home.is_lab and os.geteuid():
+            raise
+        if manager:
+            manager.systemctl("start", DAEMON_UNIT)
+        else:
+            start_daemon(home, lab)
         with Client(home) as client:
             say(f"Started the daemon (pid {client.pid}) in {home.folder}.")
 
@@ -42,20 +45,7 @@ def start(lab: Lab = False) -> None:
 @daemon.command()
 def stop() -> None:
     """Stop the daemon. Running jobs carry on, and waiting ones are kept."""
-    try:
-        client = Client(Home.find())
-    except NotRunning:
-        say("The daemon is not running.")
-        return
-    with client:
-        process = read_process(client.pid)
-        farewell = client.call(Shutdown(), Message).text
-    deadline = time.monotonic() + STOP_TIMEOUT_S
-    while process and process.id.alive:
-        if time.monotonic() > deadline:
-            raise Unavailable(f"The daemon does not stop: `kill -9 {client.pid}` is safe, and loses no job.")
-        time.sleep(0.005)
-    say(farewell)
+    say(stop_daemon(Home.find()) or "The daemon is not running.")
 
 
 @daemon.command()

@@ -12,8 +12,10 @@ from pathlib import Path
 from gpuq.daemon.life import prepare, serve
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
+from gpuq.lab.manager import Manager
 
 MAX_LOG_BYTES = 16 * 1024 * 1024
+LOG_FORMAT = "%(asctime)s %(message)s"
 
 
 def _tell_systemd(address: str | None) -> None:
@@ -22,7 +24,18 @@ def _tell_systemd(address: str | None) -> None:
             connection.sendto(b"READY=1", address.replace("@", "\0", 1) if address[0] == "@" else address)
 
 
+def _rotate_log(home: Home) -> None:
+    if home.daemon_log.exists() and home.daemon_log.stat().st_size > MAX_LOG_BYTES:
+        home.daemon_log.replace(home.daemon_log.with_suffix(".log.old"))
+
+
 def _in_foreground(home: Home) -> None:
+    if Manager.of_daemon():
+        # Besides the journal, since errors send people to this file.
+        _rotate_log(home)
+        copy = logging.FileHandler(home.daemon_log)
+        copy.setFormatter(logging.Formatter(LOG_FORMAT))
+        logging.getLogger().addHandler(copy)
     address = os.environ.pop("NOTIFY_SOCKET", None)
     if not serve(home, lambda: _tell_systemd(address)):
         raise Refused(f"A daemon already serves {home.folder}: `gpuq daemon stop` stops it.")
@@ -31,8 +44,7 @@ def _in_foreground(home: Home) -> None:
 def _in_background(home: Home) -> None:
     if os.fork():
         os._exit(0)
-    if home.daemon_log.exists() and home.daemon_log.stat().st_size > MAX_LOG_BYTES:
-        home.daemon_log.replace(home.daemon_log.with_suffix(".log.old"))
+    _rotate_log(home)
     # Children get the log, and never the pipes on which the starter waits.
     with open(os.dup(1), "w") as starter, open(home.daemon_log, "ab") as log:
         os.dup2(log.fileno(), 1)
@@ -49,7 +61,7 @@ def _in_background(home: Home) -> None:
 def main() -> int:
     folder, *options = sys.argv[1:]
     home = Home(Path(folder))
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("gpuq").setLevel(logging.INFO)
     try:
         prepare(home, "--lab" in options)

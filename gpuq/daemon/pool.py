@@ -12,12 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuq.home import Home
+from gpuq.lab.manager import Manager
 from gpuq.worker.link import BUSY, IDLE
 
 SPARES = 2
 TRIM_AFTER_S = 30
 # Workers that die at birth, as they do without Redis, are not replaced faster than this.
 RETRY_S = 0.5
+# A new worker may wait this long for its scope. Replacing it sooner would only give a slow systemd more to do.
+BIRTH_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 class _Worker:
     link: socket.socket
     since: float
+    config_version: int
+    born: bool
     busy: bool = False
 
 
@@ -36,6 +41,7 @@ class Pool:
         self._template: subprocess.Popen[bytes] | None = None
         self._orders: socket.socket | None = None
         self._not_before = 0.0
+        self._in_scopes = Manager.of_daemon() is not None
 
     def provide(self, jobs: int) -> None:
         if time.monotonic() < self._not_before:
@@ -55,16 +61,28 @@ class Pool:
         unused = [name for name, worker in self._workers.items() if not worker.busy and worker.since < before]
         for name in unused[: max(0, len(self._workers) - jobs - SPARES)]:
             self._retire(name)
+        # A scope's time to stop is set from the configuration once, when it is made.
+        version = self._config_version()
+        for name, worker in list(self._workers.items()):
+            if worker.config_version != version and not worker.busy:
+                self._retire(name)
+                self._wake()
 
     def replace_idle(self) -> None:
-        for name in [name for name, worker in self._workers.items() if not worker.busy]:
-            self._retire(name)
+        for name, worker in list(self._workers.items()):
+            if not worker.busy and (worker.born or time.monotonic() - worker.since > BIRTH_S):
+                self._retire(name)
 
     def close(self) -> None:
         """Busy workers finish their jobs first."""
         for name in list(self._workers):
             self._retire(name)
         self._close_template()
+
+    def _config_version(self) -> int:
+        with suppress(OSError):
+            return self._home.config.stat().st_ctime_ns if self._in_scopes else 0
+        return 0
 
     def _close_template(self) -> None:
         if self._template and self._orders:
@@ -85,7 +103,7 @@ class Pool:
         link, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._orders, [name.encode()], [theirs.fileno()])
-        self._workers[name] = _Worker(link, time.monotonic())
+        self._workers[name] = _Worker(link, time.monotonic(), self._config_version(), born=not self._in_scopes)
         asyncio.get_running_loop().add_reader(link, self._hear, name)
 
     def _hear(self, name: str) -> None:
@@ -98,6 +116,7 @@ class Pool:
             self._retire(name)
         elif BUSY in words or IDLE in words:
             worker.busy, worker.since = words.rfind(BUSY) > words.rfind(IDLE), time.monotonic()
+            worker.born = True
         if not words or words.strip(BUSY + IDLE):
             self._wake()
 

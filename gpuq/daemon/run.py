@@ -1,6 +1,7 @@
 """What the daemon knows of one running attempt."""
 
 import math
+import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from gpuq.policy.snapshot import Kin, Running
 from gpuq.records.handover import Brief
 from gpuq.records.job import Job
 from gpuq.records.usage import Share
+from gpuq.worker.cgroup import JobCgroup
 
 
 @dataclass(kw_only=True)
@@ -40,9 +42,20 @@ class Run:
             if worker.alive:
                 self.members = members
                 return
-        # With no worker to collect them, orphans are known by their session, or from when they were last seen.
+        # With no worker to collect them, orphans are known by cgroup, by session, or from when they were last seen.
         seen = [process.id.pid for process in self.members if process.id.alive]
-        self.members = table.trees([*seen, *(table.session(leader) if leader else ())])
+        contained = cgroup.pids() if (cgroup := self._cgroup) else []
+        self.members = table.trees([*contained, *seen, *(table.session(leader) if leader else ())])
+
+    def kill_members(self) -> None:
+        if cgroup := self._cgroup:
+            cgroup.kill()
+        for process in self.members:
+            process.id.signal(signal.SIGKILL)
+
+    @property
+    def _cgroup(self) -> JobCgroup | None:
+        return JobCgroup.of_worker(self.claim.worker) if self.claim.worker else None
 
     def as_running(self, warm_after_s: float) -> Running:
         job, attempt, usage = self.job, self.job.attempt, self.brief.usage

@@ -120,7 +120,9 @@ def _identify(handle: Any, index: int, count: int) -> GpuReading:
             distance = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, handle, peer)
             distances[other] = pynvml.NVML_TOPOLOGY_SYSTEM if distance is None else distance
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), _optional(pynvml.nvmlDeviceGetName, handle)
-    return GpuReading(index=index, uuid=uuid, name=name, distances=distances)
+    persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    persistent = None if persistence is None else bool(persistence)
+    return GpuReading(index=index, uuid=uuid, name=name, distances=distances, persistent=persistent)
 
 
 def _memory(handle: Any) -> Any:

@@ -25,6 +25,7 @@ class GpuReading:
     temperature_c: int | None = None
     power_w: int | None = None
     one_process: bool = False
+    persistent: bool | None = None  # the driver stays loaded between jobs
     distances: dict[int, int] = field(default_factory=dict)
     processes: tuple[GpuProcess, ...] | None = None
 

@@ -14,6 +14,7 @@ from redis import Redis, RedisError
 
 from gpuq.errors import Unavailable
 from gpuq.home import Home, short_path
+from gpuq.lab.manager import REDIS_UNIT, Manager
 from gpuq.protocol import peer_of
 from gpuq.store.attempt_queue import SOCKET_NAME
 
@@ -43,13 +44,25 @@ def find_server() -> str:
     )
 
 
+def find_checker() -> str:
+    return find_server().removesuffix("server") + "check-aof"
+
+
+def configure(folder: Path) -> None:
+    """A file that is right is left alone, so that Redis can start on a full disk."""
+    configuration = folder / "redis.conf"
+    if not configuration.exists() or configuration.read_text() != CONFIGURATION:
+        configuration.write_text(CONFIGURATION)
+
+
 class RedisServer:
-    """A child of the daemon that outlives it, and that the next daemon adopts."""
+    """A child of the daemon that outlives it, and that the next daemon adopts; or, in a lab, a unit of its own."""
 
     def __init__(self, home: Home, connection: Redis) -> None:
         self.folder = home.redis
         self._connection = connection
         self._child: subprocess.Popen[bytes] | None = None
+        self._is_unit = Manager.of_daemon() is Manager.SYSTEM
 
     @property
     def running(self) -> bool:
@@ -73,11 +86,11 @@ class RedisServer:
         raise Unavailable(f"Redis does not start: see {self.folder / 'redis.log'}.")
 
     def _starts(self) -> bool:
-        configuration = self.folder / "redis.conf"
-        # Left alone when it is right, so that Redis can start on a full disk.
-        if not configuration.exists() or configuration.read_text() != CONFIGURATION:
-            configuration.write_text(CONFIGURATION)
-        self.spawn()
+        configure(self.folder)
+        if self._is_unit:
+            Manager.SYSTEM.systemctl("start", REDIS_UNIT)
+        else:
+            self.spawn()
         return self._answers()
 
     def spawn(self) -> None:
@@ -94,7 +107,8 @@ class RedisServer:
 
     def _answers(self) -> bool:
         """Waits while it lives, since loading a long history takes time."""
-        while self.running:
+        # A unit is active a moment before its process has the lock.
+        while self.running or (self._is_unit and Manager.SYSTEM.is_active(REDIS_UNIT)):
             with suppress(RedisError):
                 return bool(self._connection.ping())
             time.sleep(0.005)
@@ -105,7 +119,7 @@ class RedisServer:
         # Redis 7 keeps a folder of files under a manifest; Redis 6 keeps one file.
         manifest = self.folder / "appendonlydir" / "appendonly.aof.manifest"
         target = manifest if manifest.exists() else self.folder / "appendonly.aof"
-        checker = find_server().removesuffix("server") + "check-aof"
+        checker = find_checker()
         if not target.exists() or not subprocess.run([checker, target], capture_output=True).returncode:
             return None
         files = list(manifest.parent.iterdir()) if manifest.exists() else [target]
@@ -128,6 +142,8 @@ class RedisServer:
 
     def stop(self) -> None:
         """Every write is already on disk, so a Redis that will not go can be killed."""
+        if self._is_unit:
+            return  # systemd stops it, after the jobs
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             with short_path(self.folder / SOCKET_NAME) as path:
                 probe.connect(path)

@@ -9,11 +9,36 @@ import os
 import signal
 import socket
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
+from gpuq.errors import Unavailable
 from gpuq.home import Home
+from gpuq.lab.manager import Manager
 from gpuq.records.handover import Brief, Launch, Outcome
+from gpuq.records.settings import Settings
+from gpuq.worker.link import IDLE
 from gpuq.worker.rq_worker import serve
+from gpuq.worker.scope import STOP_SIGNAL, move_to_own_scope
+
+# The daemon replaces a worker as soon as it has gone, and the next would most likely fail in the same way.
+PAUSE_AFTER_FAILURE_S = 5
+
+
+def _work(home: Home, name: str, link: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(STOP_SIGNAL, lambda *_: os._exit(0))  # a busy worker blocks it
+    try:
+        if manager := Manager.of_daemon():
+            move_to_own_scope(manager, home)
+    except (Unavailable, OSError) as error:
+        logging.error("takes no job, since a restart of the daemon would kill it: %s", error)
+        time.sleep(PAUSE_AFTER_FAILURE_S)
+        return
+    with suppress(ConnectionError):
+        link.send(IDLE)
+    serve(home, name, link)
 
 
 def main() -> None:
@@ -21,6 +46,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s worker %(process)d: %(message)s")
     for record in (Launch, Brief, Outcome):
         record.model_rebuild()
+    if Manager.of_daemon():
+        Settings()  # builds the schemas with which each worker reads the grace time
     # A collection in a worker would touch, and so copy, every page that it shares.
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -34,8 +61,7 @@ def main() -> None:
             if not os.fork():
                 try:
                     orders.close()
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    serve(home, name.decode(), link)
+                    _work(home, name.decode(), link)
                 except Exception:
                     logging.exception("stopped by an error")
                 finally:

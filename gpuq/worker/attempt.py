@@ -19,6 +19,7 @@ from gpuq.records.job import Result, Stop
 from gpuq.records.states import Reason
 from gpuq.records.usage import Usage
 from gpuq.worker.account import acting_as
+from gpuq.worker.cgroup import JobCgroup
 from gpuq.worker.launch import NotStarted, launch
 from gpuq.worker.link import NEWS, Link
 from gpuq.worker.log import Log
@@ -31,13 +32,17 @@ def run_attempt(files: AttemptFiles, order: Launch, environment: Mapping[str, st
     """Returns whether the worker may take another."""
     offered = Claim(order.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
-    return not claim or _Run(files, order, claim, link).carry_out(environment)
+    if not claim:
+        return True
+    cgroup = JobCgroup.of_own_job()
+    in_good_order = _Run(files, order, claim, link, cgroup).carry_out(environment)
+    return in_good_order and (not cgroup or cgroup.remove())
 
 
 class _Run:
-    def __init__(self, files: AttemptFiles, order: Launch, claim: Claim, link: Link) -> None:
+    def __init__(self, files: AttemptFiles, order: Launch, claim: Claim, link: Link, cgroup: JobCgroup | None) -> None:
         self._files, self._order, self._claim, self._link = files, order, claim, link
-        self._job = order.job
+        self._job, self._cgroup = order.job, cgroup
         self._brief = Brief()
         self._log: Log | None = None
         self._peaks_folder = f"/tmp/gpuq-peaks-{secrets.token_hex(8)}"
@@ -90,11 +95,19 @@ class _Run:
         environment |= job.variables | {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
         assert self._log
         try:
-            return launch(job, environment, self._log.descriptor, self._mark_launched)
+            if self._cgroup:
+                self._cgroup.create(job.resources.ram_mib)
+            return launch(job, environment, self._log.descriptor, self._enter)
         except OSError as error:
             raise NotStarted(f"no process could be made for it: {error.strerror}") from None
         finally:
             self._claim = self._files.claims().get(self._claim.id, self._claim)
+
+    def _enter(self) -> None:
+        # In this order, since a tiny RAM limit can kill the process as it enters.
+        self._mark_launched()
+        if self._cgroup:
+            self._cgroup.enter()
 
     def _mark_launched(self) -> None:
         """The job's own process does this, so a claim that its dead worker left can safely be offered again."""
@@ -103,7 +116,7 @@ class _Run:
 
     def _supervise(self, leader: int) -> bool:
         job = self._job
-        supervisor = Supervisor(leader, self._reread_brief, self._order.grace_s, job.resources.ram_mib)
+        supervisor = Supervisor(leader, self._reread_brief, self._order.grace_s, job.resources.ram_mib, self._cgroup)
         code = supervisor.watch(self._brief)
         ended_at = time.time()
         assert self._log

@@ -10,6 +10,7 @@ from typing import NoReturn
 from gpuq.errors import GpuqError
 from gpuq.records.job import Job
 from gpuq.worker.account import become
+from gpuq.worker.scope import STOP_SIGNAL
 
 # When the machine runs out of RAM, the kernel picks a job and spares the queue.
 OOM_SCORE = b"500"
@@ -58,6 +59,7 @@ def _become_job(job: Job, environment: Mapping[str, str], log: int, enter: Calla
         # Python ignores these two, and the daemon has the rest from whichever shell first started it.
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
+        signal.signal(STOP_SIGNAL, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         _set_limits(command.limits)
         os.execvpe(command.argv[0], command.argv, environment)

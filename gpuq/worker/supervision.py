@@ -16,9 +16,12 @@ from gpuq.records.handover import Brief
 from gpuq.records.job import Stop
 from gpuq.records.states import Reason
 from gpuq.units import MIB, format_size
+from gpuq.worker.cgroup import JobCgroup
+from gpuq.worker.scope import STOP_SIGNAL
 
+_TOLD_TO_GO = {signal.SIGTERM, STOP_SIGNAL}
 # Blocked while a job runs. SIGUSR1 says that the brief has changed; SIGIO retires the worker afterwards.
-_AWAITED = {signal.SIGCHLD, signal.SIGUSR1, signal.SIGTERM}
+_AWAITED = {signal.SIGCHLD, signal.SIGUSR1, *_TOLD_TO_GO}
 SIGNALS = _AWAITED | {signal.SIGIO, signal.SIGINT, signal.SIGHUP}
 RAM_POLL_S = 0.5
 KILL_POLL_S = 0.05
@@ -32,11 +35,20 @@ def become_subreaper() -> None:
 
 
 class Supervisor:
-    def __init__(self, leader: int, read_brief: Callable[[], Brief], grace_s: float, ram_mib: int | None) -> None:
+    def __init__(
+        self,
+        leader: int,
+        read_brief: Callable[[], Brief],
+        grace_s: float,
+        ram_mib: int | None,
+        cgroup: JobCgroup | None,
+    ) -> None:
         self._leader = leader
         self._read_brief = read_brief
         self._grace_s = grace_s
         self._ram_mib = ram_mib
+        self._cgroup = cgroup
+        self._polled_ram_mib = None if cgroup and cgroup.limits_ram else ram_mib
         self._table = ProcessTable()
         self._started = time.monotonic()
         self._kill_at = math.inf
@@ -58,19 +70,20 @@ class Supervisor:
                 self._wind_up(brief.stop)
             elif brief.time_s and self.seconds >= brief.time_s:
                 self._wind_up(timed_out(brief.time_s))
-            if self._ram_mib and self._over_ram(self._ram_mib):
-                self.stop = self.stop or out_of_ram(self._ram_mib)
+            if self._polled_ram_mib and self._over_ram(self._polled_ram_mib):
+                self.stop = self.stop or out_of_ram(self._polled_ram_mib)
                 self._kill_at = 0
             if time.monotonic() >= self._kill_at:
-                self._signal_all(signal.SIGKILL)
+                self._kill_all()
             received = signal.sigtimedwait(_AWAITED, self._pause_s(brief))
             if received and received.si_signo == signal.SIGUSR1:
                 brief = self._read_brief()
-            elif received and received.si_signo == signal.SIGTERM:
-                self._shut_down(received.si_pid)
+            elif received and received.si_signo in _TOLD_TO_GO:
+                self._shut_down(received)
         # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
-        if received := signal.sigtimedwait({signal.SIGTERM}, 0):
-            self._shut_down(received.si_pid)
+        if received := signal.sigtimedwait(_TOLD_TO_GO, 0):
+            self._shut_down(received)
+        self.stop = self.stop or self._killed_for_ram()
         assert self.code is not None
         return self.code
 
@@ -78,7 +91,7 @@ class Supervisor:
         if self._kill_at < math.inf:
             return max(KILL_POLL_S, self._kill_at - time.monotonic())
         until_limit_s = brief.time_s - self.seconds if brief.time_s else math.inf
-        return max(0, min(until_limit_s, RAM_POLL_S if self._ram_mib else 3600))
+        return max(0, min(until_limit_s, RAM_POLL_S if self._polled_ram_mib else 3600))
 
     def _reap(self) -> bool:
         """Whether any process is left."""
@@ -92,11 +105,13 @@ class Supervisor:
             return False
         return True
 
-    def _shut_down(self, sender: int) -> None:
+    def _shut_down(self, received: signal.struct_siginfo) -> None:
         self.terminated = True
-        cause = "the machine shut down" if sender == 1 else "its worker was told to stop"
-        # init signals every process itself, and a second SIGTERM could break into a checkpoint.
-        self._wind_up(Stop(reason=Reason.LOST, message=cause), warn=sender != 1)
+        from_init = received.si_pid == 1
+        cause = "the machine shut down" if from_init else "its worker was told to stop"
+        # init's SIGTERM goes to every process, and a second one could break into a checkpoint.
+        warned = from_init and received.si_signo == signal.SIGTERM
+        self._wind_up(Stop(reason=Reason.LOST, message=cause), warn=not warned)
 
     def _wind_up(self, stop: Stop | None, warn: bool = True) -> None:
         if self._kill_at == math.inf:
@@ -112,6 +127,21 @@ class Supervisor:
         for process in self._members():
             for number in numbers:
                 process.id.signal(number)
+
+    def _kill_all(self) -> None:
+        if self._cgroup:
+            self._cgroup.kill()
+        self._signal_all(signal.SIGKILL)
+
+    def _killed_for_ram(self) -> Stop | None:
+        """The exit code cannot tell: the kernel's kill looks like anyone's."""
+        events = self._cgroup.memory_events() if self._cgroup else {}
+        if not events.get("oom_kill"):
+            return None
+        if self._ram_mib and events.get("oom"):
+            return out_of_ram(self._ram_mib)
+        message = "was killed when the machine ran out of host RAM: give jobs --ram, so that they wait for room"
+        return Stop(reason=Reason.OUT_OF_RAM, message=message)
 
     def _over_ram(self, limit_mib: int) -> bool:
         members = self._members()

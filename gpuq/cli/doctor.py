@@ -1,0 +1,26 @@
+"""`gpuq doctor`."""
+
+from typing import Annotated
+
+import typer
+
+from gpuq.cli.output import print_json, say
+from gpuq.home import Home
+
+
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Check this machine and its queue, and give the remedy for each finding.
+
+    It starts no daemon and changes nothing. It exits with 1 if it finds a problem, and 0 after warnings alone.
+    """
+    from gpuq.lab.checkup import examine
+
+    checkup = examine(Home.find())
+    if as_json:
+        print_json(checkup)
+    else:
+        for finding in checkup.findings:
+            say(f"{finding.level:8} {finding.check:12} {finding.text}")
+            if finding.remedy:
+                say(f"{'':21} {finding.remedy}")
+    raise typer.Exit(0 if checkup.healthy else 1)

@@ -1,0 +1,1 @@
+"""gpuq under systemd: its units, installing them, and checking a machine."""

@@ -1,0 +1,41 @@
+"""Finds who starts a home's daemon, and stops one however it was started."""
+
+import time
+from contextlib import suppress
+
+from gpuq.client.connection import Client, NotRunning
+from gpuq.errors import Unavailable
+from gpuq.home import Home
+from gpuq.lab.manager import DAEMON_UNIT, Manager, systemd_runs
+from gpuq.lab.units import SYSTEM_UNITS, user_unit
+from gpuq.machine.processes import read_process
+from gpuq.protocol import Message, Shutdown
+
+STOP_TIMEOUT_S = 30
+
+
+def manager_of(home: Home) -> Manager | None:
+    """The systemd that has a unit for this home."""
+    if systemd_runs():
+        for manager, unit in ((Manager.SYSTEM, SYSTEM_UNITS / DAEMON_UNIT), (Manager.USER, user_unit())):
+            with suppress(OSError, RuntimeError):  # the second, for an account with no home folder
+                if f'gpuq.daemon "{home.folder}"' in unit.read_text():
+                    return manager
+    return None
+
+
+def stop_daemon(home: Home) -> str | None:
+    """Returns its farewell, or None if it was not running."""
+    try:
+        client = Client(home)
+    except NotRunning:
+        return None
+    with client:
+        process = read_process(client.pid)
+        farewell = client.call(Shutdown(), Message).text
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while process and process.id.alive:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"The daemon does not stop: `kill -9 {client.pid}` is safe, and loses no job.")
+        time.sleep(0.005)
+    return farewell

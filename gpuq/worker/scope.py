@@ -1,0 +1,75 @@
+"""Moves a worker out of the daemon's unit, which systemd empties at each restart, into a scope of its own."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from gpuq.config import read_settings
+from gpuq.errors import Refused, Unavailable
+from gpuq.home import Home
+from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager, call
+from gpuq.machine.processes import ProcessId
+from gpuq.worker.cgroup import divide, own_cgroup, scope_name
+
+# systemd signals every process of a scope, in no set order. Jobs ignore this signal, so the worker always knows
+# of a shutdown before its job ends, and the job's one SIGTERM is the worker's.
+STOP_SIGNAL = signal.SIGURG
+MOVE_TIMEOUT_S = 25
+# For the worker to write the outcome, after the job's grace.
+WIND_UP_S = 15
+GRACE_IF_UNREADABLE_S = 600
+# A shutdown goes in reverse order, so these are still there while a job writes its checkpoint.
+_NEEDED_BY_JOBS = (
+    REDIS_UNIT,
+    "local-fs.target",
+    "remote-fs.target",
+    "network.target",
+    "nss-user-lookup.target",
+    "autofs.service",
+    "nvidia-persistenced.service",
+)
+
+
+def move_to_own_scope(manager: Manager, home: Home) -> None:
+    name = scope_name(ProcessId.own())
+    properties = _properties(_grace_s(home))
+    call(
+        *("busctl", f"--{manager}", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"),
+        *("org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail"),
+        str(len(properties)),
+        *(str(word) for words in properties for word in words),
+        "0",
+    )
+    # systemd answers when it has queued the move.
+    deadline = time.monotonic() + MOVE_TIMEOUT_S
+    while f"/{name}" not in Path("/proc/self/cgroup").read_text():
+        if time.monotonic() > deadline:
+            raise Unavailable(f"systemd did not start {name}: see `journalctl -e`.")
+        time.sleep(0.002)
+    if scope := own_cgroup():
+        divide(scope)
+
+
+def _grace_s(home: Home) -> float:
+    try:
+        return read_settings(home.config).jobs.grace_s
+    except Refused:
+        return GRACE_IF_UNREADABLE_S
+
+
+def _properties(grace_s: float) -> list[tuple[str | int, ...]]:
+    """Each is a name, a D-Bus type and a value, as busctl takes them."""
+    own = own_cgroup()
+    return [
+        ("Description", "s", "gpuq worker"),
+        ("PIDs", "au", 1, os.getpid()),
+        ("Delegate", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+        ("KillSignal", "i", int(STOP_SIGNAL)),
+        ("TimeoutStopUSec", "t", round((grace_s + WIND_UP_S) * 1e6)),
+        ("After", "as", len(_NEEDED_BY_JOBS), *_NEEDED_BY_JOBS),
+        # So that a shutdown stops the daemon first, and it starts nothing in a stopped job's place.
+        ("Before", "as", 1, DAEMON_UNIT),
+        *([("Slice", "s", own.parent.name)] if own and own.parent.suffix == ".slice" else []),
+    ]
