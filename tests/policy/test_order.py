@@ -144,3 +144,14 @@ def test_a_sweep_that_has_run_for_weeks_still_lets_others_in() -> None:
     test = lab.submit("bob")
     lab.end(first)
     assert list(lab.step()) == [test]
+
+
+@pytest.mark.parametrize(("known", "later_by", "winner"), [(True, 5, 2), (True, HOUR, 1), (False, 5, 1)])
+def test_the_largest_of_a_batch_goes_first(known: bool, later_by: int, winner: int) -> None:
+    lab = Lab(gpus=1)
+    if known:
+        lab.remember("train.py")
+    lab.submit(command="train.py small", mem_mib=6 * G)
+    lab.wait(later_by)
+    lab.submit(command="train.py large", mem_mib=8 * G)
+    assert list(lab.step()) == [winner]
