@@ -107,10 +107,12 @@ class Supervisor:
 
     def _shut_down(self, received: signal.struct_siginfo) -> None:
         self.terminated = True
-        from_init = received.si_pid == 1
-        cause = "the machine shut down" if from_init else "its worker was told to stop"
         # init's SIGTERM goes to every process, and a second one could break into a checkpoint.
-        warned = from_init and received.si_signo == signal.SIGTERM
+        warned = received.si_pid == 1 and received.si_signo == signal.SIGTERM
+        if received.si_signo == STOP_SIGNAL:
+            cause = "the machine shut down, or its systemd scope was stopped"
+        else:
+            cause = "the machine shut down" if warned else "its worker was told to stop"
         self._wind_up(Stop(reason=Reason.LOST, message=cause), warn=not warned)
 
     def _wind_up(self, stop: Stop | None, warn: bool = True) -> None:

@@ -1,0 +1,269 @@
+"""What scripts/test-systemd runs in the guest: one machine's life, in order, across one reboot."""
+
+import os
+import pwd
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from guest import (
+    CLONE,
+    LAB,
+    SHARE,
+    SIMGPU,
+    WORK,
+    Job,
+    alive,
+    await_logout,
+    cgroup_of,
+    ended,
+    findings,
+    logged_in,
+    run,
+    show,
+    unit,
+    until,
+)
+
+INSTALL = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={SHARE}/wheels {CLONE}/scripts/install"
+FAILURES = Path("/srv/failures")
+REBOOTED = Path("/srv/rebooted")
+GRACE_S = 20
+
+# It counts its SIGTERMs, and takes a while over a checkpoint, which needs the remote mount.
+CHECKPOINTER = """
+import os, signal, sys, time
+if os.environ["GPUQ_ATTEMPT"] != "1":
+    sys.exit(0)
+terms = []
+signal.signal(signal.SIGTERM, lambda *_: terms.append(1))
+open("/srv/work/checkpointer.ready", "w").close()
+while not terms:
+    time.sleep(0.1)
+time.sleep(10)
+redis = os.system("pgrep -x redis-server >/dev/null") == 0
+with open("/srv/work/checkpoint", "w") as file:
+    file.write(f"terms={len(terms)} mounted={os.path.ismount('/srv/remote')} redis={redis}")
+"""
+
+
+def prepare_the_machine():
+    WORK.mkdir()
+    WORK.chmod(0o1777)
+    CLONE.mkdir()
+    run(f"tar -xf {SHARE}/clone.tar -C {CLONE} && {CLONE}/simgpu/create {SIMGPU}")
+    run(f"cp {SIMGPU}/lib/libnvidia-ml.so.1 /usr/lib && ldconfig")
+    run("groupadd data && useradd -m -G data alice && useradd -m bob")
+
+
+def without_gpuq_a_logout_deletes_shared_memory():
+    """Or the later scenario would prove nothing."""
+    logged_in("alice", "touch /dev/shm/control")
+    await_logout("alice")
+    assert not Path("/dev/shm/control").exists()
+
+
+def one_command_installs():
+    said = run(f"umask 077; {INSTALL} --login-defaults")
+    assert "Installed gpuq" in said and "Problem" not in said and "Warning" not in said, said
+    assert {finding["level"] for finding in findings("alice")} == {"ok"}, findings("alice")
+    assert logged_in("bob", "echo $TF_FORCE_GPU_ALLOW_GROWTH").endswith("true")
+    assert list(Path("/opt/gpuq/releases").glob("*/lib/*/site-packages/gpuq/cli/__pycache__/submit.*.pyc"))
+    assert not run("systemd-analyze verify gpuq.service gpuq-redis.service")
+    config = LAB / "config.toml"
+    config.write_text(config.read_text().replace('# grace = "30s"', f'grace = "{GRACE_S}s"'))
+
+
+def a_job_runs_as_its_user_in_its_own_cgroup():
+    job = Job("plain", first="id -nG >groups; simjob --mib 500 --seconds 600 &")
+    assert (WORK / "groups").read_text().split() == ["alice", "data"]
+    cgroup = cgroup_of(job.pid)
+    assert cgroup.name == "job" and cgroup.parent.match("gpuq-worker-*.scope"), cgroup
+    until(lambda: show(job.id)["mem_mib"], "the job's GPU memory to be counted")
+    job.finish()
+    until(lambda: not cgroup.exists(), "the job's cgroup to go")
+
+
+def jobs_outlive_the_daemon_and_redis():
+    job = Job("restart")
+    run("systemctl restart gpuq")
+    for name in ("gpuq", "gpuq-redis"):
+        before = unit(name, "MainPID")
+        os.kill(int(before), signal.SIGKILL)
+        until(lambda: unit(name, "MainPID") not in ("0", before), f"{name} to come back")  # noqa: B023
+        until(lambda: unit(name, "ActiveState") == "active", f"{name} to be ready")  # noqa: B023
+    run("systemctl daemon-reexec && gpuq daemon stop")
+    assert "systemctl start gpuq" in run("gpuq status", "alice", check=False)
+    run("gpuq daemon start --lab")
+    assert unit("gpuq", "ActiveState") == "active"
+    assert run("pgrep -x redis-server") == unit("gpuq-redis", "MainPID")
+    job.finish()
+
+
+def a_logout_harms_nothing():
+    job = Job("logout", first="touch /dev/shm/batch", submit=logged_in)
+    await_logout("alice")
+    assert Path("/dev/shm/batch").exists()
+    job.finish()
+
+
+def the_kernel_enforces_the_ram_limit():
+    bystander = Job("bystander", options="--mem 1G --ram 100M", user="bob")
+    assert (cgroup_of(bystander.pid) / "memory.max").read_text().strip() == str(100 * 2**20)
+    # The shell would exit with 0, if only its child were killed.
+    greedy = run("gpuq submit --quiet --gpus 0 --ram 50M sh -c 'tail /dev/zero; sleep 5'", "alice")
+    view = ended(greedy)
+    assert (view["reason"], view["exit_code"]) == ("out-of-ram", 137) and "50M" in view["message"], view
+    unlimited = run("gpuq submit --quiet --gpus 0 tail /dev/zero", "alice")
+    view = ended(unlimited)
+    assert view["reason"] == "out-of-ram", view
+    bystander.finish()
+
+
+def a_killed_workers_orphans_are_found_by_cgroup():
+    job = Job("orphans", first="""(setsid sh -c 'echo $$ >stray.pid; exec sleep 600' &)""")
+    stray = int(until(lambda: (WORK / "stray.pid").read_text(), "the stray process"))
+    worker = int((cgroup_of(job.pid).parent / "worker/cgroup.procs").read_text())
+    # With the daemon down, neither its session nor an earlier sighting gives the stray away.
+    run(f"systemctl stop gpuq && kill -9 {worker} {job.pid} && systemctl start gpuq")
+    assert show(job.id)["state"] == "running"
+    run(f"gpuq cancel {job.id}", "alice")
+    assert ended(job.id)["state"] == "cancelled" and not alive(stray)
+
+
+def a_damaged_redis_file_is_backed_up_and_repaired():
+    run("systemctl stop gpuq gpuq-redis")
+    with open(max(LAB.glob("private/redis/appendonlydir/*.incr.aof")), "ab") as file:
+        file.write(b"this is not the protocol\r\n" * 10)
+    run("systemctl start gpuq")
+    assert "was damaged" in run("gpuq status", "bob")
+    assert list(LAB.glob("private/redis/damaged-*/*.aof"))
+    assert show(1)["exit_code"] == 7
+
+
+def an_unsafe_environment_is_refused():
+    daemon = unit("gpuq", "MainPID")
+    module = next(Path("/opt/gpuq/releases").glob("*/lib/*/site-packages/redis/client.py"))
+    run(f"chown bob {module}")
+    said = run("gpuq install", check=False)
+    run(f"chown root {module}")
+    assert f"{module} belongs to bob" in said, said
+    assert unit("gpuq", "MainPID") == daemon
+
+
+def an_upgrade_harms_no_job():
+    job = Job("upgrade")
+    waiting = run(f"gpuq submit --quiet --after-any {job.id} --mem 1G true", "alice")
+    (old,) = Path("/opt/gpuq/releases").iterdir()
+    run(f"sed -i 's/^version = .*/version = \"99.0\"/' {CLONE}/pyproject.toml")
+    assert "Upgraded" in run(INSTALL)
+    assert run("gpuq --version", "bob") == "gpuq 99.0"
+    assert old.exists() and str(old) not in Path(f"/proc/{unit('gpuq', 'MainPID')}/cmdline").read_text()
+    assert f'\ngrace = "{GRACE_S}s"' in (LAB / "config.toml").read_text()
+    job.finish()
+    assert ended(waiting)["state"] == "succeeded"
+
+
+def start_jobs_for_the_shutdown():
+    run("mkdir /srv/remote && systemd-mount --type=tmpfs --options=_netdev tmpfs /srv/remote")
+    (WORK / "checkpointer.py").write_text(CHECKPOINTER)
+    saver = run("gpuq submit --quiet --mem 1G --retries 1 python3 checkpointer.py", "alice")
+    stubborn = Job("stubborn", first="trap '' TERM", user="bob")
+    until((WORK / "checkpointer.ready").exists, "the job that checkpoints")
+    (WORK / "shutdown.ids").write_text(f"{saver} {stubborn.id}")
+
+
+def the_shutdown_gave_one_sigterm_and_time():
+    assert (WORK / "checkpoint").read_text() == "terms=1 mounted=True redis=True"
+    until(lambda: unit("gpuq", "ActiveState") == "active", "the daemon to start at boot")
+    saver, stubborn = map(ended, (WORK / "shutdown.ids").read_text().split())
+    assert (saver["state"], saver["attempt"]) == ("succeeded", 2), saver
+    assert (stubborn["reason"], stubborn["exit_code"]) == ("lost", 137), stubborn
+    assert "shut down" in stubborn["message"], stubborn
+
+
+def uninstall_keeps_the_history():
+    job = Job("uninstall")
+    assert "1 job still running" in run("gpuq uninstall", check=False)
+    assert alive(job.pid)
+    run("gpuq uninstall --stop-jobs")
+    assert not alive(job.pid)
+    assert not run("systemctl list-units --no-legend 'gpuq*'; find /etc -name '*gpuq*'; pgrep redis-server; true")
+    run("gpuq install")
+    assert ended(job.id)["reason"] == "lost" and show(1)["exit_code"] == 7
+    run("gpuq uninstall --purge")
+    assert not LAB.exists()
+
+
+def a_user_service_outlives_restart_and_logout():
+    run("loginctl enable-linger bob")  # the guest has no polkit, through which bob could do it
+    assert "outlives your logout" in logged_in("bob", "gpuq install --user")
+    job = Job("personal", options="--mem 1G --ram 100M", user="bob", submit=logged_in)
+    cgroup = cgroup_of(job.pid)
+    assert f"user@{pwd.getpwnam('bob').pw_uid}.service" in str(cgroup) and (cgroup / "memory.max").exists(), cgroup
+    logged_in("bob", "systemctl --user restart gpuq && gpuq doctor")
+    job.finish()
+    logged_in("bob", "gpuq uninstall --user")
+
+
+def a_personal_queue_can_be_finished_after_an_install():
+    job = Job("earlier", submit=logged_in)
+    assert any("enable-linger" in (finding["remedy"] or "") for finding in findings("alice"))
+    run("gpuq install")
+    await_logout("alice")
+    (hint,) = (finding["remedy"] for finding in findings("alice") if finding["check"] == "personal")
+    command = hint.split("`")[1]
+    assert alive(job.pid) and "running" in run(command.replace("status", f"show {job.id}"), "alice")
+
+
+BEFORE_THE_REBOOT = [
+    prepare_the_machine,
+    without_gpuq_a_logout_deletes_shared_memory,
+    one_command_installs,
+    a_job_runs_as_its_user_in_its_own_cgroup,
+    jobs_outlive_the_daemon_and_redis,
+    a_logout_harms_nothing,
+    the_kernel_enforces_the_ram_limit,
+    a_killed_workers_orphans_are_found_by_cgroup,
+    a_damaged_redis_file_is_backed_up_and_repaired,
+    an_unsafe_environment_is_refused,
+    an_upgrade_harms_no_job,
+    start_jobs_for_the_shutdown,
+]
+AFTER_THE_REBOOT = [
+    the_shutdown_gave_one_sigterm_and_time,
+    uninstall_keeps_the_history,
+    a_user_service_outlives_restart_and_logout,
+    a_personal_queue_can_be_finished_after_an_install,
+]
+
+
+def passes(scenario):
+    started, verdict = time.monotonic(), "ok"
+    try:
+        scenario()
+    except Exception:
+        verdict = "FAILED"
+        FAILURES.touch()
+        traceback.print_exc()
+        os.system("journalctl --no-pager --lines=30 --unit='gpuq*'")
+    print(f"{verdict:6} {scenario.__name__.replace('_', ' ')} ({time.monotonic() - started:.0f} s)")
+    return verdict == "ok"
+
+
+def main():
+    if not Path("/mnt/control/command").exists():
+        sys.exit("These scenarios install gpuq and reboot: run them only through scripts/test-systemd.")
+    for scenario in AFTER_THE_REBOOT if REBOOTED.exists() else BEFORE_THE_REBOOT:
+        if not passes(scenario) and scenario is one_command_installs:
+            return 1
+    if REBOOTED.exists():
+        return int(FAILURES.exists())
+    REBOOTED.touch()
+    os.system("systemctl reboot")
+    return signal.pause()
+
+
+sys.exit(main())
