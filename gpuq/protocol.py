@@ -17,6 +17,7 @@ from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
 MAX_IDS = 100_000
+MAX_LISTED = 200
 
 Id = Annotated[int, Field(ge=1, lt=2**53)]
 Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
@@ -118,7 +119,11 @@ class Release(Record):
     ids: Ids
 
 
-class Show(Record):
+class Viewing(Record):
+    public: bool = False  # answer as if to a user who owns nothing and administers nothing
+
+
+class Show(Viewing):
     id: Id | None = None  # None for the caller's latest
 
 
@@ -128,11 +133,11 @@ class Wait(Record):
     id: Id | None = None
 
 
-class Look(Record):
+class Look(Viewing):
     """Answered with a `Status`."""
 
-    waiting: Annotated[int, Field(ge=0, le=200)] = 10
-    ended: Annotated[int, Field(ge=0, le=200)] = 5
+    waiting: Annotated[int, Field(ge=0, le=MAX_LISTED)] = 10
+    ended: Annotated[int, Field(ge=0, le=MAX_LISTED)] = 5
     user: str | None = None
 
 
@@ -142,11 +147,34 @@ class ListWaiting(Record):
     user: str | None = None
 
 
-class ReadSamples(Record):
-    """Answered with `Samples`: all that are kept, or about `rows` of them."""
+class ReadSamples(Viewing):
+    """Answered with pages of `Samples`: all that are kept, or about `rows` of them."""
 
     id: Id | None = None
     rows: Annotated[int, Field(ge=1)] | None = None
+
+
+class ReadReport(Record):
+    """Answered with a `Report`."""
+
+    last_s: Seconds
+    user: str | None = None
+
+
+class ReadTotals(Record):
+    """Answered with `Totals`."""
+
+
+class ReadStints(Record):
+    """Answered with pages of `Stints`."""
+
+    last_s: Seconds
+
+
+class ReadPulses(Record):
+    """Answered with `Pulses`."""
+
+    after: float = 0
 
 
 class Check(Record):

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
 from rich.text import Text
 
 from gpuq.cli import wording
-from gpuq.cli.tables import STATE_STYLES, Cell, console, table, text
+from gpuq.cli.tables import STATE_STYLES, Cell, Row, Screen, table, text, wrap
 from gpuq.records.states import State
 from gpuq.records.views import GpuView, JobLine, Status
 from gpuq.units import format_duration, format_room
@@ -22,22 +21,16 @@ _PARTS = (
 MAX_RUNNING, MAX_SWEEPS, MAX_OUTSIDERS = 20, 8, 3
 
 
-def draw(status: Status, everything: bool) -> None:
-    screen = console()
-    sections = list(_sections(status, everything, screen.width, screen.options.ascii_only))
-    with screen:
-        for place, section in enumerate(sections):
-            if place:
-                screen.line()
-            for part in section:
-                screen.print(part)
+def status_lines(status: Status, everything: bool, screen: Screen) -> list[Text]:
+    sections = _sections(status, everything, screen.width, screen.ascii_only)
+    return [line for section in sections for line in (Text(), *section)][1:]
 
 
-def _sections(status: Status, everything: bool, width: int, ascii_only: bool) -> Iterator[list[RenderableType]]:
+def _sections(status: Status, everything: bool, width: int, ascii_only: bool) -> Iterator[list[Text]]:
     if status.gpus:
-        yield _gpus(status.gpus, ascii_only)
+        yield _gpus(status.gpus, width, ascii_only)
     if status.notices:
-        yield [text(notice, "bold yellow") for notice in status.notices]
+        yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
     jobs = [job for job in status.jobs if everything or not job.sweep or wording.warning(job)]
     running = [job for job in jobs if job.state is State.RUNNING]
     waiting = [job for job in jobs if job.state.waiting]
@@ -52,7 +45,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
         shown = running if everything else running[:MAX_RUNNING]
         rows = [[*start(job), *_running(job, status.now)] for job in shown]
         headings = [">Running", "User", "Name", "GPU", ">Memory", ">Busy", ">Time", ""]
-        yield [table(headings, rows), *_more(len(running) - len(shown), "running")]
+        yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
     if waiting:
         rows = [
             [
@@ -63,10 +56,8 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
             ]
             for job in waiting
         ]
-        in_sweeps = sum(number for sweep in status.sweeps for state, number in sweep.counts.items() if state.waiting)
-        total = sum(number for state, number in status.counts.items() if state.waiting)
         headings = [">Waiting", "User", "Name", ">Asks", ">For", "Why"]
-        yield [table(headings, rows), *_more(total - in_sweeps - len(waiting), "waiting")]
+        yield [*table(headings, rows, width), *_more(status.waiting_singly - len(waiting), "waiting")]
     if sweeps:
         rows = [
             [
@@ -74,15 +65,12 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
                 text(sweep.user, longest=10),
                 text(sweep.name, longest=name_width),
                 wording.request(sweep.resources),
-                Text("; ").join(
-                    [text(wording.progress(sweep), STATE_STYLES[sweep.state])]
-                    + ([text(sweep.message)] if sweep.message and not sweep.ended_at else [])
-                ),
+                text(wording.sweep_note(sweep), STATE_STYLES[sweep.state]),
             ]
             for sweep in sweeps
         ]
         hidden = sum(not sweep.ended_at for sweep in status.sweeps[len(sweeps) :])
-        yield [table([">  Sweep", "User", "Name", ">Asks", "Progress"], rows), *_more(hidden, "sweeps")]
+        yield [*table([">  Sweep", "User", "Name", ">Asks", "Progress"], rows, width), *_more(hidden, "sweeps")]
     if ended:
         rows = [
             [
@@ -93,46 +81,42 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
             ]
             for job in ended
         ]
-        yield [table([">  Ended", "User", "Name", ">Peak", ">Time", "Result"], rows)]
+        yield table([">  Ended", "User", "Name", ">Peak", ">Time", "Result"], rows, width)
     if not status.jobs and not status.sweeps:
-        yield [text("No jobs. Queue one with: gpuq submit --mem 8G python train.py", "dim")]
+        yield [text(wording.NO_JOBS, "dim")]
 
 
 def _running(job: JobLine, now: float) -> list[Cell]:
     return [
-        ",".join(map(str, job.gpus)) or "-",
+        wording.gpu_list(job),
         wording.against_reservation(job.mem_mib, job),
-        wording.percent(job.util) if job.gpus else "-",
+        wording.busy(job),
         wording.run_time(job, now),
         text(wording.warning(job) or "", "bold yellow"),
     ]
 
 
-def _more(number: int, what: str) -> list[RenderableType]:
+def _more(number: int, what: str) -> list[Text]:
     return [text(f"and {number:,} more {what}: gpuq status --all", "dim")] if number > 0 else []
 
 
-def _gpus(gpus: Sequence[GpuView], ascii_only: bool) -> list[RenderableType]:
+def _gpus(gpus: Sequence[GpuView], width: int, ascii_only: bool) -> list[Text]:
     glyphs = [(meaning, style, plain if ascii_only else glyph) for meaning, style, glyph, plain in _PARTS]
     mixed = len({gpu.name for gpu in gpus}) > 1
-    rows: list[list[Cell]] = [
+    rows: list[Row] = [
         [
             gpu.index,
             _bar(gpu, glyphs),
-            wording.size(gpu.used_mib + gpu.outside_mib),
+            wording.size(gpu.taken_mib),
             format_room(gpu.room_mib),
             wording.percent(gpu.util),
-            Text("\n").join(_occupants(gpu, mixed)),
+            list(_occupants(gpu, mixed)),
         ]
         for gpu in gpus
     ]
     legend = Text("  ").join(Text.assemble((glyph, style), (f" {meaning}", "dim")) for meaning, style, glyph in glyphs)
-    title = "Memory" if mixed else _short_name(gpus[0])[:BAR_WIDTH]
-    return [table([">GPU", title, ">Used", ">Free", ">Busy", "Held by"], rows), Text("     ") + legend]
-
-
-def _short_name(gpu: GpuView) -> str:
-    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+    title = "Memory" if mixed else wording.model(gpus[0])[:BAR_WIDTH]
+    return [*table([">GPU", title, ">Used", ">Free", ">Busy", "Held by"], rows, width), Text("     ") + legend]
 
 
 def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]]) -> Text:
@@ -149,7 +133,7 @@ def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]]) -> Text:
 
 def _occupants(gpu: GpuView, with_name: bool) -> Iterator[Text]:
     if with_name:
-        yield text(_short_name(gpu), "dim")
+        yield text(wording.model(gpu), "dim")
     if gpu.unavailable:
         yield text(gpu.unavailable, "bold red")
     if gpu.jobs:

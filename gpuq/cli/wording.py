@@ -1,12 +1,15 @@
 """How jobs and sweeps are put into words, wherever they are shown."""
 
+import time
+
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
-from gpuq.records.views import GpuView, JobLine, SweepView
+from gpuq.records.views import GpuView, JobLine, OutsiderView, Status, SweepView
 from gpuq.text import count
 from gpuq.units import format_duration, format_size
 
 UNKNOWN = "?"
+NO_JOBS = "No jobs. Queue one with: gpuq submit --mem 8G python train.py"
 
 
 def size(mib: int | None) -> str:
@@ -57,9 +60,51 @@ def progress(sweep: SweepView) -> str:
     return ", ".join([f"{sweep.counts.get(State.SUCCEEDED, 0):,}/{sweep.size:,} succeeded", *parts])
 
 
+def sweep_note(sweep: SweepView) -> str:
+    return progress(sweep) + (f"; {sweep.message}" if sweep.message and not sweep.ended_at else "")
+
+
+def outsider(process: OutsiderView) -> str:
+    owner, pid = f"{process.user}: " if process.user else "", f" (pid {process.pid})" if process.pid else ""
+    return f"{owner}{process.what}{pid} {size(process.mib)}"
+
+
 def outsiders(gpu: GpuView) -> list[str]:
-    return [
-        f"{f'{outsider.user}: ' if outsider.user else ''}{outsider.what}"
-        f"{f' (pid {outsider.pid})' if outsider.pid else ''} {size(outsider.mib)}"
-        for outsider in sorted(gpu.outsiders, key=lambda outsider: -outsider.mib)
-    ]
+    return [outsider(process) for process in sorted(gpu.outsiders, key=lambda process: -process.mib)]
+
+
+def model(gpu: GpuView) -> str:
+    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def sensors(gpu: GpuView) -> list[str]:
+    readings = (gpu.temperature_c, "°C"), (gpu.power_w, "W")
+    return [f"{value}{unit}" for value, unit in readings if value is not None]
+
+
+def gpu_list(job: JobLine) -> str:
+    """Three or more in a row are a range, since sixteen would fill a line."""
+    first, last = min(job.gpus, default=0), max(job.gpus, default=0)
+    if len(job.gpus) == last - first + 1 > 2:
+        return f"{first}-{last}"
+    return ",".join(map(str, job.gpus)) or "-"
+
+
+def busy(job: JobLine) -> str:
+    return percent(job.util) if job.gpus else "-"
+
+
+def queue_size(status: Status) -> str:
+    return f"{status.counts.get(State.RUNNING, 0):,} running, {status.waiting:,} waiting"
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def why_no_samples(job: JobLine) -> str:
+    if not job.resources.gpus:
+        return "it asks for no GPU"
+    if not job.attempt:
+        return "it never started" if job.ended_at else "it has not started"
+    return "it ended before the first one" if job.ended_at else "the first one is not taken yet"

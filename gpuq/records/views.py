@@ -92,6 +92,15 @@ class OutsiderView(Record):
     mib: int
 
 
+class Holding(Record):
+    """One job's part of one card."""
+
+    job: int
+    user: str
+    used_mib: int
+    reserved_mib: int  # or what it uses, if that is more
+
+
 class GpuView(Record):
     index: int
     uuid: str
@@ -105,8 +114,14 @@ class GpuView(Record):
     temperature_c: int | None = None
     power_w: int | None = None
     jobs: tuple[int, ...] = ()
+    holdings: tuple[Holding, ...] = ()
     outsiders: tuple[OutsiderView, ...] = ()
     unavailable: str | None = None
+
+    @property
+    def taken_mib(self) -> int:
+        """In use by anyone."""
+        return self.used_mib + self.outside_mib
 
 
 class Status(Record):
@@ -116,6 +131,15 @@ class Status(Record):
     sweeps: tuple[SweepView, ...] = ()
     counts: dict[State, int] = Field(default_factory=dict)  # of all jobs that run or wait, listed or not
     notices: tuple[str, ...] = ()
+
+    @property
+    def waiting(self) -> int:
+        return sum(number for state, number in self.counts.items() if state.waiting)
+
+    @property
+    def waiting_singly(self) -> int:
+        """Outside the sweeps that are listed."""
+        return self.waiting - sum(n for sweep in self.sweeps for state, n in sweep.counts.items() if state.waiting)
 
 
 class Lines(Record):

@@ -18,6 +18,7 @@ from gpuq.records.request import Grid
 from gpuq.records.states import State
 from gpuq.records.sweep import Sweep
 from gpuq.store.attempt_queue import ENVIRONMENTS, Queues
+from gpuq.store.history import History, HistoryChanges
 
 JOBS = "gpuq:jobs"  # id -> Job
 SWEEPS = "gpuq:sweeps"  # id -> Sweep
@@ -61,6 +62,7 @@ class Changes:
     bookmarks: Bookmarks | None = None
     offers_to_repeat: list[str] = field(default_factory=list)
     gone_workers: list[str] = field(default_factory=list)
+    history: HistoryChanges = field(default_factory=HistoryChanges)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -79,6 +81,7 @@ class Store:
     def __init__(self, connection: Redis) -> None:
         self._redis: Any = connection  # redis-py types each reply as possibly awaitable
         self._queues = Queues(connection)
+        self.history = History(connection)
 
     def load(self) -> Saved:
         bookmarks = Bookmarks.decode(self._redis.get(BOOKMARKS) or "{}")
@@ -144,6 +147,7 @@ class Store:
                 self._queues.dispatch(attempt_id, pipeline)
             for name in changes.gone_workers:
                 self._queues.forget_worker(name, pipeline)
+            changes.history.write(pipeline)
             pipeline.set(LAST_COMMIT, changes.token).execute()
 
     def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpuq.records.means import weighted_mean
 from gpuq.records.usage import Sample
 
 # At this many rows a file is thinned to half of them, so it never takes 1 MB.
@@ -38,11 +39,15 @@ class SampleFiles:
         except FileNotFoundError:
             return []
         rows = _ROW.iter_unpack(data[: len(data) - len(data) % _ROW.size])
-        return [Sample._make(None if value == _UNKNOWN else value for value in row) for row in rows]
+        return [Sample._make(_with_unknowns(row) if _UNKNOWN in row else row) for row in rows]
 
     def remove(self, job_id: int) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._folder / str(job_id))
+
+
+def _with_unknowns(row: Sequence[float]) -> list[float | None]:
+    return [None if value == _UNKNOWN else value for value in row]
 
 
 def _pack(samples: Iterable[Sample]) -> bytes:
@@ -68,11 +73,6 @@ def _merge(samples: list[Sample]) -> Sample:
         return samples[0]
     _, seconds, _, *columns = zip(*samples, strict=True)
     peaks = [max((value for value in column if value is not None), default=None) for column in columns[:3]]
-    means = [_mean(column, seconds) for column in columns[3:]]
-    return Sample._make([samples[-1].at, sum(seconds), samples[0].gpu, *peaks, *means])
-
-
-def _mean(values: Sequence[int | None], seconds: Sequence[float]) -> int | None:
-    known = [(value, weight) for value, weight in zip(values, seconds, strict=True) if value is not None]
-    total = sum(weight for _, weight in known)
-    return round(sum(value * weight for value, weight in known) / total) if total else None
+    means = [weighted_mean(column, seconds) for column in columns[3:]]
+    rounded = [None if mean is None else round(mean) for mean in means]
+    return Sample._make([samples[-1].at, sum(seconds), samples[0].gpu, *peaks, *rounded])

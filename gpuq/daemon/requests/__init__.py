@@ -6,7 +6,7 @@ from typing import Any
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import change, look, operate, submit
+from gpuq.daemon.requests import change, history, look, operate, submit
 from gpuq.records.base import Record
 
 Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
@@ -23,6 +23,10 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Look: look.status,
     protocol.ListWaiting: look.list_waiting,
     protocol.ReadSamples: look.read_samples,
+    protocol.ReadReport: history.read_report,
+    protocol.ReadTotals: history.read_totals,
+    protocol.ReadStints: history.read_stints,
+    protocol.ReadPulses: history.read_pulses,
     protocol.Check: look.check,
     protocol.Drain: operate.drain,
     protocol.Resume: operate.resume,

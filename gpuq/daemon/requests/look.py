@@ -15,21 +15,30 @@ from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
 from gpuq.policy.explain import queue_order
 from gpuq.policy.fit import fit
-from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Wait
+from gpuq.policy.room import held_mib
+from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Viewing, Wait
 from gpuq.records.job import Job
+from gpuq.records.request import Account
 from gpuq.records.sweep import Sweep
-from gpuq.records.views import Fit, Lines, Samples, Shown, Status
+from gpuq.records.views import Fit, GpuView, Holding, Lines, Samples, Shown, Status
 from gpuq.store.samples import thin
 
 HEARTBEAT_S = 5
 PROGRESS_EVERY_S = 0.1
 PAGE = 200
+SAMPLES_PAGE = 500
 MAX_SWEEPS = 50
+# No process has this uid, so it owns no job.
+_ANYONE = Caller(Account(name="", uid=2**32 - 2, gid=2**32 - 2, groups=()), pid=0, admin_group=None)
+
+
+def _audience(caller: Caller, request: Viewing) -> Caller:
+    return _ANYONE if request.public else caller
 
 
 async def show(daemon: Daemon, caller: Caller, request: Show) -> Shown:
     subject = await find(daemon, named_or_latest(daemon, caller, request.id))
-    return Viewer(daemon, caller).shown(subject)
+    return Viewer(daemon, _audience(caller, request)).shown(subject)
 
 
 async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown, None]:
@@ -55,6 +64,7 @@ async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[
 
 async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
     await daemon.monitor.fresh(daemon.settings.host.sample_every_s)
+    caller = _audience(caller, request)
     book, viewer = daemon.book, Viewer(daemon, caller)
 
     def wanted(job: Job) -> bool:
@@ -71,12 +81,24 @@ async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
     ended_sweeps = [sweep for sweep in book.recent_sweeps.values() if wanted(sweep.template)]
     return Status(
         now=viewer.now,
-        gpus=tuple(viewer.gpus()),
+        gpus=tuple(_with_holdings(viewer)),
         jobs=tuple(viewer.lines([*running, *waiting, *ended])),
         sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
         counts=book.tally.totals(request.user),
         notices=tuple(notices(daemon, caller, viewer.snapshot)),
     )
+
+
+def _with_holdings(viewer: Viewer) -> Iterator[GpuView]:
+    running = {job.id: job for job in viewer.snapshot.running}
+    for gpu, card in zip(viewer.gpus(), viewer.snapshot.cards, strict=True):
+        holdings = (
+            Holding(
+                job=job.id, user=job.user, used_mib=job.used_mib.get(card.index, 0), reserved_mib=held_mib(job, card)
+            )
+            for job in (running[job_id] for job_id in gpu.jobs)
+        )
+        yield gpu.but(holdings=tuple(holdings))
 
 
 def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
@@ -94,15 +116,18 @@ async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> 
         await asyncio.sleep(0)
 
 
-async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> Samples:
+async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples, None]:
     subject = await find(daemon, named_or_latest(daemon, caller, request.id))
     if isinstance(subject, Sweep):
         ids = subject.member_ids
         raise Refused(f"{subject.id} is a sweep: give the id of one of its jobs, {ids[0]} to {ids[-1]}.")
+    job = Viewer(daemon, _audience(caller, request)).lines([subject])[0]
     rows = await asyncio.to_thread(daemon.samples.read, subject.id)
     if request.rows:
         rows = await asyncio.to_thread(thin, rows, request.rows)
-    return Samples(job=Viewer(daemon, caller).lines([subject])[0], rows=tuple(rows))
+    for start in range(0, len(rows) or 1, SAMPLES_PAGE):
+        yield Samples.model_construct(job=job, rows=tuple(rows[start : start + SAMPLES_PAGE]))
+        await asyncio.sleep(0)
 
 
 async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:

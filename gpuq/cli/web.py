@@ -1,0 +1,5 @@
+"""`gpuq web`."""
+
+
+def web() -> None:
+    """Not written yet."""

@@ -1,0 +1,51 @@
+"""Watches the cards while no daemon does, through one sampler rather than a new process for each look."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from gpuq.config import read_settings
+from gpuq.errors import GpuqError
+from gpuq.home import Home
+from gpuq.machine.picture import gpu_views
+from gpuq.machine.reading import Reading
+from gpuq.machine.sampler import Sampler
+from gpuq.machine.survey import Surveyor, fallback_size
+from gpuq.policy.backlog import Backlog
+from gpuq.policy.experience import Experience
+from gpuq.policy.snapshot import Snapshot
+from gpuq.records.settings import Settings
+from gpuq.records.views import GpuView
+from gpuq.units import MIB
+
+
+class Lookout:
+    def __init__(self, home: Home) -> None:
+        self._settings = Settings()
+        with suppress(GpuqError, OSError):  # the daemon reports a bad file
+            self._settings = read_settings(home.config)
+        self._loop, self._sampler, self._surveyor = asyncio.new_event_loop(), Sampler(), Surveyor()
+        rules = self._settings.scheduling
+        self._no_jobs = Snapshot(
+            cards=(),
+            running=(),
+            backlog=Backlog(),
+            experience=Experience(),
+            recent_use={},
+            rules=rules,
+            cores=0,
+            ram_mib=0,
+        )
+
+    def look(self) -> tuple[list[GpuView], Reading]:
+        timeout_s = self._settings.host.driver_timeout_s
+        reading = self._loop.run_until_complete(self._sampler.read(timeout_s, afresh=self._sampler.troubled))
+        fallback = fallback_size(self._settings.host.gpu_memory_mib, psutil.virtual_memory().total // MIB)
+        cards = self._surveyor.survey(reading, (), (), fallback).cards
+        return gpu_views(replace(self._no_jobs, cards=cards), reading), reading
+
+    def close(self) -> None:
+        self._loop.run_until_complete(self._sampler.close())
+        self._loop.close()

@@ -1,0 +1,1 @@
+"""`gpuq web`: a read-only dashboard, and metrics for Prometheus."""
