@@ -30,6 +30,7 @@ class Stage(StrEnum):
     LAUNCHED = "launched"
     FAILING = "failing"  # an outcome is written, and the worker waits to hear whether others are to blame
     ENDED = "ended"
+    ATTACHED = "attached"  # to a client, for all its life
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class AttemptFiles:
         self._folder = str(folder)
 
     def offer(self, launch: Launch, brief: Brief) -> Claim:
-        claim = Claim(launch.job.attempt_id, Stage.OFFERED)
+        claim = Claim(launch.job.attempt_id, Stage.ATTACHED if launch.job.holder else Stage.OFFERED)
         self._write(f"{claim.id}.launch", launch.encode(), os.O_CREAT | os.O_TRUNC)
         self._write(f"{claim.id}.brief", brief.encode(), os.O_CREAT | os.O_TRUNC)
         self._write(claim.file_name, b"", os.O_CREAT | os.O_TRUNC)

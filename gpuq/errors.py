@@ -9,5 +9,9 @@ class Refused(GpuqError):
     """The request cannot be carried out as given, and nothing was changed."""
 
 
+class NoRoom(GpuqError):
+    """What was asked for is not free now."""
+
+
 class Unavailable(GpuqError):
     """The daemon, its store or the driver cannot be reached."""

@@ -10,12 +10,14 @@ import typer
 from pydantic import ValidationError
 
 from gpuq.errors import GpuqError, Refused
+from gpuq.records.base import first_problem
 from gpuq.text import printable
 
 # By panel of --help: each command, and the module that has a function or a group of that name.
 COMMANDS = {
     "Queue": {
         "submit": "submit",
+        "run": "run",
         "cancel": "change",
         "hold": "change",
         "release": "change",
@@ -27,16 +29,23 @@ COMMANDS = {
         "status": "status",
         "show": "show",
         "logs": "logs",
+        "usage": "usage",
+        "report": "report",
         "check": "check",
+        "top": "top",
+        "web": "web",
     },
     "Operate": {
         "daemon": "daemon",
+        "install": "install",
+        "uninstall": "install",
+        "doctor": "doctor",
         "drain": "drain",
         "resume": "drain",
     },
 }
 # gpuq's options end at the first word that is not one.
-_TAKE_A_COMMAND = {"submit"}
+_TAKE_A_COMMAND = {"submit", "run"}
 
 
 def _print_version(asked: bool) -> None:
@@ -95,8 +104,7 @@ def _run(arguments: list[str]) -> int:
         problem, where = error.format_message().removesuffix("."), context.command_path if context else "gpuq"
         return _fail(problem and f"{problem} (see `{where} --help`).", error.exit_code)
     except ValidationError as error:
-        first = error.errors()[0]
-        return _fail(f"The {first['loc'][0]} is not valid: {first['msg'].lower()}.", 2)
+        return _fail(first_problem(error), 2)
     except GpuqError as error:
         return _fail(str(error), 2 if isinstance(error, Refused) else 1)
     except typer.Abort:

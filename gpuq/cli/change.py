@@ -7,6 +7,7 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
+from gpuq.client.resources import amendment
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
 
@@ -61,7 +62,7 @@ def edit(
         "max_running": max_running,
         "front": front or None,
     }
-    amendment = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
-    if amendment == Amendment():
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    if asked == Amendment():
         raise Refused(f"Say what to change: for example, `gpuq edit {job} --mem 4G`.")
-    say(ask(Edit(id=job, amendment=amendment), Message).text)
+    say(ask(Edit(id=job, amendment=asked), Message).text)

@@ -7,7 +7,7 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.availability import check_now
-from gpuq.errors import Refused
+from gpuq.client.resources import amendment
 from gpuq.home import Home
 from gpuq.records.request import Resources
 
@@ -25,9 +25,7 @@ def check(
     \b
     gpuq check --mem 8G || exit
     """
-    resources = options.amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources())
-    if resources.auto_mem or not resources.gpus:
-        raise Refused("gpuq check needs a size and at least one GPU: write it like `gpuq check --mem 8G`.")
+    resources = amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources())
     fit = check_now(resources, Home.find())
     if json:
         print_json(fit)

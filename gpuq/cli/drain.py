@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gpuq.cli.options import parse_numbers
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
+from gpuq.client.resources import parse_numbers
 from gpuq.protocol import Drain, Message, Resume
 
 Indices = Annotated[list[str] | None, Argument(metavar="[GPU]...", help="By default, the whole machine.")]

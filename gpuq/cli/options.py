@@ -1,14 +1,8 @@
 """Options that several commands share, so that each has one name and one meaning."""
 
-import re
-from collections.abc import Iterable
 from typing import Annotated
 
 from typer import Argument, Option
-
-from gpuq.errors import Refused
-from gpuq.protocol import Amendment
-from gpuq.units import parse_duration, parse_size
 
 _RESOURCES = "Resources"
 
@@ -59,37 +53,3 @@ JobId = Annotated[int, Argument(metavar="ID", min=1, help="A job or a sweep.")]
 LatestId = Annotated[int | None, Argument(metavar="[ID]", min=1, help="By default, your latest.")]
 JobIds = Annotated[list[int], Argument(metavar="ID...", min=1, help="Jobs or sweeps.")]
 OptionalIds = Annotated[list[int] | None, Argument(metavar="[ID]...", min=1, help="Jobs or sweeps.")]
-
-
-def parse_numbers(texts: Iterable[str], option: str) -> tuple[int, ...]:
-    words = [word for text in texts for word in text.replace(",", " ").split() or [text]]
-    if bad := [word for word in words if not re.fullmatch("[0-9]{1,15}", word)]:
-        raise Refused(f"{option} {bad[0]!r} is not a number: write it like 2, or 2,3 for several.")
-    return tuple(dict.fromkeys(map(int, words)))
-
-
-def parse_mem(text: str) -> int | str:
-    word = text.strip().lower()
-    return word if word in ("auto", "whole") else parse_size(text)
-
-
-def amendment(
-    mem: str | None = None,
-    gpus: int | None = None,
-    time: str | None = None,
-    ram: str | None = None,
-    gpu_type: str | None = None,
-    gpu_ids: str | None = None,
-    **rest: object,
-) -> Amendment:
-    return Amendment.model_validate(
-        {
-            "mem": None if mem is None else parse_mem(mem),
-            "gpus": gpus,
-            "time_s": None if time is None else parse_duration(time),
-            "ram_mib": None if ram is None else parse_size(ram, "--ram"),
-            "gpu_type": gpu_type and gpu_type.strip(),
-            "gpu_ids": None if gpu_ids is None else parse_numbers([gpu_ids], "--gpu-ids"),
-            **rest,
-        }
-    )

@@ -9,13 +9,14 @@ from typer import Argument, Option
 
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
-from gpuq.client.command import capture, check_program
+from gpuq.client.command import capture, check_programs
 from gpuq.client.connection import ask
 from gpuq.client.grids import make_grid, parse_array, parse_sweeps, read_commands
+from gpuq.client.resources import amendment, parse_numbers
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.protocol import Rerun, Submit, Submitted
-from gpuq.records.request import Grid, Resources
+from gpuq.records.request import Resources
 from gpuq.records.states import State
 from gpuq.text import count, name_gpus
 
@@ -66,7 +67,7 @@ def submit(
     """
     if bool(command) == (file is not None):
         raise Refused("Give either a command or --file: for example, gpuq submit --mem 8G python train.py")
-    asked = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids)
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids)
     indices, array_limit = (None, None) if array is None else parse_array(array)
     commands = () if file is None else _read_file(file)
     argv = tuple(command or commands[0])
@@ -74,7 +75,7 @@ def submit(
     if max_running and not grid:
         raise Refused("--max-running is for many jobs: add --sweep, --array or --file, or leave it out.")
     captured = capture(argv, output, Home.find())
-    _check_programs(argv, grid)
+    check_programs(argv, grid)
     request = Submit(
         resources=asked.resources(Resources()),
         whole=asked.mem == "whole",
@@ -83,8 +84,8 @@ def submit(
         name=name,
         priority=priority or 0,
         retries=retries or 0,
-        after=options.parse_numbers(after or (), "--after"),
-        after_any=options.parse_numbers(after_any or (), "--after-any"),
+        after=parse_numbers(after or (), "--after"),
+        after_any=parse_numbers(after_any or (), "--after-any"),
         grid=grid,
         max_running=max_running or array_limit,
         dry_run=dry_run,
@@ -104,12 +105,6 @@ def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
             return read_commands(file, "The input" if name == "-" else name)
     except OSError as error:
         raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
-
-
-def _check_programs(argv: tuple[str, ...], grid: Grid | None) -> None:
-    first_values = grid.values_at(0) if grid else {}
-    for words in {words[0]: words for words in (grid and grid.commands) or [argv]}.values():
-        check_program([Grid.fill(word, first_values) for word in words])
 
 
 def rerun(
@@ -135,8 +130,8 @@ def rerun(
     gpuq rerun 40 --failed
     """
     rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
-    amendment = options.amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
-    request = Rerun(id=job, amendment=amendment, failed_only=failed, environment=dict(os.environ))
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    request = Rerun(id=job, amendment=asked, failed_only=failed, environment=dict(os.environ))
     _report(ask(request, Submitted), quiet, json)
 
 

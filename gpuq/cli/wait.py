@@ -29,7 +29,7 @@ def wait(
     code = 0
     ids: Sequence[int | None] = jobs or [None]
     for any_id in ids:
-        updates = follow(any_id, Home.find())
+        updates: Iterator[Shown] = follow(any_id, Home.find())
         first = next(updates)
         updates = chain([first], updates)
         if first.sweep and not first.sweep.ended_at and sys.stderr.isatty() and not quiet:

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from gpuq.client.connection import Client, NotRunning
+from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.protocol import Check
 from gpuq.records.request import Resources
@@ -12,6 +13,8 @@ from gpuq.records.views import Fit
 
 
 def check_now(resources: Resources, home: Home) -> Fit:
+    if resources.auto_mem or not resources.gpus:
+        raise Refused("A check needs a size and at least one GPU: write it like `gpuq check --mem 8G`.")
     with suppress(NotRunning), Client(home) as client:
         return client.call(Check(resources=resources), Fit)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.records.request import Command
+from gpuq.records.request import Command, Grid
 
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 _BOM = b"\xef\xbb\xbf"
@@ -45,9 +45,17 @@ def _check_output(path: str) -> str:
     return path
 
 
-def check_program(argv: Sequence[str]) -> None:
+def check_programs(argv: Sequence[str], grid: Grid | None = None, search_path: str | None = None) -> None:
+    first_values = grid.values_at(0) if grid else {}
+    for words in {words[0]: words for words in (grid and grid.commands) or [argv]}.values():
+        _check_program([Grid.fill(word, first_values) for word in words], search_path)
+
+
+def _check_program(argv: Sequence[str], search_path: str | None) -> None:
+    if any("\0" in word for word in argv):
+        raise Refused("The command has a NUL character, which no program can be given: take it out.")
     program = argv[0]
-    if path := shutil.which(program):
+    if path := shutil.which(program, path=search_path):
         _check_first_line(program, path)
     elif os.path.isfile(program):
         runner = "python" if program.endswith(".py") else "bash"

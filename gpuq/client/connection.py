@@ -60,7 +60,8 @@ class Client:
         try:
             return cls(home)
         except NotRunning:
-            if home.is_lab:
+            # Started from inside a job, it would be that job's descendant, and be ended with it.
+            if home.is_lab or "GPUQ_JOB_ID" in os.environ:
                 raise
         start_daemon(home, lab=False)
         return cls(home)

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import TextIO
 
 from gpuq.client.command import SHELL_SYNTAX
@@ -10,6 +11,7 @@ from gpuq.errors import Refused
 from gpuq.records.request import Grid
 
 MAX_VALUES = 1_000_000
+MAX_PARAMETERS = 31
 MAX_FILE_CHARACTERS = 16 * 1024 * 1024
 ARRAY_PARAMETER = "index"
 
@@ -19,16 +21,31 @@ _NUMBER = r"\s*(-?[0-9]{1,18})\s*"
 
 def parse_sweeps(texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """From `lr=0.1,0.01`, `seed=1..5` and `size=0..100..10`."""
+    return named_values(map(_parse_sweep, texts))
+
+
+def _parse_sweep(text: str) -> tuple[str, tuple[str, ...]]:
+    name, _, listed = (part.strip() for part in text.partition("="))
+    if not name or not listed:
+        raise Refused(f"--sweep {text!r} is not NAME=VALUES: write it like lr=0.1,0.01 or seed=1..5.")
+    values = _values(listed, rf"{_NUMBER}\.\.{_NUMBER}(?:\.\.{_NUMBER})?", f"--sweep {name}")
+    if vague := [value for value in values if ".." in value and re.fullmatch(r"-?[0-9][-0-9.e]*", value)]:
+        raise Refused(f"--sweep {name}={vague[0]} is not a range of whole numbers: list the values with commas.")
+    return name, values
+
+
+def named_values(listed: Iterable[tuple[str, Iterable[str]]]) -> dict[str, tuple[str, ...]]:
     parameters: dict[str, tuple[str, ...]] = {}
-    for text in texts:
-        name, _, listed = (part.strip() for part in text.partition("="))
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not listed:
-            raise Refused(f"--sweep {text!r} is not NAME=VALUES: write it like lr=0.1,0.01 or seed=1..5.")
+    for name, values in listed:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise Refused(f"{name!r} cannot name a parameter: use letters, digits and _, as in batch_size.")
         if name.lower() in ("id", *map(str.lower, parameters)):
-            raise Refused(f"--sweep {name} is taken: list all its values in one --sweep, or use another name.")
-        parameters[name] = _values(listed, rf"{_NUMBER}\.\.{_NUMBER}(?:\.\.{_NUMBER})?", f"--sweep {name}")
-        if vague := [value for value in parameters[name] if re.fullmatch(r"[-\d.e]*\d\.\.+[-\d.e]+", value)]:
-            raise Refused(f"--sweep {name}={vague[0]} is not a range of whole numbers: list the values with commas.")
+            raise Refused(f"The name {name} is taken: list all its values in one --sweep, or use another name.")
+        parameters[name] = tuple(islice(values, MAX_VALUES + 1))
+        if not 0 < len(parameters[name]) <= MAX_VALUES or len(parameters) > MAX_PARAMETERS:
+            raise Refused(
+                f"A sweep takes up to {MAX_PARAMETERS} parameters of 1 to {MAX_VALUES:,} values: change {name}."
+            )
     return parameters
 
 

@@ -22,6 +22,8 @@ def readable_job(shown: Shown) -> JobView:
     if not shown.job:
         first = shown.subject.id + 1
         raise Refused(f"{shown.subject.id} is a sweep, and each of its jobs has a log: try `gpuq logs {first}`.")
+    if shown.job.argv and shown.job.log is None:
+        raise Refused(f"Job {shown.job.id} wrote to its own terminal, and has no log: see `gpuq show {shown.job.id}`.")
     if shown.job.log is None:
         raise Refused(f"Job {shown.job.id} is {shown.job.user}'s: only they or an administrator can read its log.")
     return shown.job

@@ -1,33 +1,43 @@
 """Follows a job or a sweep to its end, through restarts of the daemon."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 
-from gpuq.client.connection import Client, Interrupted, NotRunning, Stopped
+from gpuq.client.connection import ANSWER_TIMEOUT_S, Client, Interrupted, NotRunning, Stopped
+from gpuq.errors import Unavailable
 from gpuq.home import Home
 from gpuq.protocol import Wait
 from gpuq.records.states import State
 from gpuq.records.views import Shown
+from gpuq.units import format_duration
 
 RECONNECT_S = 0.2
 
 
-def follow(any_id: int | None, home: Home) -> Iterator[Shown]:
+def follow(any_id: int | None, home: Home, timeout_s: float = math.inf) -> Generator[Shown, None, None]:
     """Yields how it stands now and after each change. The last has ended."""
-    may_start, seen = True, False
+    may_start, seen, deadline = True, False, time.monotonic() + timeout_s
     while True:
         try:
             with Client.start(home) if may_start else Client(home) as client:
                 for shown in client.stream(Wait(id=any_id), Shown):
                     any_id, seen = shown.subject.id, True
                     yield shown
-                return
+                    if shown.subject.ended_at:
+                        return
+                    client.socket.settimeout(max(1e-3, min(ANSWER_TIMEOUT_S, deadline - time.monotonic())))
         except Interrupted as error:
             # A daemon that was stopped on purpose stays stopped.
             may_start = not isinstance(error, Stopped)
         except NotRunning:
             if may_start and not seen:
                 raise
+        except Unavailable:
+            if time.monotonic() < deadline:
+                raise
+        if time.monotonic() >= deadline:
+            raise TimeoutError(f"Job {any_id} has not ended within {format_duration(timeout_s)}.")
         time.sleep(RECONNECT_S)
 
 

@@ -31,6 +31,7 @@ class Book:
         self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
         self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs`
         self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
+        self.waiting_attached: dict[int, Job] = {}
         self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
         self.backlog = Backlog()
@@ -146,12 +147,15 @@ class Book:
         self.tally.count(job, 1)
         if job.state.waiting and not job.sweep:
             self.singles[job.account.name][job.id] = None
+        if job.state.waiting and job.holder:
+            self.waiting_attached[job.id] = job
         if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
             self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
 
     def _unindex(self, job: Job) -> None:
         self.tally.count(job, -1)
         self.singles[job.account.name].pop(job.id, None)
+        self.waiting_attached.pop(job.id, None)
         self.backlog.remove(job.id)
 
     def _close(self, job: Job) -> None:

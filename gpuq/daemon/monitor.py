@@ -59,7 +59,12 @@ class Monitor:
         self._wanted.set()
 
     def vacate(self, run: Run) -> None:
-        self._vacated |= {*run.job.attempt.gpus, *run.shares}
+        if run.job.command.attached == "process":
+            # Its process lives on with its memory, which the last reading took for the job's.
+            self._read_at = -math.inf
+            self.wake()
+        else:
+            self._vacated |= {*run.job.attempt.gpus, *run.shares}
 
     def keep_up(self) -> None:
         """Sets the time of the next sample by what runs and waits now."""
@@ -141,7 +146,8 @@ class Monitor:
         if self._runs.by_job or any(gpu.processes for gpu in self.survey.reading.gpus):
             self._runs.table.refresh()
         tenants = []
-        for run in self._runs.all:
+        # A job can hold a reservation of its own inside another, and the inner one owns its processes.
+        for run in reversed(self._runs.all):
             # A process in the reading may have ended since.
             pids = {process.id.pid for process in run.members}
             run.find_members(self._runs.table)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpuq.attempts import AttemptFiles, Claim, Stage
+from gpuq.daemon.attached import AttachedRun, holder_lives
 from gpuq.daemon.book import Book
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.journal import Journal
@@ -18,12 +19,14 @@ from gpuq.policy.experience import Experience
 from gpuq.policy.snapshot import Card, Start
 from gpuq.policy.verdict import cut_short, timed_out
 from gpuq.records.handover import Brief, Launch, Outcome
-from gpuq.records.job import Attempt, Job, Stop
+from gpuq.records.job import Attempt, Job, Result, Stop
 from gpuq.records.states import Reason, State
 
 # An offer that nobody has claimed by now was in the hands of a worker that died or hangs.
 REPEAT_OFFER_S = 3
 MAX_NOTES = 5
+# How long after the grace a client may still report how its stopped command ended.
+REPORT_S = 2
 
 
 class Runs:
@@ -61,8 +64,7 @@ class Runs:
             # With no file at all, it is settled as one that ended and left no outcome.
             claim = claims.pop(job.attempt_id, Claim(job.attempt_id, Stage.ENDED))
             brief = self._files.read_brief(job.attempt_id) or Brief()
-            run = Run(job=job, kin=kin(job), claim=claim, brief=brief)
-            self.by_job[job.id] = run
+            run = self._add(job, claim, brief)
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
             else:
@@ -79,10 +81,10 @@ class Runs:
             self._book.put(launched)
 
     def start(self, start: Start, cards: Sequence[Card], now: float) -> None:
-        capacities = {card.index: card.capacity_mib for card in cards}
+        by_index = {card.index: card for card in cards}
         attempt = Attempt(
             gpus=start.gpus,
-            capacities_mib=tuple(capacities[index] for index in start.gpus),
+            capacities_mib=tuple(by_index[index].capacity_mib for index in start.gpus),
             reserved_mib=start.reserved_mib,
             why=start.why,
             boot_id=boot_id(),
@@ -92,11 +94,19 @@ class Runs:
         job = job.but(state=State.RUNNING, attempts=(*job.attempts, attempt), front=False)
         settings = self._configuration.settings.jobs
         brief = Brief(time_s=job.resources.time_s)
-        uuids = tuple(card.uuid for card in cards if card.index in start.gpus)
+        uuids = tuple(by_index[index].uuid for index in start.gpus)
         launch = Launch(job=job, grace_s=settings.grace_s, context_mib=settings.context_mib, uuids=uuids)
-        claim = self._files.offer(launch, brief)
-        self.by_job[job.id] = Run(job=job, kin=kin(job), claim=claim, brief=brief)
+        self._add(job, self._files.offer(launch, brief), brief)
         self._book.put(job)
+
+    def _add(self, job: Job, claim: Claim, brief: Brief) -> Run:
+        run = self.by_job[job.id] = (AttachedRun if job.holder else Run)(
+            job=job, kin=kin(job), claim=claim, brief=brief
+        )
+        return run
+
+    def launch_of(self, run: Run) -> Launch | None:
+        return self._files.read_launch(run.claim.id)
 
     def amend(self, run: Run, job: Job) -> None:
         run.job = job
@@ -130,8 +140,12 @@ class Runs:
 
     def reconcile(self) -> None:
         self.read_claims()
+        for job in [job for job in self._book.waiting_attached.values() if not holder_lives(job)]:
+            self._book.withdraw(job.id, cut_short(job, Stop(reason=Reason.CANCELLED, message="its process ended"), 0))
         for run in self.all:
-            if run.claim.stage is Stage.OFFERED:
+            if isinstance(run, AttachedRun):
+                self._follow_attached(run)
+            elif run.claim.stage is Stage.OFFERED:
                 self._follow_offer(run)
             elif run.claim.stage is Stage.ENDED or not (run.claim.worker and run.claim.worker.alive):
                 self._follow_without_worker(run)
@@ -171,19 +185,47 @@ class Runs:
         run.orphaned = True
         self.table.refresh()
         run.find_members(self.table)
+        self._keep_time(run)
+        if run.members:
+            self._enforce_stop(run)
+        else:
+            self._settle(run, self._lost(run, "its worker was killed, so its exit code is not known"))
+
+    def _follow_attached(self, run: AttachedRun) -> None:
+        self._keep_time(run)
+        attempt = run.job.attempt
+        if not (attempt.stop or attempt.result) and holder_lives(run.job):
+            return
+        self.table.refresh()
+        run.find_members(self.table)
+        if run.job.command.attached == "process":
+            # It is never signalled. What it still holds is an outsider's from the next reading on.
+            result = Result(state=State.SUCCEEDED, exit_code=0)
+            if attempt.stop:
+                result = cut_short(run.job, attempt.stop, 0)
+        elif run.members or (
+            not attempt.result and holder_lives(run.job) and time.monotonic() < run.kill_at + REPORT_S
+        ):
+            self._enforce_stop(run)
+            return
+        else:
+            result = attempt.result or self._lost(run, "`gpuq run` ended without reporting an exit code").result
+        usage = run.brief.usage.but(framework=attempt.usage.framework)
+        self._settle(run, Outcome(ended_at=time.time(), result=result, usage=usage))
+
+    def _keep_time(self, run: Run) -> None:
         limit_s = run.brief.time_s
         if limit_s and run.job.attempt.seconds(time.time()) >= limit_s:
             self.stop(run, timed_out(limit_s))
-        if not run.members:
-            self._settle(run, self._lost(run, "its worker was killed, so its exit code is not known"))
-        elif run.brief.stop and run.kill_at == math.inf:
+
+    def _enforce_stop(self, run: Run) -> None:
+        if run.brief.stop and run.kill_at == math.inf:
             run.kill_at = time.monotonic() + self._configuration.settings.jobs.grace_s
             for process in run.members:
                 process.id.signal(signal.SIGTERM)
                 process.id.signal(signal.SIGCONT)
         elif time.monotonic() >= run.kill_at:
-            for process in run.members:
-                process.id.signal(signal.SIGKILL)
+            run.kill_members()
 
     def _lost(self, run: Run, cause: str) -> Outcome:
         return self._cut_short(run, run.job.attempt.stop or Stop(reason=Reason.LOST, message=cause))

@@ -112,7 +112,7 @@ class Scheduler:
             Reservation(
                 gpus=tuple(uuids.get(index, "") for index in run.job.attempt.gpus),
                 mib=run.job.attempt.reserved_mib,
-                worker=run.claim.worker.pid if run.claim.worker else None,
+                worker=root[0] if (root := run.claim.worker or run.job.holder) else None,
             )
             for run in self._runs.all
             if run.job.attempt.gpus

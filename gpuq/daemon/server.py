@@ -15,12 +15,11 @@ from pydantic import ValidationError
 
 from gpuq.daemon.caller import Caller, account_of
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import HANDLERS
+from gpuq.daemon.requests import HANDLERS, attach
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import short_path
 from gpuq.protocol import HEADER, Answer, Message, frame, peer_of
-from gpuq.records.base import FORMAT, Record
-from gpuq.text import printable
+from gpuq.records.base import FORMAT, Record, first_problem
 from gpuq.units import MIB, format_size
 
 # A client gets this long to send a request that it has begun, and to take each part of an answer.
@@ -30,6 +29,7 @@ BYTES_A_SECOND = 4 * MIB
 CLOSING_S = 2
 
 log = logging.getLogger(__name__)
+HANDLERS |= {"Attach": (attach.Attach, attach.attach), "Detach": (attach.Detach, attach.detach)}  # TEMP
 
 
 @dataclass
@@ -130,9 +130,7 @@ class Server:
         try:
             return label, HANDLERS[label][0].model_validate(json.loads(body))
         except ValidationError as error:
-            first = error.errors()[0]
-            place = printable(".".join(map(str, first["loc"]))[:100])
-            raise Refused(f"The request's {place} is not valid: {first['msg'].lower()}.") from None
+            raise Refused(first_problem(error)) from None
         except (ValueError, RecursionError):
             raise Refused("The request is not JSON: send it with gpuq.") from None
 

@@ -109,7 +109,8 @@ class Viewer:
         }
         fields["mine"] = self._caller.owns(job)
         if self._caller.may_see(job):
-            fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": job.log}
+            log = None if job.command.attached else job.log
+            fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log}
         if explanation:
             fields |= {"holders": explanation.holders, "starts_at": explanation.starts_at}
             fields["instead"] = explanation.instead

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Reservation(Record):
     gpus: Annotated[tuple[str, ...], Field(max_length=64)]  # by UUID
     mib: Size | None = None  # on each; None for whole cards
-    worker: int | None = None  # the job's processes descend from this one
+    worker: int | None = None  # the job's processes are this one and its descendants
 
 
 class Notice(Record):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -47,7 +48,9 @@ def gpu_views(snapshot: Snapshot, reading: Reading) -> list[GpuView]:
 
 def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
     """The machine as a daemon with no jobs would see it."""
-    reading = asyncio.run(_read_once(settings.host.driver_timeout_s))
+    # In a thread, since a notebook's own thread already runs an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(asyncio.run, _read_once(settings.host.driver_timeout_s)).result()
     memory = psutil.virtual_memory()
     survey = Surveyor().survey(reading, (), (), fallback_size(settings.host.gpu_memory_mib, memory.total // MIB))
     table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)

@@ -4,6 +4,7 @@ It reads /proc/PID/stat itself. psutil gives start times by the wall clock, whic
 children by reading every process on the machine each time, which is too slow to do every second.
 """
 
+import ctypes
 import functools
 import os
 import pwd
@@ -18,6 +19,7 @@ from gpuq.units import MIB
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class ProcessId(NamedTuple):
@@ -136,3 +138,9 @@ class ProcessTable:
         if holder and holder.id != leader:
             return []
         return [pid for pid, process in self._known.items() if process.session == leader.pid]
+
+
+def collect_orphans(on: bool) -> None:
+    """Orphans then stay this process's descendants, whatever session they move to."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, int(on), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "prctl")

@@ -194,7 +194,7 @@ def with_neighbours(
 ) -> list[Card]:
     """Counts what other daemons have reserved and their jobs have not yet taken."""
     trees = [
-        {process.id.pid for process in table.descendants(reservation.worker)} if reservation.worker else set()
+        {process.id.pid for process in table.trees([reservation.worker])} if reservation.worker else set()
         for _, reservation in reservations
     ]
     counted = []

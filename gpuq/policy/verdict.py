@@ -106,6 +106,8 @@ def more_memory(job: Job, usage: Usage) -> str:
     needed_mib = max(1.5 * (job.attempt.reserved_mib or 0), 1.1 * (usage.peak_mem_mib or 0))
     gib = math.ceil(needed_mib / 1024)
     mem = f"{gib}G" if gib * 1024 <= min(job.attempt.capacities_mib) else "whole"
+    if job.holder:
+        return f"ask for --mem {mem}"
     return "it needs more" if job.resources.auto_mem else f"try `gpuq rerun {job.id} --mem {mem}`"
 
 
@@ -117,6 +119,8 @@ def _failure(job: Job, reason: Reason, message: str, seconds: float) -> Result:
     if reason is Reason.CANCELLED:
         return Result(state=State.CANCELLED, reason=reason, message=message)
     result = Result(state=State.FAILED, reason=reason, message=message)
+    if job.holder:  # only its client can start it
+        return result
     outgrown = (
         reason in (Reason.OUT_OF_MEMORY, Reason.OVER_RESERVATION)
         and job.resources.auto_mem

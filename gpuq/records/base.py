@@ -3,10 +3,18 @@
 import json
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from gpuq.text import printable
 
 # Of stored records, attempt files and the protocol. A new field with a default keeps the version.
 FORMAT = 1
+
+
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = printable(".".join(map(str, first["loc"]))[:100]) or "request"
+    return f"The {place} is not valid: {first['msg'].lower()}."
 
 
 class Record(BaseModel):

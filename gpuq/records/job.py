@@ -64,6 +64,7 @@ class Job(Record):
     after_any: tuple[int, ...] = ()
     retries: int = 0
     sweep: int | None = None
+    holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time
     state: State = State.QUEUED
     attempts: tuple[Attempt, ...] = ()
     result: Result | None = None

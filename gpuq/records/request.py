@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -35,6 +35,8 @@ class Command(Record):
     limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*: soft, hard
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
+    # No worker runs these: the client starts the command in its own terminal, or is itself the job.
+    attached: Literal["terminal", "process"] | None = None
 
 
 class Grid(Record):

@@ -13,6 +13,7 @@ from gpuq.daemon.requests.lookup import find, find_all, job_of
 from gpuq.daemon.tally import environment_key
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused, Unavailable
+from gpuq.machine.processes import ProcessId, owner_of, read_process
 from gpuq.policy.experience import program_name
 from gpuq.protocol import Rerun, Submit, Submitted
 from gpuq.records.job import Job
@@ -28,7 +29,7 @@ READING_AGE_S = 0.1
 
 async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
     resources, now = request.resources, time.time()
-    unsized = resources.gpus and not (resources.mem_mib or request.whole)
+    unsized = resources.gpus and not (resources.mem_mib or request.whole or request.command.attached)
     if unsized and daemon.settings.scheduling.default_mem == "auto":
         resources = resources.but(auto_mem=True)
     job = Job(
@@ -44,8 +45,20 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         after=request.after,
         after_any=request.after_any,
         retries=request.retries,
+        holder=_holder(caller, request),
     )
     return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
+
+
+def _holder(caller: Caller, request: Submit) -> ProcessId | None:
+    if not request.command.attached:
+        return None
+    if request.grid:
+        raise Refused("A sweep cannot run in one terminal: queue it with `gpuq submit`.")
+    process = read_process(caller.pid)
+    if not process or owner_of(caller.pid) != caller.account.uid:
+        raise Refused("The daemon cannot see this process, so it could not watch it: use `gpuq submit`.")
+    return process.id
 
 
 async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
@@ -53,6 +66,8 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
     old, now = job_of(subject), time.time()
     if not caller.owns(old):
         raise Refused(f"Job {old.id} is {old.account.name}'s: only they can run it again.")
+    if old.holder:
+        raise Refused(f"Job {old.id} ran in a terminal or a notebook: start it there again.")
     if not subject.ended_at and not (request.failed_only and isinstance(subject, Sweep)):
         raise Refused(f"Job {old.id} has not ended: change it with `gpuq edit {old.id}`, or cancel it first.")
     grid, max_running = None, None

@@ -1,0 +1,61 @@
+"""Looking at the GPUs. None of this needs a daemon or creates a CUDA context."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuq.errors import NoRoom
+from gpuq.machine.nvml import Driver
+from gpuq.units import parse_size
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """One GPU, as its driver sees it. `index` is nvidia-smi's, and CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+
+    index: int
+    uuid: str
+    name: str
+    used_mib: int
+    free_mib: int
+    total_mib: int
+
+
+_driver = functools.cache(Driver)
+
+
+def gpu_memory() -> list[GpuMemory]:
+    """Every GPU that can be used and tells its memory; none if there is no driver."""
+    reading = _driver().read()
+    if reading.problem:
+        _driver.cache_clear()
+    return [
+        GpuMemory(
+            gpu.index, gpu.uuid or "", gpu.name or "", gpu.used_mib, gpu.capacity_mib - gpu.used_mib, gpu.total_mib
+        )
+        for gpu in reading.gpus
+        if not gpu.problem and gpu.total_mib and gpu.capacity_mib and gpu.used_mib is not None
+    ]
+
+
+def freest_gpu(mem: str | None = None) -> GpuMemory | None:
+    """The GPU with the most free memory now, or None if there is none with at least `mem`."""
+    least_mib = 0 if mem is None else parse_size(str(mem))
+    return max((gpu for gpu in gpu_memory() if gpu.free_mib >= least_mib), key=lambda gpu: gpu.free_mib, default=None)
+
+
+def require(
+    mem: str | None = None, *, gpus: int = 1, gpu_type: str | None = None, gpu_ids: Iterable[int] | None = None
+) -> tuple[int, ...]:
+    """Like `gpuq check`: the GPUs on which that much is free now, or NoRoom. It reserves nothing."""
+    # These load pydantic, which the two functions above can do without.
+    from gpuq.api.arguments import parse_placement
+    from gpuq.client.availability import check_now
+    from gpuq.home import Home
+    from gpuq.records.request import Resources
+
+    asked = parse_placement(mem, {"gpus": gpus, "gpu_type": gpu_type, "gpu_ids": gpu_ids})
+    fit = check_now(asked.resources(Resources()), Home.find())
+    if not fit.fits:
+        raise NoRoom(fit.message)
+    return fit.gpus

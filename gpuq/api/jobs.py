@@ -1,0 +1,157 @@
+"""Submitting jobs and sweeps, and handles to them."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from gpuq.api.arguments import Placement, build, only_known, parse_placement
+from gpuq.client.command import capture, check_programs
+from gpuq.client.connection import Client, ask
+from gpuq.client.grids import make_grid, named_values
+from gpuq.client.logs import open_log, read, readable_job
+from gpuq.client.waiting import follow
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.protocol import Cancel, Message, ReadSamples, Show, Submit, Submitted
+from gpuq.records.request import Resources
+from gpuq.records.usage import Sample
+from gpuq.records.views import JobView, Samples, Shown, SweepView
+
+Word = str | os.PathLike[str] | int | float
+
+
+@dataclass(frozen=True)
+class _Handle:
+    id: int
+
+    def cancel(self) -> None:
+        """Returns at once; `wait` tells when its processes are gone."""
+        ask(build(Cancel, ids=(self.id,)), Message)
+
+    def _now(self) -> Shown:
+        return ask(build(Show, id=self.id), Shown)
+
+    def _at_end(self, timeout: float | None) -> Shown:
+        return deque(follow(self.id, Home.find(), math.inf if timeout is None else timeout), maxlen=1)[0]
+
+
+class Job(_Handle):
+    """A job in the queue. `Job(12)` names one that was submitted earlier."""
+
+    def info(self) -> JobView:
+        """What `gpuq show --json` prints."""
+        return self._view(self._now())
+
+    def wait(self, timeout: float | None = None) -> JobView:
+        """Returns when it has ended, however it ended. Raises TimeoutError after `timeout` seconds."""
+        return self._view(self._at_end(timeout))
+
+    def logs(self, lines: int | None = None) -> str:
+        """Its output so far, or the last `lines` of it."""
+        view = readable_job(self._now())
+        if not view.attempt or not (file := open_log(view)):
+            return ""
+        with file:
+            return b"".join(read(file, lines)).decode(errors="replace")
+
+    def usage(self) -> list[Sample]:
+        """A named tuple for each GPU and sample, which `pandas.DataFrame` takes as it is."""
+        with Client.start() as client:
+            return [row for page in client.stream(build(ReadSamples, id=self.id), Samples) for row in page.rows]
+
+    def _view(self, shown: Shown) -> JobView:
+        if not shown.job:
+            raise Refused(f"{self.id} is a sweep: use gpuq.Sweep({self.id}).")
+        return shown.job
+
+
+class Sweep(_Handle):
+    """Many jobs under one id."""
+
+    def info(self) -> SweepView:
+        return self._view(self._now())
+
+    def wait(self, timeout: float | None = None) -> SweepView:
+        """Returns when all its jobs have ended. Raises TimeoutError after `timeout` seconds."""
+        return self._view(self._at_end(timeout))
+
+    def jobs(self) -> list[Job]:
+        """In the order of nested loops over the parameters."""
+        return [Job(self.id + place) for place in range(1, self.info().size + 1)]
+
+    def _view(self, shown: Shown) -> SweepView:
+        if not shown.sweep:
+            raise Refused(f"{self.id} is a single job: use gpuq.Job({self.id}).")
+        return shown.sweep
+
+
+class Options(Placement, total=False):
+    """As for `gpuq submit`."""
+
+    mem: str | None  # on each GPU, such as "8G"; or "auto"; by default, whole GPUs
+    ram: str | None
+    name: str | None
+    output: str | os.PathLike[str] | None
+    priority: int
+    retries: int
+    after: Iterable[Job | Sweep | int]
+    after_any: Iterable[Job | Sweep | int]
+    env: Mapping[str, str]  # added to this process's environment
+
+
+def submit(command: Sequence[Word], **options: Unpack[Options]) -> Job:
+    """Queues a command, to run in this process's folder and environment."""
+    return Job(_submit(command, {}, None, options))
+
+
+def sweep(
+    command: Sequence[Word],
+    parameters: Mapping[str, Iterable[Word]],
+    *,
+    max_running: int | None = None,
+    **options: Unpack[Options],
+) -> Sweep:
+    """Queues a job for each combination of the parameters' values, which replace `{name}` in the command."""
+    if not parameters or any(isinstance(values, str) for values in parameters.values()):
+        raise Refused('A sweep needs lists of values: write its parameters like {"lr": [0.1, 0.01]}.')
+    listed = named_values((name, map(str, values)) for name, values in parameters.items())
+    return Sweep(_submit(command, listed, max_running, options))
+
+
+def _submit(
+    command: Sequence[Word], parameters: Mapping[str, tuple[str, ...]], max_running: int | None, options: Options
+) -> int:
+    only_known(options, Options.__optional_keys__)
+    if isinstance(command, str) or not command:
+        raise Refused('The command must be a list of words: write it like ["python", "train.py"].')
+    argv = tuple(map(str, command))
+    output = None if (path := options.get("output")) is None else os.fspath(path)
+    asked = parse_placement(options.get("mem"), options, options.get("ram"))
+    grid = make_grid(argv, parameters, None, (), output)
+    environment = dict(os.environ) | dict(options.get("env", {}))
+    check_programs(argv, grid, environment.get("PATH"))
+    request = build(
+        Submit,
+        resources=asked.resources(Resources()),
+        whole=asked.mem == "whole",
+        command=capture(argv, output, Home.find()),
+        environment=environment,
+        name=options.get("name"),
+        priority=options.get("priority", 0),
+        retries=options.get("retries", 0),
+        after=_ids(options.get("after", ())),
+        after_any=_ids(options.get("after_any", ())),
+        grid=grid,
+        max_running=max_running,
+    )
+    submitted = ask(request, Submitted)
+    assert submitted.id
+    return submitted.id
+
+
+def _ids(needed: Iterable[Job | Sweep | int] | Job | Sweep | int) -> list[int]:
+    listed = needed if isinstance(needed, Iterable) else [needed]
+    return [each.id if isinstance(each, _Handle) else each for each in listed]

@@ -1,0 +1,79 @@
+"""A GPU for the running process, such as a notebook's kernel."""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+from typing import Self, Unpack
+
+from gpuq.api.arguments import Placement, build, only_known, parse_placement
+from gpuq.caps import in_process
+from gpuq.client.attachment import Attachment
+from gpuq.client.command import capture
+from gpuq.errors import GpuqError, Refused
+from gpuq.home import Home
+from gpuq.protocol import Submit
+from gpuq.records.request import Resources
+from gpuq.text import name_gpus
+
+
+class Reservation:
+    """Held until `release`, the end of its `with` block, or the end of the process."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self.id = attachment.id
+        self.gpus = attachment.gpus
+        self._attachment: Attachment | None = attachment
+        self._pid = os.getpid()
+        self._undo = in_process.apply(attachment.environment)
+        atexit.register(self._release_quietly)
+
+    def release(self) -> None:
+        """Memory that the process still holds counts from then on as use outside the queue."""
+        # A forked child shares this object, and not the reservation.
+        if self._attachment and os.getpid() == self._pid:
+            attachment, self._attachment = self._attachment, None
+            atexit.unregister(self._release_quietly)
+            self._undo()
+            attachment.detach()
+
+    def _release_quietly(self) -> None:
+        with suppress(GpuqError):
+            self.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"<gpuq job {self.id}: {name_gpus(self.gpus) if self._attachment else 'released'}>"
+
+
+def reserve(
+    mem: str | None = None, *, name: str | None = None, wait: bool = True, **options: Unpack[Placement]
+) -> Reservation:
+    """Waits for a place in the queue, then gives this process the GPUs and caps that a job would get.
+
+    Call it before the first use of CUDA. With `wait=False` it raises NoRoom instead of waiting.
+    """
+    only_known(options, Placement.__optional_keys__)
+    resources = parse_placement(mem, options).resources(Resources())
+    if resources.auto_mem:
+        raise Refused('A running process cannot be started again with more memory: give a size, such as mem="4G".')
+    if held := os.environ.get("GPUQ_JOB_ID"):
+        raise Refused(f"This process already runs as job {held}: use its GPUs, or release that reservation first.")
+    if in_process.cuda_is_initialised():
+        raise Refused(
+            "CUDA has already chosen this process's GPUs: restart the kernel, and call gpuq.reserve before using one."
+        )
+    command = capture(sys.orig_argv or ["python"], None, Home.find()).but(attached="process")
+    if "ipykernel" in sys.modules:
+        name = name or "notebook"
+    request = build(Submit, resources=resources, command=command, environment={}, name=name)
+    return Reservation(Attachment(request, wait, _say_why))
+
+
+def _say_why(job_id: int, why: str) -> None:
+    print(f"gpuq: job {job_id} waits: {why}", file=sys.stderr, flush=True)

@@ -1,0 +1,86 @@
+"""`gpuq run`."""
+
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gpuq.cli import options, wording
+from gpuq.cli.output import remark
+from gpuq.client.attachment import Attachment
+from gpuq.client.command import capture, check_programs
+from gpuq.client.foreground import die_likewise, run_in_foreground
+from gpuq.client.resources import amendment
+from gpuq.errors import GpuqError
+from gpuq.home import Home
+from gpuq.protocol import Submit
+from gpuq.records.request import Resources
+from gpuq.records.states import Reason
+from gpuq.records.views import JobView
+from gpuq.text import name_gpus
+
+NOT_RUN = 126
+
+
+def run(
+    command: Annotated[list[str], Argument(metavar="COMMAND...", help="What to run.")],
+    mem: options.Mem = None,
+    gpus: options.Gpus = None,
+    time: options.Time = None,
+    gpu_type: options.GpuType = None,
+    gpu_ids: options.GpuIds = None,
+    name: options.Name = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="Fail at once if there is no room.")] = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Say nothing, unless gpuq stops the command.")] = False,
+) -> int:
+    """Wait for a GPU, then run a command in this terminal.
+
+    \b
+    gpuq run --mem 4G python debug.py
+    gpuq run --mem 8G --time 4h jupyter lab
+    """
+    check_programs(command)
+    request = Submit(
+        resources=amendment(mem, gpus, time, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources()),
+        command=capture(command, None, Home.find()).but(attached="terminal"),
+        environment={},
+        name=name,
+    )
+
+    def on_waiting(job_id: int, why: str) -> None:
+        if not quiet:
+            remark(f"gpuq: job {job_id} waits: {why}")
+
+    attachment = Attachment(request, not no_wait, on_waiting)
+    chatty = sys.stderr.isatty() and not quiet
+    if chatty:
+        remark(f"gpuq: job {attachment.id} runs here, on {name_gpus(attachment.gpus)}")
+    code = NOT_RUN
+    try:
+        code = run_in_foreground(command, attachment.environment)
+    finally:
+        with suppress(OSError):  # the terminal may have hung up
+            _report(attachment, code, chatty)
+    if code < 0:
+        die_likewise(-code)
+    return code
+
+
+def _report(attachment: Attachment, code: int, chatty: bool) -> None:
+    try:
+        job = attachment.detach(code)
+    except GpuqError as error:
+        remark(f"gpuq: the exit code of job {attachment.id} was not recorded. {error}")
+        return
+    if job.reason not in (None, Reason.ERROR):
+        remark(f"gpuq: job {job.id}: {job.message}")
+    elif chatty:
+        remark(f"gpuq: job {job.id} {_ending(job)}")
+
+
+def _ending(job: JobView) -> str:
+    if not job.ended_at:
+        return f"left processes running, and keeps its place until they end or `gpuq cancel {job.id}`"
+    peak = f"; peak {wording.against_reservation(job.peak_mem_mib, job)}" if job.gpus and job.peak_mem_mib else ""
+    return f"{wording.result(job)} after {wording.run_time(job, job.ended_at)}{peak}"

@@ -1,0 +1,76 @@
+"""Holds a place on the GPUs for the calling process: `gpuq run` and `gpuq.reserve`."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from gpuq.caps.peaks import read_peaks
+from gpuq.client.connection import Client, Interrupted, NotRunning, Reply, ask
+from gpuq.client.waiting import RECONNECT_S, follow
+from gpuq.errors import GpuqError, NoRoom, Refused
+from gpuq.home import Home
+from gpuq.job_variables import environment_for
+from gpuq.protocol import Cancel, Message, Submit, Submitted
+from gpuq.records.attachment import Attach, Detach
+from gpuq.records.base import Record
+from gpuq.records.handover import Launch
+from gpuq.records.states import State
+from gpuq.records.views import JobView, Shown
+
+# Long enough for a restart of the daemon, and short enough not to hold a terminal up.
+PATIENCE_S = 15
+
+
+class Attachment:
+    def __init__(self, request: Submit, wait: bool, on_waiting: Callable[[int, str], None]) -> None:
+        """Returns once the job has its place."""
+        self._home = Home.find()
+        submitted = ask(request, Submitted)
+        assert submitted.id
+        self.id = submitted.id
+        try:
+            if submitted.state is not State.RUNNING:
+                if not wait:
+                    raise NoRoom(f"It cannot start now: {submitted.message}.")
+                self._wait_for_place(on_waiting)
+            launch = self._insist(Attach(id=self.id), Launch)
+        except BaseException:
+            with suppress(GpuqError):  # the daemon also notices when this process ends
+                ask(Cancel(ids=(self.id,)), Message)
+            raise
+        self.gpus = launch.job.attempt.gpus
+        self._peaks_folder = tempfile.mkdtemp(prefix="gpuq-peaks-")
+        self.environment = environment_for(launch, os.environ, self._peaks_folder)
+
+    def _wait_for_place(self, on_waiting: Callable[[int, str], None]) -> None:
+        said = None
+        with closing(follow(self.id, self._home)) as updates:
+            for view in (shown.subject for shown in updates):
+                if view.state is State.RUNNING:
+                    return
+                if view.ended_at:
+                    raise Refused(f"Job {self.id} never started: {view.message}.")
+                if view.message and view.message != said:
+                    on_waiting(self.id, said := view.message)
+
+    def detach(self, code: int = 0) -> JobView:
+        """The place is given up once the job's last process has ended."""
+        request = Detach(id=self.id, code=code, framework=read_peaks(self._peaks_folder))
+        shutil.rmtree(self._peaks_folder, ignore_errors=True)
+        view = self._insist(request, Shown).job
+        assert view
+        return view
+
+    def _insist(self, request: Record, reply: type[Reply]) -> Reply:
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                with Client.start(self._home) as client:
+                    return client.call(request, reply)
+            except (NotRunning, Interrupted):
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(RECONNECT_S)

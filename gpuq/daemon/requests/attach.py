@@ -1,0 +1,44 @@
+"""Requests from the client that holds an attached job."""
+
+import time
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.requests.admit import acknowledge
+from gpuq.daemon.requests.lookup import find
+from gpuq.daemon.run import Run
+from gpuq.daemon.views import Viewer
+from gpuq.errors import Refused
+from gpuq.policy.verdict import Exit, conclude
+from gpuq.records.attachment import Attach, Detach
+from gpuq.records.handover import Launch
+from gpuq.records.views import Shown
+
+
+def _held(daemon: Daemon, caller: Caller, job_id: int) -> Run | None:
+    run = daemon.runs.by_job.get(job_id)
+    if run and not (caller.owns(run.job) and run.job.holder and run.job.holder[0] == caller.pid):
+        raise Refused(f"Job {job_id} is not held by this process: `gpuq cancel {job_id}` ends it from elsewhere.")
+    return run
+
+
+async def attach(daemon: Daemon, caller: Caller, request: Attach) -> Launch:
+    # Nothing may run on a start that a crash of the daemon could take back.
+    await acknowledge(daemon)
+    run = _held(daemon, caller, request.id)
+    if run and not run.job.attempt.stop and (launch := daemon.runs.launch_of(run)):
+        return launch
+    raise Refused(f"Job {request.id} was stopped before it could start: see `gpuq show {request.id}`.")
+
+
+async def detach(daemon: Daemon, caller: Caller, request: Detach) -> Shown:
+    if run := _held(daemon, caller, request.id):
+        job, attempt = run.job, run.job.attempt
+        usage = run.brief.usage.but(framework=request.framework)
+        exit = Exit(code=request.code, seconds=attempt.seconds(time.time()), stop=attempt.stop)
+        result = conclude(job, exit, run.brief, usage)
+        daemon.runs.amend(run, job.with_attempt(attempt.but(result=result, usage=usage)))
+        # While the holder is still the parent of whatever is left.
+        daemon.scheduler.step()
+        await acknowledge(daemon)
+    return Viewer(daemon, caller).shown(await find(daemon, request.id))

@@ -1,0 +1,124 @@
+"""The Python API. Each test is a script, since the simulated driver is chosen when a process starts."""
+
+import sys
+import textwrap
+
+from tests.box import simjob, until
+
+PRELUDE = "import os, subprocess, sys, gpuq, pytest\n"
+
+
+def start(box, script):
+    return box.popen(sys.executable, "-uc", PRELUDE + textwrap.dedent(script), stdin=-1)
+
+
+def run(box, script):
+    child = start(box, script)
+    said, errors = child.communicate(timeout=90)
+    assert child.returncode == 0, errors
+    return said
+
+
+def test_importing_gpuq_loads_nothing_else(make_box):
+    script = "import sys; before = {*sys.modules}; import gpuq; print(*sorted({*sys.modules} - before))"
+    loaded = make_box().popen(sys.executable, "-c", script).communicate()[0].split()
+    assert "gpuq" in loaded and {name.partition(".")[0] for name in loaded} <= {"gpuq", "importlib", "warnings"}
+
+
+def test_looking_needs_no_daemon(make_box):
+    box = make_box([11264, 11264])
+    box.outsider(0, simjob(7000))
+    said = run(
+        box,
+        """
+        print([(gpu.index, gpu.used_mib, gpu.free_mib, gpu.total_mib) for gpu in gpuq.gpu_memory()])
+        assert gpuq.freest_gpu().index == 1 and gpuq.freest_gpu("11G") is None
+        assert gpuq.require(mem="8G") == (1,)
+        with pytest.raises(gpuq.NoRoom, match="holds 6.8G of GPU 0"):
+            gpuq.require(mem="8G", gpus=2)
+        """,
+    )
+    assert said == "[(0, 7000, 4172, 11264), (1, 0, 11172, 11264)]\n" and not box.processes("daemon")
+    box.fault("no-driver")
+    assert run(box, "print(gpuq.gpu_memory(), gpuq.freest_gpu())") == "[] None\n"
+
+
+def test_jobs_and_sweeps(make_box):
+    said = run(
+        make_box(),
+        """
+        job = gpuq.submit(["simjob", "--mib", 3000, "--seconds", 1], mem="4G")
+        after = gpuq.sweep(["sh", "-c", "echo $X {n}"], {"n": range(3)}, after=[job], gpus=0, env={"X": "x"})
+        assert after.wait().counts == {"succeeded": 3}
+        assert (job.wait().exit_code, max(row.job_mib or 0 for row in job.usage())) == (0, 3000)
+        print([member.logs().splitlines()[0] for member in after.jobs()])
+        endless = gpuq.submit(["sleep", "600"])
+        with pytest.raises(TimeoutError):
+            endless.wait(timeout=0.2)
+        gpuq.Job(endless.id).cancel()
+        assert endless.wait().state == "cancelled"
+        """,
+    )
+    assert said == "['x 0', 'x 1', 'x 2']\n"
+
+
+def test_bad_arguments_raise_with_the_way_out_and_queue_nothing(box):
+    run(
+        box,
+        """
+        for command, options, way_out in [
+            ("python train.py", {}, "list of words"),
+            (["true"], {"mem": 8}, "write 8G"),
+            (["true"], {"gpus": -1}, "gpus is not valid"),
+            (["true"], {"retries": "many"}, "retries is not valid"),
+            (["true", "a\\0"], {}, "NUL"),
+            (["no-such-program"], {}, "no program"),
+        ]:
+            with pytest.raises(gpuq.Refused, match=way_out):
+                gpuq.submit(command, **options)
+        with pytest.raises(TypeError, match="memory"):
+            gpuq.submit(["true"], memory="8G")
+        with pytest.raises(gpuq.Refused, match="lists of values"):
+            gpuq.sweep(["echo", "{x}"], {"x": "abc"})
+        """,
+    )
+    assert not box.status().jobs
+
+
+def test_a_reservation_sets_the_environment_and_what_is_left_after_it_stays_counted(make_box):
+    box = make_box([11264]).start()
+    script = start(
+        box,
+        """
+        with gpuq.reserve(mem="8G") as held:
+            print(held, os.environ["CUDA_VISIBLE_DEVICES"], os.environ["GPUQ_JOB_CAP_MIB"])
+            with pytest.raises(gpuq.Refused, match="already runs as job 1"):
+                gpuq.reserve(mem="1G")
+            subprocess.Popen(["simjob", "--mib", "7000", "--seconds", "600"])
+            input()
+        print("CUDA_VISIBLE_DEVICES" in os.environ)
+        with pytest.raises(gpuq.NoRoom):
+            gpuq.reserve(mem="8G", wait=False)
+        input()
+        """,
+    )
+    assert script.stdout.readline() == "<gpuq job 1: GPU 0> 0 7692\n"
+    box.on_gpu(1)
+    waiting = box.queue(simjob(7000), 8192)
+    print(file=script.stdin, flush=True)
+    assert script.stdout.readline() == "False\n"
+    assert (box.show(1).state, box.show(1).peak_mem_mib) == ("succeeded", 7000)
+    until(lambda: box.status().gpus[0].outside_mib == 7000, "the memory to count as outside")
+    assert box.show(waiting).state == "queued"
+
+
+def test_a_reservation_never_kills_its_process_and_ends_with_it(box):
+    scripts = []
+    for _ in range(2):
+        scripts.append(start(box, 'print(gpuq.reserve(mem="1G").id); print(input())'))
+        scripts[-1].stdout.readline()
+    box.gpuq("cancel", 1)
+    assert box.ended(1).state == "cancelled" and scripts[0].communicate("alive\n") == ("alive\n", "")
+    scripts[1].kill()
+    scripts[1].wait()
+    assert box.ended(2) and not any(gpu.reserved_mib for gpu in box.status().gpus)
