@@ -55,7 +55,7 @@ def hand_over_ms(box, waiting=300, users=1):
     box.gpuq("resume")
     while len(stamps(box)) < 300:
         time.sleep(1)
-    box.gpuq("drain")
+    box.gpuq("drain", "0")
     return 1000 * statistics.median(later - earlier for earlier, later in pairwise(stamps(box)))
 
 
@@ -184,7 +184,6 @@ def scale(waiting=10_000):
         report("Daemon start with 100,000 ended", timed_start_ms(box), "ms")
         report("  job end to next start", hand_over_ms(box), "ms", empty)
         report("  memory (PSS)", pss_mib(box), "MiB")
-        box.gpuq("resume")
         time_commands(box, "lab, 100,000 ended", ("submit", "status", "show"))
 
 
