@@ -100,4 +100,6 @@ def _draw(samples: Samples) -> None:
     for pair in charts(samples, max(10, shutil.get_terminal_size().columns - AXIS_WIDTH)):
         for chart in pair:
             lines += [text(""), *draw_chart(chart, CHART_HEIGHT, screen.ascii_only)]
+    for line in lines:
+        line.rstrip()
     screen.show([*lines, text(""), legend(samples.job.reserved_mib is not None, screen.ascii_only)])
