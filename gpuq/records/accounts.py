@@ -85,7 +85,7 @@ class ReportLine(Record):
     unmeasured_gpu_hours: float
     outside_gpu_hours: float
     started: int
-    mean_wait_s: float | None
+    mean_wait_s: float | None = None
     waited_over_an_hour: int
     succeeded: int
     failed: int

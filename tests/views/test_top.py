@@ -1,0 +1,75 @@
+"""`gpuq top` and `status --watch` on a terminal."""
+
+import signal
+
+from tests.box import GPUQ, simjob
+from tests.views.viewers import Terminal
+
+DOWN, ENTER = "\x1b[B", "\r"
+
+
+def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
+    box = make_box([11264], jobs={"grace": "1s"}).start()
+    noisy = r"printf 'epoch 1\r\033[31mepoch 2\033]0;stolen\007\n'; exec simjob --mib 2000 --seconds 600"
+    running, waiting = box.queue(["sh", "-c", noisy], name="[red]first"), box.queue(simjob(100), name="second")
+    with Terminal(box, GPUQ, "top") as top:
+        top.shows(r"\[red\]first .* GPU 0")
+        top.shows("second .* queued +needs a whole GPU")
+        top.type(ENTER)
+        top.shows(r"GPU 0 memory  peak 2G")
+        top.shows(r"(?m)^epoch 2\\x1b\]0;stolen")
+        top.type(ENTER + DOWN + "h")
+        top.shows("second .* held")
+        top.type("c")
+        top.shows(f"Cancel .* job {waiting} ")
+        top.type("nh")
+        top.shows("second .* queued")
+        top.type("kcy")
+        assert box.ended(running).state == "cancelled"
+        top.shows("first .* cancelled")
+        top.type("ry")
+        top.shows(f"Queued again as {waiting + 1}")
+        top.type("q")
+        assert top.exit_code() == 0
+    assert b"\x1b]0;stolen" not in top.written
+
+
+def test_top_filters_by_user_and_cannot_touch_others_jobs(lab):
+    lab.submit("--name", "theirs", "--mem", "1G", *simjob(500), user="nobody")
+    lab.queue(simjob(500), 1024, name="roots")
+    with Terminal(lab, GPUQ, "top", user="daemon") as top:
+        top.shows("2 running")
+        top.type("u")
+        top.shows("nobody: 1 running")
+        top.shows("^(?s:(?!.*roots))")
+        top.type("cy")
+        top.shows("Job 1 is nobody's")
+        top.type(ENTER)
+        top.shows("can read its log")
+        assert "Command" not in top.text
+
+
+def test_live_views_work_with_no_daemon_and_follow_one_that_comes(make_box):
+    box = make_box()
+    box.outsider(2, simjob(3000))
+    with Terminal(box, GPUQ, "top") as top, Terminal(box, GPUQ, "status", "--watch") as watch:
+        for screen in (top, watch):
+            screen.shows(r"simjob \(pid \d+\) 2.9G")
+            screen.shows("The daemon is not running")
+        assert not box.processes("daemon")
+        box.start().queue(simjob(500), name="arrives")
+        top.shows("arrives")
+        watch.shows("arrives")
+        box.kill("daemon")
+        top.shows("no daemon")
+        box.start()
+        top.shows("arrives")
+        watch.process.send_signal(signal.SIGINT)
+        top.type("\x03")
+        assert (watch.exit_code(), top.exit_code()) == (0, 0)
+
+
+def test_live_views_refuse_a_pipe(make_box):
+    box = make_box()
+    assert "needs a terminal" in box.refusal("top")
+    assert "needs a terminal" in box.refusal("status", "--watch")
