@@ -15,7 +15,7 @@ from gpuq.home import Home
 from gpuq.lab.control import manager_of
 from gpuq.lab.findings import Checkup, Finding, Level, from_error, ok, problem, warning
 from gpuq.lab.logout import check_logout
-from gpuq.lab.manager import REDIS_UNIT, Manager
+from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.machine.picture import look_alone
 from gpuq.machine.reading import Reading
 from gpuq.protocol import Look
@@ -151,11 +151,14 @@ def _check_workers(home: Home, daemon_pid: int | None) -> Iterator[Finding]:
     if not (daemon_pid and (manager := manager_of(home))):
         return
     try:
-        workers = manager.workers()
+        as_service, workers = manager.is_active(DAEMON_UNIT), manager.workers()
     except GpuqError as error:
         yield from_error("workers", error)
         return
-    if not workers:
+    if not as_service:
+        text = "The daemon was started outside its service, so jobs get no cgroup."
+        yield warning("workers", text, "Run `gpuq daemon stop`, then `gpuq daemon start`; running jobs carry on.")
+    elif not workers:
         remedy = f"Unless the daemon has only just started, `journalctl --{manager} -u gpuq -e` says why."
         yield problem("workers", "No worker has a scope of its own.", remedy)
     elif not (CGROUPS / "cgroup.controllers").exists():

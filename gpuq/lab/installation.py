@@ -45,6 +45,8 @@ class Installation:
         return cls(Path("/"))
 
     def install(self, login_defaults: bool) -> Iterator[str]:
+        # scripts/install fetches Redis to there when the distribution has none.
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(SCRIPT_FOLDER / "tools/conda/bin")])
         redis = Path(find_server()).absolute()
         self._check_first(redis)
         upgrade = self.units[DAEMON_UNIT].exists()
@@ -68,7 +70,9 @@ class Installation:
     def _check_first(self, redis: Path) -> None:
         """Whatever can be refused is refused before a working install is touched."""
         require_trusted(code_in_use(), readable=True)
-        require_trusted([redis, Path(find_checker()).absolute()], readable=False)
+        # Redis's folder comes first on the service's PATH, so the last two would be taken from there too.
+        programs = [redis, Path(find_checker()).absolute(), redis.with_name("systemctl"), redis.with_name("busctl")]
+        require_trusted(programs, readable=False)
         read_settings(self.home.config)
         try:
             call("busctl", "--system", "status", "org.freedesktop.systemd1")

@@ -40,7 +40,8 @@ def judge_logout(*, lab: bool, cgroup: str, removes_ipc: bool, kills: bool, ling
     if "/user@" in cgroup and (lab or not lingering):
         text = "The last logout stops your own systemd, and with it the daemon and its jobs."
         return problem("logind", text, service if lab else f"Run {linger}, with sudo if it is refused.")
-    if removes_ipc and (lab or not lingering):
+    # logind counts a user as present for as long as a process of one of their sessions lives.
+    if removes_ipc and (lab or not (lingering or "/session-" in cgroup)):
         text = "A user's last logout deletes their shared memory, which kills PyTorch's data loaders."
         for_lab = "Run `sudo gpuq install`, which sets RemoveIPC=no, and see that no other logind drop-in sets it."
         return warning("logind", text, for_lab if lab else f"Run {linger}, with sudo if it is refused.")

@@ -28,6 +28,7 @@ def render(name: str, home: Path, redis: Path) -> str:
     values = {
         "PYTHON": sys.executable,
         "HOME": str(home),
+        "HOST": os.uname().nodename,
         "REDIS": str(redis),
         "PATH": ":".join(dict.fromkeys([str(redis.parent), *_SYSTEM_PATH])),
     }

@@ -9,6 +9,7 @@ from gpuq.machine.reading import GpuReading, Reading
 
 SESSION = "0::/user.slice/user-1000.slice/session-3.scope"
 USER_SERVICE = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/gpuq.service"
+CRON = "0::/system.slice/cron.service"
 SYSTEM_SERVICE = "0::/system.slice/gpuq.service"
 
 
@@ -70,8 +71,10 @@ def test_persistence_mode_is_advised_where_it_is_off():
         (SYSTEM_SERVICE, "lab kills", "ok", ""),
         (SYSTEM_SERVICE, "lab removes_ipc lingering", "warning", "RemoveIPC=no"),
         (SESSION, "", "ok", ""),
-        (SESSION, "removes_ipc", "warning", "enable-linger"),
-        (SESSION, "removes_ipc lingering", "ok", ""),
+        (SESSION, "removes_ipc", "ok", ""),
+        (SESSION, "lab removes_ipc", "warning", "RemoveIPC=no"),
+        (CRON, "removes_ipc", "warning", "enable-linger"),
+        (CRON, "removes_ipc lingering", "ok", ""),
         (SESSION, "kills lingering", "problem", "gpuq install --user"),
         (USER_SERVICE, "", "problem", "enable-linger"),
         (USER_SERVICE, "kills removes_ipc lingering", "ok", ""),

@@ -3,9 +3,11 @@
 import os
 import pwd
 import signal
+import statistics
 import sys
 import time
 import traceback
+from itertools import pairwise
 from pathlib import Path
 
 from guest import (
@@ -31,6 +33,7 @@ INSTALL = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={SHARE}/wheels {CLONE}/scripts/install
 FAILURES = Path("/srv/failures")
 REBOOTED = Path("/srv/rebooted")
 GRACE_S = 20
+TURNS = 40
 
 # It counts its SIGTERMs, and takes a while over a checkpoint, which needs the remote mount.
 CHECKPOINTER = """
@@ -84,6 +87,28 @@ def a_job_runs_as_its_user_in_its_own_cgroup():
     until(lambda: show(job.id)["mem_mib"], "the job's GPU memory to be counted")
     job.finish()
     until(lambda: not cgroup.exists(), "the job's cgroup to go")
+
+
+def hand_over(environment=""):
+    """Runs jobs one after another. Returns the median time from start to start, and the cgroups they ran in."""
+    noted = WORK / "hand-over"
+    noted.unlink(missing_ok=True)
+    (WORK / "turns").write_text(f"echo $(date +%s.%N) $(cat /proc/self/cgroup) >>{noted}\n" * TURNS)
+    sweep = run(f"{environment} gpuq submit --quiet --gpus 4 --file turns")
+    run(f"{environment} gpuq wait {sweep}")
+    times, cgroups = zip(*map(str.split, noted.read_text().splitlines()), strict=True)
+    assert len(times) == TURNS
+    return statistics.median(later - earlier for earlier, later in pairwise(map(float, times))), set(cgroups)
+
+
+def hand_over_waits_for_no_new_scope():
+    in_scopes_s, cgroups = hand_over()
+    assert len(cgroups) <= 5, cgroups
+    plain = "GPUQ_HOME=/srv/plain"
+    run(f"{plain} gpuq daemon start --lab")
+    plain_s, _ = hand_over(plain)
+    run(f"{plain} gpuq daemon stop")
+    print(f"       start to start: {in_scopes_s * 1000:.0f} ms under systemd, {plain_s * 1000:.0f} ms without")
 
 
 def jobs_outlive_the_daemon_and_redis():
@@ -208,11 +233,15 @@ def a_user_service_outlives_restart_and_logout():
     logged_in("bob", "gpuq uninstall --user")
 
 
-def a_personal_queue_can_be_finished_after_an_install():
-    job = Job("earlier", submit=logged_in)
-    assert any("enable-linger" in (finding["remedy"] or "") for finding in findings("alice"))
+def a_personal_queue_outlives_a_logout_and_a_lab_install():
+    job = Job("earlier", first="touch /dev/shm/earlier", submit=logged_in)
+    # alice's session stays open for her daemon, so another's later logout shows when logind would have acted.
+    run("useradd -m carol")
+    logged_in("carol", "touch /dev/shm/control")
+    await_logout("carol")
+    assert Path("/dev/shm/earlier").exists() and not Path("/dev/shm/control").exists()
+    assert {finding["level"] for finding in findings("alice")} == {"ok"}, findings("alice")
     run("gpuq install")
-    await_logout("alice")
     (hint,) = (finding["remedy"] for finding in findings("alice") if finding["check"] == "personal")
     command = hint.split("`")[1]
     assert alive(job.pid) and "running" in run(command.replace("status", f"show {job.id}"), "alice")
@@ -223,6 +252,7 @@ BEFORE_THE_REBOOT = [
     without_gpuq_a_logout_deletes_shared_memory,
     one_command_installs,
     a_job_runs_as_its_user_in_its_own_cgroup,
+    hand_over_waits_for_no_new_scope,
     jobs_outlive_the_daemon_and_redis,
     a_logout_harms_nothing,
     the_kernel_enforces_the_ram_limit,
@@ -236,7 +266,7 @@ AFTER_THE_REBOOT = [
     the_shutdown_gave_one_sigterm_and_time,
     uninstall_keeps_the_history,
     a_user_service_outlives_restart_and_logout,
-    a_personal_queue_can_be_finished_after_an_install,
+    a_personal_queue_outlives_a_logout_and_a_lab_install,
 ]
 
 
