@@ -69,7 +69,8 @@ class Browser:
     def happened(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
 
-    def screenshot(self):
-        """A PNG of the whole of the page's body."""
+    def screenshot(self, tallest=10_000):
+        """A PNG of the page's body."""
         clip = self.value("({x: 0, y: 0, scale: 1, width: innerWidth, height: document.body.offsetHeight})")
+        clip["height"] = min(clip["height"], tallest)
         return base64.b64decode(self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)["data"])

@@ -22,9 +22,19 @@ def crowded(gpus, waiting=10):
     outsiders = [OutsiderView(user=USER, what="ipykernel_launcher", pid=4_000_000 + n, mib=500) for n in range(5)]
     cards = [
         GpuView(
-            index=index, uuid="", name="NVIDIA RTX 6000 Ada Generation", capacity_mib=49140,
-            used_mib=20000, reserved_mib=30000, outside_mib=2500, room_mib=16640, util=100,
-            temperature_c=83, power_w=300, jobs=[100_000 + index], outsiders=outsiders,
+            index=index,
+            uuid="",
+            name="NVIDIA RTX 6000 Ada Generation",
+            capacity_mib=49140,
+            used_mib=20000,
+            reserved_mib=30000,
+            outside_mib=2500,
+            room_mib=16640,
+            util=100,
+            temperature_c=83,
+            power_w=300,
+            jobs=[100_000 + index],
+            outsiders=outsiders,
             holdings=[Holding(job=100_000 + index, user=USER, used_mib=20000, reserved_mib=30000)],
             unavailable="drained: a new fan is on its way" if index == 1 else None,
         )

@@ -53,8 +53,8 @@ class Terminal:
         self.started_at = time.monotonic()
         self.process = box.popen(*argv, stdin=slave, stdout=slave, stderr=slave, env=environment, **options)
         os.close(slave)
-        self._screen = pyte.Screen(columns, lines)
-        self._stream = pyte.ByteStream(self._screen)
+        self.screen = pyte.Screen(columns, lines)
+        self._stream = pyte.ByteStream(self.screen)
         self.written = b""
 
     def __enter__(self):
@@ -63,6 +63,13 @@ class Terminal:
     def __exit__(self, *_):
         self.process.kill()
         os.close(self._master)
+
+    def fileno(self):
+        return self._master
+
+    def discard(self):
+        """Takes waiting output without the cost of interpreting it."""
+        os.read(self._master, 65536)
 
     def drain(self, timeout_s=0):
         while select.select([self._master], [], [], timeout_s)[0]:
@@ -77,7 +84,7 @@ class Terminal:
     @property
     def text(self):
         self.drain()
-        return "\n".join(self._screen.display)
+        return "\n".join(self.screen.display)
 
     def shows(self, pattern):
         try:
