@@ -1,0 +1,1 @@
+"""Races gpuq against other queues, each on a simulated machine of its own."""

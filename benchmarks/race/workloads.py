@@ -1,0 +1,16 @@
+"""The seeded jobs that every contender is given."""
+
+from benchmarks.replay.streams import Job, burst
+
+# `squatter` is `mixed` while a process outside the queue holds part of GPU 0.
+WORKLOADS = ("sweep", "mixed", "heavy", "squatter")
+OUTSIDER_MIB = 7000
+
+
+def jobs_of(workload: str, seed: int, seconds: float) -> list[Job]:
+    return burst("mixed" if workload == "squatter" else workload, seed, seconds)
+
+
+def simjob(tag: object, mib: int = 1, util: int = 0, seconds: float = 0, warmup_s: float = 0) -> list[str]:
+    options = {"mib": mib, "util": util, "seconds": f"{seconds:.2f}", "warmup": f"{warmup_s:.2f}", "tag": tag}
+    return ["simjob", *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
