@@ -32,6 +32,8 @@ class Job:
 def read_trace(path: Path) -> list[Job]:
     with path.open(newline="") as file:
         rows = sorted(csv.DictReader(file), key=lambda row: float(row["submit_s"]))
+    if not rows:
+        raise ValueError("it holds no jobs")
     return [
         Job(
             id=number,
