@@ -62,9 +62,7 @@ class Gpuq:
             )
         )
         if out_of_memory:
-            self._queue(
-                replace(request, since=now, failed_at_mib=failed_at_mib, restarts=request.restarts + 1)
-            )
+            self._queue(replace(request, since=now, failed_at_mib=failed_at_mib, restarts=request.restarts + 1))
 
     def start(self, runs: Sequence[Run], now: float) -> list[Run]:
         if not self.backlog:

@@ -78,9 +78,7 @@ def replay(jobs: Sequence[Job], scheduler: Scheduler, outside_mib: int = 0) -> R
             raise ValueError(f"{len(jobs) - len(ended)} jobs do not start on an empty machine")
     return Result(
         mean_completion_s=fmean(at - run.job.submit_s for run, at in ended),
-        mean_slowdown=fmean(
-            max(1, (at - run.job.submit_s) / max(run.job.duration_s, 60)) for run, at in ended
-        ),
+        mean_slowdown=fmean(max(1, (at - run.job.submit_s) / max(run.job.duration_s, 60)) for run, at in ended),
         worst_wait_s=max(run.started_at - run.job.submit_s for run, _ in ended),
         last_end_s=now,
         out_of_memory=out_of_memory,
@@ -100,8 +98,7 @@ def _sharing(runs: Sequence[Run], gpu: int) -> list[Job]:
 def _has_memory(run: Run, runs: Sequence[Run], outside_mib: int) -> bool:
     """A job is capped at its reservation."""
     return run.job.mem_mib <= (run.reserved_mib or CAPACITY_MIB) and all(
-        sum(job.mem_mib for job in _sharing(runs, gpu)) + outside_mib * (gpu == 0) + run.job.mem_mib
-        <= CAPACITY_MIB
+        sum(job.mem_mib for job in _sharing(runs, gpu)) + outside_mib * (gpu == 0) + run.job.mem_mib <= CAPACITY_MIB
         for gpu in run.gpus
     )
 

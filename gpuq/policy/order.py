@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ SHORT_DISCOUNT = 0.5  # for a short job, only this much of its owner's recent us
 LONG_S = 1800
 GIVE_WAY = 4  # seconds of its place that a long job gives up for each GPU-second past LONG_S
 MOST_GIVE_WAY_S = 14 * 86400
+BATCH_S = 60
 PATIENCE_S = 3 * 86400
 LAST_PATIENCE_S = 14 * 86400
 
@@ -33,6 +34,7 @@ class Turn(NamedTuple):
     ordinary: bool
     lowness: int
     due: float  # the owner's jobs that come after this time go behind it
+    minus_mib: int  # within a batch; otherwise 0
     id: int
     job: Waiting
     takes: Guess
@@ -46,7 +48,7 @@ def turn_of(job: Waiting, snapshot: Snapshot) -> Turn:
     # A generous --time is only a limit, and must not cost a job its place.
     if takes.seconds > LONG_S and takes.founded and not job.resources.time_s:
         due += min(MOST_GIVE_WAY_S, GIVE_WAY * (takes.seconds - LONG_S) * job.resources.gpus)
-    return Turn(not job.front, -job.priority, due, job.id, job, takes)
+    return Turn(not job.front, -job.priority, due, 0, job.id, job, takes)
 
 
 def line_of(job: Waiting | Running) -> LineKey:
@@ -60,6 +62,7 @@ class _Lines:
         self._now = now
         self._heaps: defaultdict[LineKey, list[Turn]] = defaultdict(list)
         self._unranked: list[LineKey] = []
+        self._batches: dict[Hashable, float] = {}
         # Jobs without GPUs compete for other things, so their lines go by how many of them run now.
         self._standing: defaultdict[LineKey, float] = defaultdict(float)
         self._standing.update({(user, True): use for user, use in standings(snapshot).items()})
@@ -71,7 +74,16 @@ class _Lines:
         key = line_of(turn.job)
         if not self._heaps[key]:
             self._unranked.append(key)
-        heapq.heappush(self._heaps[key], turn)
+        heapq.heappush(self._heaps[key], self._batched(turn))
+
+    def _batched(self, turn: Turn) -> Turn:
+        """Of like jobs submitted together the largest go first, lest they run alone at the end."""
+        job = turn.job
+        if not job.resources.mem_mib or not turn.takes.founded:
+            return turn
+        batch = job.user, job.kin.program, job.priority, job.resources.gpus, turn.takes.seconds
+        due = self._batches.setdefault(batch, turn.due)
+        return turn._replace(due=due, minus_mib=-job.resources.mem_mib) if 0 <= turn.due - due <= BATCH_S else turn
 
     def note_running(self, job: Waiting | Running, cards_worth: float) -> None:
         self._standing[line_of(job)] += AHEAD_S * (cards_worth if job.resources.gpus else 1)
