@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5], metavar="N", help="default: 1 to 5")
     option("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="C", help=" ".join(CONTENDERS))
     option("--seconds", type=float, default=8, metavar="S", help="a job's mean work when alone (default: 8)")
-    option("--heats-at-once", type=int, default=3, metavar="N", help="workloads raced at a time (default: 3)")
+    option("--heats-at-once", type=int, default=2, metavar="N", help="workloads raced at a time (default: 2)")
     option("--cost-rounds", type=int, default=3, metavar="N", help="0 leaves out the queues' own costs (default: 3)")
     option("--commit", default="HEAD", help="the gpuq to race; uncommitted changes never are (default: HEAD)")
     option("--tools", type=Path, default=Path.home() / ".cache/gpuq-race", metavar="DIR", help="where to install")
