@@ -21,8 +21,10 @@ _PARTS = (
 MAX_RUNNING, MAX_SWEEPS, MAX_OUTSIDERS = 20, 8, 3
 
 
-def status_lines(status: Status, everything: bool, screen: Screen) -> list[Text]:
-    sections = _sections(status, everything, screen.width, screen.ascii_only)
+def status_lines(status: Status, everything: bool, screen: Screen, connected: bool = True) -> list[Text]:
+    sections = list(_sections(status, everything, screen.width, screen.ascii_only))
+    if connected and not status.jobs and not status.sweeps:
+        sections.append([text(wording.NO_JOBS, "dim")])
     return [line for section in sections for line in (Text(), *section)][1:]
 
 
@@ -82,8 +84,6 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
             for job in ended
         ]
         yield table([">  Ended", "User", "Name", ">Peak", ">Time", "Result"], rows, width)
-    if not status.jobs and not status.sweeps:
-        yield [text(wording.NO_JOBS, "dim")]
 
 
 def _running(job: JobLine, now: float) -> list[Cell]:

@@ -1,6 +1,7 @@
 """Watches the cards while no daemon does, through one sampler rather than a new process for each look."""
 
 import asyncio
+import signal
 from contextlib import suppress
 from dataclasses import replace
 
@@ -40,11 +41,19 @@ class Lookout:
         )
 
     def look(self) -> tuple[list[GpuView], Reading]:
-        timeout_s = self._settings.host.driver_timeout_s
-        reading = self._loop.run_until_complete(self._sampler.read(timeout_s, afresh=self._sampler.troubled))
+        reading = self._read()
         fallback = fallback_size(self._settings.host.gpu_memory_mib, psutil.virtual_memory().total // MIB)
         cards = self._surveyor.survey(reading, (), (), fallback).cards
         return gpu_views(replace(self._no_jobs, cards=cards), reading), reading
+
+    def _read(self) -> Reading:
+        # Ctrl-C reaches the sampler too, which would print a traceback. It inherits this mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            timeout_s = self._settings.host.driver_timeout_s
+            return self._loop.run_until_complete(self._sampler.read(timeout_s, afresh=self._sampler.troubled))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def close(self) -> None:
         self._loop.run_until_complete(self._sampler.close())

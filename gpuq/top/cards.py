@@ -83,7 +83,7 @@ def _one_line(picture: Picture, gpu: GpuView, width: int) -> Text:
     sensors = wording.sensors(gpu)
     tail = f" {' '.join(sensors):>9}" if width >= NARROWEST_ROOMY else f" {''.join(sensors[:1]):>4}"
     columns = width // 6
-    curve = graph(picture.util_curve(gpu.index, columns), 100, 1)[0]
+    curve = graph(picture.util_curve(gpu.index, 2 * columns), 100, 1)[0]
     head = Text.assemble(_index(gpu), (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
     free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{format_room(gpu.room_mib):>6}", "bold")
     bar = _bar(gpu, width - head.cell_len - free.cell_len - len(tail))
@@ -101,8 +101,8 @@ def _free(gpu: GpuView) -> Text:
 def _graphs(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Text]:
     busy, used = f" {wording.percent(gpu.util):>4} busy  ", f"{wording.size(gpu.taken_mib):>6} used"
     columns = max(2, width - len(busy) - len(used))
-    utils = graph(picture.util_curve(gpu.index, columns - columns // 2), 100, height)
-    memories = graph(picture.memory_curve(gpu.index, columns // 2), gpu.capacity_mib or 1, height)
+    utils = graph(picture.util_curve(gpu.index, 2 * (columns - columns // 2)), 100, height)
+    memories = graph(picture.memory_curve(gpu.index, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
     labels = [(" " * len(busy), "")] * (height - 1) + [(busy, used)]
     return [
         Text.assemble((util, _UTIL), after_util, (memory, _MEMORY), after_memory)

@@ -1,5 +1,6 @@
-"""Curves in block characters."""
+"""Curves in characters."""
 
+import functools
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -10,6 +11,7 @@ from gpuq.units import format_duration
 
 AXIS_WIDTH = 7
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ..::::##"
+_BRAILLE, _LEFT_DOTS, _RIGHT_DOTS = 0x2800, (0, 0x40, 0x44, 0x46, 0x47), (0, 0x80, 0xA0, 0xB0, 0xB8)
 _JOB, _CARD, _LIMIT = "cyan", "bright_black", "yellow"
 
 
@@ -19,11 +21,18 @@ def _eighths(value: float | None, top: float, height: int) -> int:
 
 
 def graph(values: Values, top: float, height: int) -> list[str]:
-    """The top line first. A known zero has a baseline, so that it differs from no reading."""
-    levels = [_eighths(value, top, height) for value in values]
-    lines = ["".join([_BLOCKS[min(8, max(0, level - 8 * row))] for level in levels]) for row in range(height)]
-    lines[0] = "".join(["_" if value == 0 else block for value, block in zip(values, lines[0], strict=True)])
-    return lines[::-1]
+    """In dots, two values a column, the top line first. Zero is one dot high, so that it differs from no reading."""
+    levels = [0 if value is None else max(1, round(4 * height * min(1, value / top))) for value in values]
+    return [
+        "".join([_dots(left - 4 * row, right - 4 * row) for left, right in zip(levels[::2], levels[1::2], strict=True)])
+        for row in reversed(range(height))
+    ]
+
+
+@functools.cache
+def _dots(left: int, right: int) -> str:
+    bits = _LEFT_DOTS[min(4, max(0, left))] | _RIGHT_DOTS[min(4, max(0, right))]
+    return chr(_BRAILLE + bits) if bits else " "
 
 
 def legend(with_limit: bool, ascii_only: bool = False) -> Text:

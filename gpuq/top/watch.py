@@ -21,7 +21,8 @@ def watch_status(user: str | None) -> None:
     live = Live(console=console, screen=True, auto_refresh=False)
     with suppress(KeyboardInterrupt), Feed(Home.find()) as feed, live:
         while True:
-            lines = status_lines(feed.read(Look(user=user)).status, False, Screen())
+            picture = feed.read(Look(user=user))
+            lines = status_lines(picture.status, False, Screen(), picture.connected)
             lines = [text(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this", "dim"), *lines]
             if len(lines) > console.height:
                 lines[console.height - 1 :] = [text("and more below: gpuq top scrolls", "dim")]

@@ -6,16 +6,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import groupby
 from pathlib import Path
 
+import pyte
 from PIL import Image
 
 from tests.box import GPUQ
 from tests.views.browser import Browser
 from tests.views.viewers import Dashboard, Terminal
 
-COLUMNS, LINES = 104, 38
+COLUMNS, LINES = 104, 42
 CELL_WIDTH, CELL_HEIGHT, PADDING = 9, 18, 14
 BACKGROUND = "#14181f"
 # pyte's names for the terminal's colours.
@@ -35,15 +35,15 @@ def terminal_page(screen):
     runs = []
     for y in range(LINES):
         cells = [screen.buffer[y][x] for x in range(COLUMNS)]
-        for (colour, bold, reverse), run in groupby(cells, lambda cell: (cell.fg, cell.bold, cell.reverse)):
-            ink = COLOURS.get(colour, "#d5dae3")
-            style = f"color:{BACKGROUND};background:{ink}" if reverse else f"color:{ink}"
-            runs += [f'<i style="{style};font-weight:{400 + 300 * bold}">{html.escape(cell.data)}</i>' for cell in run]
+        for cell in cells:
+            ink = COLOURS.get(cell.fg, "#7d8696" if cell.italics else "#d5dae3")
+            style = f"color:{BACKGROUND};background:{ink}" if cell.reverse else f"color:{ink}"
+            runs.append(f'<i style="{style};font-weight:{400 + 300 * cell.bold}">{html.escape(cell.data)}</i>')
         runs.append("<br>")
-    cell = f"display:inline-block;width:{CELL_WIDTH}px;height:{CELL_HEIGHT}px;overflow:hidden;vertical-align:top"
+    box = f"display:inline-block;width:{CELL_WIDTH}px;height:{CELL_HEIGHT}px;overflow:hidden;vertical-align:top"
     return (
-        f"<!doctype html><meta charset=utf-8><style>i{{{cell};font-style:normal}}body{{margin:0;padding:{PADDING}px;"
-        f"background:{BACKGROUND};white-space:pre;font:15.5px/{CELL_HEIGHT}px 'DejaVu Sans Mono'}}</style>"
+        f"<!doctype html><meta charset=utf-8><style>i{{{box};font-style:normal}}body{{margin:0;padding:{PADDING}px;"
+        f"background:{BACKGROUND};white-space:pre;font:15.5px/{CELL_HEIGHT}px 'DejaVu Sans Mono','DejaVu Sans'}}</style>"
         f"<body>{''.join(runs)}"
     )
 
@@ -54,6 +54,7 @@ def save(png, path):
 
 
 def main(folder):
+    pyte.graphics.TEXT[2] = "+italics"  # pyte has no attribute for dim text, and top has no italics
     dashboard = Dashboard(ThisQueue())
     try:
         with Browser() as browser, tempfile.NamedTemporaryFile(suffix=".html") as page:
@@ -63,7 +64,7 @@ def main(folder):
             browser.open(f"file://{page.name}", COLUMNS * CELL_WIDTH + 2 * PADDING, scale=2)
             save(browser.screenshot(), folder / "top.png")
             browser.open(f"{dashboard.url}/", 1280)
-            save(browser.screenshot(1000), folder / "web.png")
+            save(browser.screenshot(843), folder / "web.png")
     finally:
         dashboard.process.terminate()
 

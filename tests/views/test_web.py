@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -33,7 +34,7 @@ def test_the_dashboard_shows_its_starters_jobs_as_it_would_a_strangers(box):
 def test_the_dashboard_keeps_to_loopback_and_its_own_names_and_needs_no_daemon(make_box):
     box = make_box()
     box.fault("no-power")
-    dashboard = Dashboard(box, "--allow-host", "Wall.Example")
+    dashboard = Dashboard(box, "--allow-host", "Wall.Example", start_new_session=True)
     assert {each.laddr.ip for each in psutil.Process(dashboard.process.pid).net_connections()} == {"127.0.0.1"}
     for host in ("localhost:9000", "[::1]:80", "wall.example"):
         assert dashboard.get("/", Host=host)[0] == 200, host
@@ -46,7 +47,7 @@ def test_the_dashboard_keeps_to_loopback_and_its_own_names_and_needs_no_daemon(m
     assert metrics["gpuq_up",] == 0 and ("gpuq_gpu_temperature_celsius", "0") in metrics
     assert ("gpuq_gpu_power_watts", "0") not in metrics and ("gpuq_jobs", "queued") not in metrics
     assert "already in use" in box.refusal("web", "--port", dashboard.port)
-    dashboard.process.send_signal(signal.SIGINT)
+    os.killpg(dashboard.process.pid, signal.SIGINT)  # as Ctrl-C does
     assert dashboard.process.communicate(timeout=20) == ("", "")
 
 
