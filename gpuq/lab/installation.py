@@ -18,7 +18,7 @@ from gpuq.lab.checkup import examine
 from gpuq.lab.control import stop_daemon
 from gpuq.lab.default_config import default_config
 from gpuq.lab.findings import Level
-from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
+from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
 from gpuq.lab.trust import code_in_use, require_trusted
 from gpuq.store.server import configure, find_checker, find_server
 from gpuq.text import count
@@ -74,10 +74,8 @@ class Installation:
         programs = [redis, Path(find_checker()).absolute(), redis.with_name("systemctl"), redis.with_name("busctl")]
         require_trusted(programs, readable=False)
         read_settings(self.home.config)
-        try:
-            call("busctl", "--system", "status", "org.freedesktop.systemd1")
-        except Unavailable:
-            raise Refused("Workers reach systemd through D-Bus, which is not running: install `dbus`.") from None
+        if not Manager.SYSTEM.is_on_bus():
+            raise Refused("Workers reach systemd through D-Bus, which is not running: install `dbus`.")
 
     def write_files(self, redis: Path, login_defaults: bool) -> None:
         texts = {path: units.render(name, self.home.folder, redis) for name, path in self.units.items()}

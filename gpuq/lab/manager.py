@@ -42,6 +42,14 @@ class Manager(StrEnum):
     def systemctl(self, *arguments: str) -> str:
         return call("systemctl", f"--{self}", *arguments)
 
+    def is_on_bus(self) -> bool:
+        """A request, unlike `busctl status`, waits for a systemd that joins the bus only at its first use."""
+        systemd = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
+        try:
+            return bool(call("busctl", f"--{self}", "get-property", *systemd, "Version"))
+        except Unavailable:
+            return False
+
     def is_active(self, unit: str) -> bool:
         return self.systemctl("show", "--property=ActiveState", "--value", unit) in ("active", "activating")
 

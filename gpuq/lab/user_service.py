@@ -56,10 +56,8 @@ def uninstall() -> Iterator[str]:
 
 
 def _require_manager() -> None:
-    try:
-        call("busctl", "--user", "status", "org.freedesktop.systemd1")
-    except Unavailable:
+    if not Manager.USER.is_on_bus():
         raise Refused(
             "Your own systemd cannot be reached over D-Bus: log in directly rather than through su or sudo, "
             "and have `dbus-user-session` installed."
-        ) from None
+        )

@@ -12,7 +12,7 @@ CLONE = Path("/srv/clone")
 SIMGPU = Path("/srv/simgpu")
 WORK = Path("/srv/work")
 LAB = Path("/var/lib/gpuq")
-DEADLINE_S = 120
+DEADLINE_S = 300  # emulated, the kernel can take minutes to decide that RAM has run out
 
 
 def run(command, user=None, check=True):

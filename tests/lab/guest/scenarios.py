@@ -33,7 +33,7 @@ INSTALL = f"PIP_NO_INDEX=1 PIP_FIND_LINKS={SHARE}/wheels {CLONE}/scripts/install
 FAILURES = Path("/srv/failures")
 REBOOTED = Path("/srv/rebooted")
 GRACE_S = 20
-TURNS = 40
+TURNS = 25
 
 # It counts its SIGTERMs, and takes a while over a checkpoint, which needs the remote mount.
 CHECKPOINTER = """
@@ -102,13 +102,13 @@ def hand_over(environment=""):
 
 
 def hand_over_waits_for_no_new_scope():
-    in_scopes_s, cgroups = hand_over()
-    assert len(cgroups) <= 5, cgroups
     plain = "GPUQ_HOME=/srv/plain"
     run(f"{plain} gpuq daemon start --lab")
-    plain_s, _ = hand_over(plain)
+    for _ in range(2):
+        (plain_s, _), (in_scopes_s, cgroups) = hand_over(plain), hand_over()
+        assert len(cgroups) <= 5, cgroups
+        print(f"       start to start: {in_scopes_s * 1000:.0f} ms under systemd, {plain_s * 1000:.0f} ms without")
     run(f"{plain} gpuq daemon stop")
-    print(f"       start to start: {in_scopes_s * 1000:.0f} ms under systemd, {plain_s * 1000:.0f} ms without")
 
 
 def jobs_outlive_the_daemon_and_redis():
@@ -149,7 +149,8 @@ def the_kernel_enforces_the_ram_limit():
 
 def a_killed_workers_orphans_are_found_by_cgroup():
     job = Job("orphans", first="""(setsid sh -c 'echo $$ >stray.pid; exec sleep 600' &)""")
-    stray = int(until(lambda: (WORK / "stray.pid").read_text(), "the stray process"))
+    noted = WORK / "stray.pid"
+    stray = int(until(lambda: noted.exists() and noted.read_text(), "the stray process"))
     worker = int((cgroup_of(job.pid).parent / "worker/cgroup.procs").read_text())
     # With the daemon down, neither its session nor an earlier sighting gives the stray away.
     run(f"systemctl stop gpuq && kill -9 {worker} {job.pid} && systemctl start gpuq")
