@@ -38,6 +38,8 @@ class Canvas(Widget):
 
     def redraw(self) -> None:
         width, height = self.size
+        if not (width and height):  # not laid out yet
+            return
         earlier, self.lines = self.lines, self._board.lines(width, height)
         for y in range(max(len(earlier), len(self.lines))):
             if _looks(earlier[y : y + 1]) != _looks(self.lines[y : y + 1]):

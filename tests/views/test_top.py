@@ -15,6 +15,7 @@ def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
     with Terminal(box, GPUQ, "top") as top:
         top.shows(r"\[red\]first .* GPU 0")
         top.shows("second .* queued +needs a whole GPU")
+        assert b"waiting" in top.written.partition(b"quit")[0], "the first frame is a whole one"
         top.type(ENTER)
         top.shows(r"GPU 0 memory  peak 2G")
         top.shows(r"(?m)^epoch 2\\x1b\]0;stolen")
