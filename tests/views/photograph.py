@@ -43,8 +43,8 @@ def terminal_page(screen):
     box = f"display:inline-block;width:{CELL_WIDTH}px;height:{CELL_HEIGHT}px;overflow:hidden;vertical-align:top"
     return (
         f"<!doctype html><meta charset=utf-8><style>i{{{box};font-style:normal}}body{{margin:0;padding:{PADDING}px;"
-        f"background:{BACKGROUND};white-space:pre;font:15.5px/{CELL_HEIGHT}px 'DejaVu Sans Mono','DejaVu Sans'}}</style>"
-        f"<body>{''.join(runs)}"
+        f"background:{BACKGROUND};white-space:pre;"
+        f"font:15.5px/{CELL_HEIGHT}px 'DejaVu Sans Mono','DejaVu Sans'}}</style><body>{''.join(runs)}"
     )
 
 
