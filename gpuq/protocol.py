@@ -12,10 +12,12 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
+from gpuq.records.peaks import FrameworkPeak
 from gpuq.records.request import Command, Grid, Resources, Seconds, Size
 from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
+NOTHING_TO_CANCEL = "You have no job to cancel."
 MAX_IDS = 100_000
 MAX_LISTED = 200
 
@@ -81,6 +83,7 @@ class Amendment(Record):
     time_s: Seconds | None = None
     gpu_type: Name | None = None
     gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None
+    host: Name | None = None
     name: Name | None = None
     priority: Priority | None = None
     retries: Retries | None = None
@@ -125,6 +128,7 @@ class Viewing(Record):
 
 class Show(Viewing):
     id: Id | None = None  # None for the caller's latest
+    brief: bool = False  # with no estimate of its start, which takes time
 
 
 class Wait(Record):
@@ -175,6 +179,20 @@ class ReadPulses(Record):
     """Answered with `Pulses`."""
 
     after: float = 0
+
+
+class Attach(Record):
+    """From the holder of an attached job that has started. Answered with its `Launch`."""
+
+    id: Id
+
+
+class Detach(Record):
+    """From the holder of an attached job, when its part is over. Answered with a `Shown`."""
+
+    id: Id
+    code: Annotated[int, Field(ge=-64, le=255)] = 0  # negative after a signal
+    framework: FrameworkPeak | None = None
 
 
 class Check(Record):

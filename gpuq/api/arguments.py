@@ -21,7 +21,7 @@ class Placement(TypedDict, total=False):
     time: str | timedelta | None
 
 
-def parse_placement(mem: str | None, given: Placement, ram: str | None = None) -> Amendment:
+def parse_placement(mem: str | None, given: Placement, ram: str | None = None, host: str | None = None) -> Amendment:
     """Numbers pass through as text, so that `mem=8` gets the message about its missing unit."""
     time, gpu_ids = given.get("time"), given.get("gpu_ids")
     if isinstance(time, timedelta):
@@ -32,6 +32,7 @@ def parse_placement(mem: str | None, given: Placement, ram: str | None = None) -
             gpus=given.get("gpus"),
             time=None if time is None else str(time),
             ram=None if ram is None else str(ram),
+            host=host,
             gpu_type=given.get("gpu_type"),
             gpu_ids=None if gpu_ids is None else ",".join(map(str, gpu_ids)),
         )

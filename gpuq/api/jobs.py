@@ -93,6 +93,7 @@ class Options(Placement, total=False):
 
     mem: str | None  # on each GPU, such as "8G"; or "auto"; by default, whole GPUs
     ram: str | None
+    host: str | None
     name: str | None
     output: str | os.PathLike[str] | None
     priority: int
@@ -129,7 +130,7 @@ def _submit(
         raise Refused('The command must be a list of words: write it like ["python", "train.py"].')
     argv = tuple(map(str, command))
     output = None if (path := options.get("output")) is None else os.fspath(path)
-    asked = parse_placement(options.get("mem"), options, options.get("ram"))
+    asked = parse_placement(options.get("mem"), options, options.get("ram"), options.get("host"))
     grid = make_grid(argv, parameters, None, (), output)
     environment = dict(os.environ) | dict(options.get("env", {}))
     check_programs(argv, grid, environment.get("PATH"))

@@ -43,6 +43,7 @@ def edit(
     ram: options.Ram = None,
     gpu_type: options.GpuType = None,
     gpu_ids: options.GpuIds = None,
+    host: options.Host = None,
     name: options.Name = None,
     priority: options.Priority = None,
     retries: options.Retries = None,
@@ -62,7 +63,7 @@ def edit(
         "max_running": max_running,
         "front": front or None,
     }
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
     if asked == Amendment():
         raise Refused(f"Say what to change: for example, `gpuq edit {job} --mem 4G`.")
     say(ask(Edit(id=job, amendment=asked), Message).text)

@@ -35,6 +35,8 @@ GpuIds = Annotated[
     str | None,
     Option("--gpu-ids", metavar="LIST", help="Choose among these GPUs, such as 0,2.", rich_help_panel=_RESOURCES),
 ]
+# A lab with one machine need not know of it.
+Host = Annotated[str | None, Option("--host", hidden=True)]
 Name = Annotated[str | None, Option("--name", metavar="TEXT", help="Shown to everyone; by default, the script's.")]
 Priority = Annotated[
     int | None,

@@ -31,6 +31,7 @@ def submit(
     ram: options.Ram = None,
     gpu_type: options.GpuType = None,
     gpu_ids: options.GpuIds = None,
+    host: options.Host = None,
     name: options.Name = None,
     output: Annotated[str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")] = None,
     priority: options.Priority = None,
@@ -67,7 +68,7 @@ def submit(
     """
     if bool(command) == (file is not None):
         raise Refused("Give either a command or --file: for example, gpuq submit --mem 8G python train.py")
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids)
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host)
     indices, array_limit = (None, None) if array is None else parse_array(array)
     commands = () if file is None else _read_file(file)
     argv = tuple(command or commands[0])
@@ -116,6 +117,7 @@ def rerun(
     ram: options.Ram = None,
     gpu_type: options.GpuType = None,
     gpu_ids: options.GpuIds = None,
+    host: options.Host = None,
     name: options.Name = None,
     priority: options.Priority = None,
     retries: options.Retries = None,
@@ -130,7 +132,7 @@ def rerun(
     gpuq rerun 40 --failed
     """
     rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, **rest)
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
     request = Rerun(id=job, amendment=asked, failed_only=failed, environment=dict(os.environ))
     _report(ask(request, Submitted), quiet, json)
 

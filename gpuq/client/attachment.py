@@ -13,8 +13,7 @@ from gpuq.client.waiting import RECONNECT_S, follow
 from gpuq.errors import GpuqError, NoRoom, Refused
 from gpuq.home import Home
 from gpuq.job_variables import environment_for
-from gpuq.protocol import Cancel, Message, Submit, Submitted
-from gpuq.records.attachment import Attach, Detach
+from gpuq.protocol import Attach, Cancel, Detach, Message, Submit, Submitted
 from gpuq.records.base import Record
 from gpuq.records.handover import Launch
 from gpuq.records.states import State

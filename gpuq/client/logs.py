@@ -1,9 +1,11 @@
 """Reads a job's log. It is the user's own file, so the daemon has no part in this."""
 
+import math
 import os
 import re
 import stat
 import threading
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -14,6 +16,8 @@ from gpuq.records.views import JobView, Shown
 
 BLOCK = 256 * 1024
 POLL_S = 0.1
+# A new file takes a moment to show on another host.
+SETTLING_S = 3
 # A progress bar redraws its line with carriage returns, and a gigabyte of that must not count as one line.
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -35,6 +39,8 @@ def open_log(job: JobView) -> BinaryIO | None:
     try:
         descriptor = os.open(job.log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except FileNotFoundError:
+        if job.elsewhere and (job.ended_at or time.time() - (job.started_at or math.inf) > SETTLING_S):
+            raise Refused(f"The log of job {job.id} is on {job.host}: run `gpuq logs {job.id}` there.") from None
         return None
     except OSError as error:
         raise Refused(f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode.") from None
@@ -74,7 +80,7 @@ def read_until_ended(job: JobView, last_lines: int | None, home: Home) -> Iterat
     try:
         while True:
             ended = not watch.is_alive()
-            if file := file or (open_log(job) if watch.attempted else None):
+            if file := file or (open_log(watch.job) if watch.job.attempt else None):
                 if os.fstat(file.fileno()).st_size < file.tell():
                     file.seek(0)
                 yield from read(file, last_lines)
@@ -92,16 +98,15 @@ def read_until_ended(job: JobView, last_lines: int | None, home: Home) -> Iterat
 class _Watch(threading.Thread):
     def __init__(self, job: JobView, home: Home) -> None:
         super().__init__(daemon=True)
-        self._job, self._home = job, home
+        self.job, self._home = job, home
         self.started = threading.Event()
-        self.attempted = False
         self.error: GpuqError | None = None
 
     def run(self) -> None:
         try:
-            for shown in follow(self._job.id, self._home):
+            for shown in follow(self.job.id, self._home):
                 if shown.job and shown.job.attempt:
-                    self.attempted = True
+                    self.job = shown.job
                     self.started.set()
         except GpuqError as error:
             self.error = error

@@ -27,6 +27,7 @@ def amendment(
     ram: str | None = None,
     gpu_type: str | None = None,
     gpu_ids: str | None = None,
+    host: str | None = None,
     **rest: object,
 ) -> Amendment:
     return Amendment.model_validate(
@@ -37,6 +38,7 @@ def amendment(
             "ram_mib": None if ram is None else parse_size(ram, "--ram"),
             "gpu_type": gpu_type and gpu_type.strip(),
             "gpu_ids": None if gpu_ids is None else parse_numbers([gpu_ids], "--gpu-ids"),
+            "host": host and host.strip().lower(),
             **rest,
         }
     )

@@ -10,7 +10,7 @@ from gpuq.daemon.journal import Journal
 from gpuq.daemon.policy_inputs import as_waiting
 from gpuq.daemon.tally import Tally
 from gpuq.policy.backlog import Backlog
-from gpuq.records.job import Job, Result
+from gpuq.records.job import ANY_HOST, UNPOSTED, Job, Result
 from gpuq.records.request import Grid
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
@@ -32,7 +32,9 @@ class Book:
         self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs`
         self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
         self.waiting_attached: dict[int, Job] = {}
-        self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep}
+        self.leaving: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
+        self.stubs: dict[int, Job] = {}
+        self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep and not job.away}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
         self.backlog = Backlog()
         self.tally = Tally()
@@ -48,13 +50,21 @@ class Book:
     def is_open(self, any_id: int) -> bool:
         return any_id in self.jobs or any_id in self.sweeps
 
+    def has(self, job_id: int) -> bool:
+        """Whether the job is open, and this host's own."""
+        return job_id in self.jobs and job_id not in self.stubs
+
     def put(self, job: Job) -> None:
         old = self.jobs.get(job.id)
         changes = self._journal.changes.jobs
         changes[job.id] = changes.get(job.id, (old,))[0], job
         if old:
             self._unindex(old)
-        else:
+        # A job that replaces its stub can differ from it in anything.
+        if old and old.away and not job.away:
+            self.tally.hold(job, 1)
+            self.tally.hold(old, -1)
+        elif not old:
             self._open(job.id, job)
         self.jobs[job.id] = job
         if job.ended_at:
@@ -91,7 +101,7 @@ class Book:
         sweep = self.sweeps.get(sweep_id)
         if not sweep or not sweep.unmade or sweep.template.state.ended:
             return
-        room = WINDOW - sum(job.state is sweep.template.state for job in self.members_of(sweep_id))
+        room = WINDOW - sum(state_of(job) is sweep.template.state for job in self.members_of(sweep_id))
         made, early, ids = sweep.made, set(sweep.made_early), list[int]()
         while len(ids) < room and made < sweep.size:
             if made not in early:
@@ -126,7 +136,7 @@ class Book:
         if (sweep := self.sweeps.get(any_id)) and sweep.template.state.waiting:
             self.put_sweep(sweep.but(template=sweep.template.but(**ending)))
         for job_id in sorted(self.members.get(any_id, [any_id])):
-            if (job := self.jobs.get(job_id)) and job.state.waiting:
+            if (job := self.jobs.get(job_id)) and job.state.waiting and not job.away:
                 self.put(job.but(**ending))
 
     def store_again(self) -> None:
@@ -138,35 +148,42 @@ class Book:
 
     def _open(self, any_id: int, job: Job, grid: Grid | None = None) -> None:
         self.tally.hold(job, 1, grid)
-        if job.after or job.after_any:
+        # A job is posted only once these are met.
+        if (job.after or job.after_any) and not (job.trip and job.trip.number):
             self.dependencies.add(any_id, job, self.is_open)
-        if job.sweep:
+        if job.sweep in self.sweeps:
             self.members[job.sweep].add(job.id)
 
     def _index(self, job: Job) -> None:
         self.tally.count(job, 1)
+        if job.away:
+            self.stubs[job.id] = job
+            return
         if job.state.waiting and not job.sweep:
             self.singles[job.account.name][job.id] = None
         if job.state.waiting and job.holder:
             self.waiting_attached[job.id] = job
         if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
-            self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
+            if job.roams:
+                self.leaving[job.id] = job
+            else:
+                self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
 
     def _unindex(self, job: Job) -> None:
         self.tally.count(job, -1)
         self.singles[job.account.name].pop(job.id, None)
-        self.waiting_attached.pop(job.id, None)
+        for index in (self.waiting_attached, self.leaving, self.stubs):
+            index.pop(job.id, None)
         self.backlog.remove(job.id)
 
     def _close(self, job: Job) -> None:
         del self.jobs[job.id]
         self.tally.hold(job, -1)
-        if not job.sweep:
+        if sweep := self.sweeps.get(job.sweep or 0):
+            self.members[sweep.id].discard(job.id)
+            self.put_sweep(sweep.but(ended=sweep.ended | {job.state: sweep.ended.get(job.state, 0) + 1}))
+        elif not job.sweep and not job.away:
             _remember(self.recent_jobs, job.id, job)
-        else:
-            self.members[job.sweep].discard(job.id)
-            if sweep := self.sweeps.get(job.sweep):
-                self.put_sweep(sweep.but(ended=sweep.ended | {job.state: sweep.ended.get(job.state, 0) + 1}))
         self._tell_dependents(job.id, job.state)
 
     def _tell_dependents(self, any_id: int, state: State) -> None:
@@ -185,6 +202,11 @@ class Book:
                 elif job := self.jobs.get(dependent):
                     self.put(job.but(queued_at=time.time()))
             self._ended.popleft()
+
+
+def state_of(job: Job) -> State:
+    """A stub's own state stays queued. A host takes a job only to start it, so it counts as running then."""
+    return job.state if job.away in (None, ANY_HOST, UNPOSTED) else State.RUNNING
 
 
 def never_runs(needed: int, state: State) -> Result:

@@ -22,10 +22,10 @@ class Keeper:
         self.drains = dict(saved.drains)
         self.recent_use = RecentUse(saved.recent_use, saved.recent_use_at or time.time())
 
-    def take_ids(self, uid: int, number: int) -> int:
-        """Returns the first."""
-        first = self.latest[uid] = self.last_id + 1
-        self.last_id += number
+    def take_ids(self, uid: int, number: int, drawn: int | None = None) -> int:
+        """Returns the first, which in a lab with several hosts was `drawn` from their shared Redis."""
+        first = self.latest[uid] = drawn or self.last_id + 1
+        self.last_id = max(self.last_id, first + number - 1)
         self.save()
         with suppress(OSError):
             os.pwrite(self._last_id_file, b"%20d" % self.last_id, 0)

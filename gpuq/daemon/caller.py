@@ -30,10 +30,13 @@ class Caller:
     account: Account
     pid: int
     admin_group: str | None
+    vouched_admin: bool = False  # by another host
 
     @property
     def is_admin(self) -> bool:
-        return self.account.uid in (0, os.getuid()) or self.admin_group in group_names(self.account)
+        return (
+            self.vouched_admin or self.account.uid in (0, os.getuid()) or self.admin_group in group_names(self.account)
+        )
 
     def owns(self, job: Job) -> bool:
         return job.account.uid == self.account.uid
@@ -48,3 +51,7 @@ class Caller:
     def must_be_admin(self, action: str) -> None:
         if not self.is_admin:
             raise Refused(f"Only an administrator can {action}: ask one, or use sudo.")
+
+
+# No process has this uid, so it owns no job.
+ANYONE = Caller(Account(name="", uid=2**32 - 2, gid=2**32 - 2, groups=()), pid=0, admin_group=None)

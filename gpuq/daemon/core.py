@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from redis import RedisError
 
@@ -28,6 +29,9 @@ from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
 from gpuq.store.server import RedisServer
 
+if TYPE_CHECKING:
+    from gpuq.daemon.hosts.exchange import Exchange
+
 TICK_S = 1
 UPKEEP_EVERY_S = 60
 REPAIR_SHOWN_S = 86400
@@ -47,7 +51,7 @@ class Daemon:
         self.journal = Journal(Store(connection), RedisServer(home, connection))
         repair = self.journal.server.ensure()
         saved = self.journal.store.load()
-        experience = Experience()
+        self.experience = experience = Experience()
         for lesson in saved.lessons:
             experience.learn(lesson)
         self.keeper = Keeper(home, self.journal, saved.bookmarks)
@@ -76,6 +80,12 @@ class Daemon:
         self.runs.on_unclaimed = self.pool.replace_idle
         self.monitor.on_sample = self._on_sample
         self.scheduler.after_step = self._after_step
+
+        self.exchange: Exchange | None = None
+        if self.settings.hosts.redis:
+            from gpuq.daemon.hosts import exchange
+
+            self.exchange = exchange.Exchange(self, saved.lessons)
 
         self.journal.changes.gone_workers += saved.workers
         self.runs.adopt(saved.bookmarks.last_id)
@@ -120,6 +130,8 @@ class Daemon:
 
     def _after_step(self) -> None:
         self.monitor.keep_up()
+        if self.exchange:
+            self.exchange.notice_changes()
         if not self.journal.problem:
             self.pool.provide(len(self.runs.by_job))
 
@@ -152,6 +164,8 @@ class Daemon:
         ):
             for job in jobs:
                 self.samples.remove(job.id)
+                if self.exchange:
+                    self.exchange.forget(job)
                 self.book.recent_jobs.pop(job.id, None)
                 self.book.recent_sweeps.pop(job.sweep or 0, None)
         await self.chronicle.forget_old(now - history.keep_s)

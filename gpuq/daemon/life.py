@@ -79,11 +79,19 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
     gc.enable()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, daemon.stop_asked.set)
-    server = Server(daemon)
+    router = None
+    if daemon.exchange:
+        from gpuq.daemon.hosts.router import Router
+
+        router = Router(daemon, daemon.exchange)
+    server = Server(daemon, router.answer if router else None)
     daemon.pool.provide(0)
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(daemon.journal.run()), group.create_task(daemon.monitor.run())]
         await daemon.monitor.next_sample(FLUSH_S)
+        if router and daemon.exchange:
+            tasks.append(group.create_task(router.run()))
+            await daemon.exchange.started()
         await server.open()
         tasks += [group.create_task(daemon.tick()), group.create_task(daemon.keep_house())]
         log.info("Serving %s.", home.folder)

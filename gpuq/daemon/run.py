@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuq.attempts import Claim
+from gpuq.daemon.policy_inputs import group_names
 from gpuq.machine.processes import Process, ProcessTable
 from gpuq.policy.snapshot import Kin, Running
 from gpuq.records.handover import Brief
@@ -62,6 +63,7 @@ class Run:
         return Running(
             id=job.id,
             user=job.account.name,
+            groups=group_names(job.account),
             resources=job.resources,
             kin=self.kin,
             started_at=attempt.started_at,

@@ -15,7 +15,7 @@ from gpuq.daemon.journal import Journal
 from gpuq.daemon.policy_inputs import kin, lesson_of
 from gpuq.daemon.run import Run
 from gpuq.machine.processes import ProcessTable, boot_id
-from gpuq.policy.experience import Experience
+from gpuq.policy.experience import Experience, Lesson
 from gpuq.policy.snapshot import Card, Start
 from gpuq.policy.verdict import cut_short, timed_out
 from gpuq.records.handover import Brief, Launch, Outcome
@@ -43,6 +43,7 @@ class Runs:
         self.table = ProcessTable()
         self.by_job: dict[int, Run] = {}
         self.on_end: Callable[[Run], None] = lambda _: None
+        self.on_lesson: Callable[[Lesson], None] = lambda _: None
         self.on_failing: Callable[[], None] = lambda: None
         self.on_unclaimed: Callable[[], None] = lambda: None
 
@@ -249,6 +250,7 @@ class Runs:
         if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):
             self._experience.learn(lesson)
             self._journal.changes.lessons.append(lesson)
+            self.on_lesson(lesson)
         if result.again:
             self._book.put(job.but(state=State.QUEUED, front=result.reason is Reason.CROWDED_OUT))
         else:

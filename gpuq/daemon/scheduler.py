@@ -5,7 +5,8 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from gpuq.daemon.book import Book
@@ -19,7 +20,7 @@ from gpuq.machine.neighbours import Neighbours, Reservation
 from gpuq.machine.survey import with_neighbours
 from gpuq.policy.experience import Experience
 from gpuq.policy.plan import plan
-from gpuq.policy.snapshot import Card, Running, Snapshot
+from gpuq.policy.snapshot import Card, Running, Snapshot, Start
 from gpuq.units import MIB
 
 # Anyone can take the shared folder's lock and keep it, so it is only waited for this long.
@@ -48,6 +49,10 @@ class Scheduler:
         self._due = False
         self._denied_since: float | None = None
         self.stopping = False
+        # In a lab with several hosts: jobs that would start if this one took them, and each user's use elsewhere.
+        self.shared_starts: list[Start] = []
+        self.use_elsewhere: Mapping[str, float] = {}
+        self.cards_elsewhere: Mapping[str, int] = {}
         self.after_step: Callable[[], None] = lambda: None
 
     def wake(self) -> None:
@@ -71,6 +76,7 @@ class Scheduler:
         self.after_step()
 
     def _start_jobs(self) -> None:
+        self.shared_starts = []
         try:
             if self._book.backlog and self._has_turn():
                 while self._start_round():
@@ -84,11 +90,14 @@ class Scheduler:
     def _start_round(self) -> bool:
         """Whether a sweep has brought more members forward."""
         snapshot, now = self.snapshot(), time.time()
-        sweeps = set()
+        sweeps, self.shared_starts = set(), []
         for start in plan(snapshot, now):
-            sweeps.add(self._book.jobs[start.job].sweep or 0)
-            self._runs.start(start, snapshot.cards, now)
-        exhausted = [sweep for sweep in sweeps if sweep and not self._has_waiting_member(sweep)]
+            if self._book.has(start.job):
+                sweeps.add(self._book.jobs[start.job].sweep or 0)
+                self._runs.start(start, snapshot.cards, now)
+            else:
+                self.shared_starts.append(start)
+        exhausted = [sweep for sweep in sweeps if sweep in self._book.sweeps and not self._has_waiting_member(sweep)]
         for sweep in sweeps:
             self._book.fill(sweep)
         return bool(exhausted)
@@ -133,15 +142,17 @@ class Scheduler:
             return f"the disk that holds {self._home.folder} is full"
         return self._journal.problem
 
-    def snapshot(self) -> Snapshot:
-        running = self._running()
+    def snapshot(self, alone: bool = False) -> Snapshot:
+        running, use = self._running(), Counter(self._keeper.recent_use.use)
+        use.update({} if alone else self.use_elsewhere)
         stopping = "the daemon is stopping" if self.stopping else None
         return Snapshot(
             cards=self._cards(),
             running=running,
             backlog=self._book.backlog,
             experience=self._experience,
-            recent_use=self._keeper.recent_use.use,
+            recent_use=use,
+            cards_elsewhere=self.cards_elsewhere,
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
             ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),

@@ -7,18 +7,19 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from pydantic import ValidationError
 
 from gpuq.daemon.caller import Caller, account_of
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import HANDLERS, attach
+from gpuq.daemon.requests import HANDLERS, answer_here
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import short_path
-from gpuq.protocol import HEADER, Answer, Message, frame, peer_of
+from gpuq.protocol import HEADER, Answer, Message, Wait, frame, peer_of
 from gpuq.records.base import FORMAT, Record, first_problem
 from gpuq.units import MIB, format_size
 
@@ -28,8 +29,9 @@ TRANSFER_S = 30
 BYTES_A_SECOND = 4 * MIB
 CLOSING_S = 2
 
+Answering = Callable[[Caller, Record], AsyncGenerator[Record, None]]
+
 log = logging.getLogger(__name__)
-HANDLERS |= {"Attach": (attach.Attach, attach.attach), "Detach": (attach.Detach, attach.detach)}  # TEMP
 
 
 @dataclass
@@ -44,8 +46,8 @@ class _Unreadable(Refused):
 
 
 class Server:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(self, daemon: Daemon, answer: Answering | None = None) -> None:
+        self._daemon, self._answer_to = daemon, answer or partial(answer_here, daemon)
         self._users: dict[int, _User] = defaultdict(_User)
         self._connections: dict[asyncio.Task[None], bool] = {}  # and whether each is owed a prompt answer
 
@@ -82,7 +84,13 @@ class Server:
                 self._daemon.configuration.refresh()
                 caller = Caller(account, pid, self._daemon.settings.host.admin_group)
                 try:
-                    await self._answer(await self._receive(header, reader, user), caller, task, writer)
+                    request = await self._receive(header, reader, user)
+                    self._connections[task] = not isinstance(request, Wait)
+                    async with aclosing(self._answer_to(caller, request)) as parts:
+                        async for part in parts:
+                            writer.write(frame(Answer.REPLY, part.encode()))
+                            await _drain(writer)
+                    writer.write(frame(Answer.DONE))
                 except _Unreadable:
                     raise
                 except (Refused, Unavailable) as error:
@@ -110,7 +118,7 @@ class Server:
         if user.connections > (limit := self._daemon.settings.limits.connections):
             raise Refused(f"You have {limit} connections to gpuq open, which is the limit: end some commands first.")
 
-    async def _receive(self, header: bytes, reader: asyncio.StreamReader, user: _User) -> tuple[str, Record]:
+    async def _receive(self, header: bytes, reader: asyncio.StreamReader, user: _User) -> Record:
         version, label_length, body_length = HEADER.unpack(header)
         limits = self._daemon.settings.limits
         if version != FORMAT:
@@ -128,30 +136,11 @@ class Server:
         if label not in HANDLERS:
             raise Refused(f"The daemon knows no request {label!r}: restart it after an upgrade.")
         try:
-            return label, HANDLERS[label][0].model_validate(json.loads(body))
+            return HANDLERS[label][0].model_validate(json.loads(body))
         except ValidationError as error:
             raise Refused(first_problem(error)) from None
         except (ValueError, RecursionError):
             raise Refused("The request is not JSON: send it with gpuq.") from None
-
-    async def _answer(
-        self,
-        labelled: tuple[str, Record],
-        caller: Caller,
-        task: asyncio.Task[None],
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        label, request = labelled
-        answer = HANDLERS[label][1](self._daemon, caller, request)
-        if isinstance(answer, AsyncGenerator):
-            async with aclosing(answer):
-                async for part in answer:
-                    writer.write(frame(Answer.REPLY, part.encode()))
-                    await _drain(writer)
-            writer.write(frame(Answer.DONE))
-        else:
-            self._connections[task] = True
-            writer.write(frame(Answer.REPLY, (await answer).encode()) + frame(Answer.DONE))
 
 
 async def _drain(writer: asyncio.StreamWriter) -> None:

@@ -25,11 +25,15 @@ def job_bytes(job: Job, grid: Grid | None = None) -> int:
 class Tally:
     def __init__(self) -> None:
         self.states: Counter[tuple[str, State]] = Counter()  # by user
+        self._stubs: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
         self.environments: Counter[str] = Counter()  # holds only those in use
 
     def count(self, job: Job, change: int) -> None:
-        self.states[job.account.name, job.state] += change
+        if job.away:
+            self._stubs[job.account.name] += change
+        else:
+            self.states[job.account.name, job.state] += change
 
     def hold(self, job: Job, change: int, grid: Grid | None = None) -> None:
         size = job_bytes(job, grid)
@@ -43,7 +47,7 @@ class Tally:
         self.bytes[job.account.name] += change * size
 
     def waiting(self, user: str) -> int:
-        return self.states[user, State.QUEUED] + self.states[user, State.HELD]
+        return self.states[user, State.QUEUED] + self.states[user, State.HELD] + self._stubs[user]
 
     def totals(self, user: str | None) -> dict[State, int]:
         totals: Counter[State] = Counter()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from gpuq.daemon.book import state_of
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.machine.picture import gpu_views
@@ -27,6 +28,7 @@ class Viewer:
     def __init__(self, daemon: Daemon, caller: Caller) -> None:
         self._daemon, self._caller, self._book = daemon, caller, daemon.book
         self.now = time.time()
+        self.host = daemon.exchange.name if daemon.exchange else None
 
     @cached_property
     def snapshot(self) -> Snapshot:
@@ -56,6 +58,7 @@ class Viewer:
             "ended_at": job.ended_at,
             "attempt": len(job.attempts),
             "sweep": job.sweep,
+            "host": None if job.roams else self.host,
         }
         if job.state.waiting:
             return fields | {"message": self._waits_for(job, explanation)}
@@ -90,6 +93,11 @@ class Viewer:
         return "it could not be started" if private else result.message
 
     def _waits_for(self, job: Job, explanation: Explanation | None) -> str:
+        exchange = self._daemon.exchange
+        if job.roams and job.state is State.QUEUED and not self._book.dependencies.unmet(job.id):
+            return (
+                exchange.why(job, explanation.reason if explanation else None) if exchange else "waits for another host"
+            )
         if explanation:
             return explanation.reason
         if job.state is State.HELD:
@@ -143,7 +151,7 @@ class Viewer:
     def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
         members = {sweep.id: self._book.members_of(sweep.id) for sweep in sweeps}
         first_queued = {
-            sweep_id: next((job for job in jobs if job.state is State.QUEUED), None)
+            sweep_id: next((job for job in jobs if state_of(job) is State.QUEUED), None)
             for sweep_id, jobs in members.items()
         }
         explanations = self._explain(job.id for job in first_queued.values() if job)
@@ -151,7 +159,7 @@ class Viewer:
         for sweep in sweeps:
             template, first = sweep.template, first_queued[sweep.id]
             counts = Counter(sweep.ended) + Counter({template.state: sweep.unmade})
-            counts.update(job.state for job in members[sweep.id])
+            counts.update(map(state_of, members[sweep.id]))
             if first:
                 message: str | None = self._waits_for(first, explanations.get(first.id))
             elif template.result:

@@ -19,6 +19,8 @@ _HEAD = """\
 def default_config() -> str:
     lines = [_HEAD]
     for name, section in Settings():
+        if name == "hosts":  # a lab with one machine need not know of it
+            continue
         lines.append(f"[{name}]")
         for attribute, field in type(section).model_fields.items():
             lines += _describe(attribute, field, getattr(section, attribute))

@@ -72,7 +72,7 @@ class Box:
     def new_cards_allowed(self, job: Waiting) -> float:
         """How many more cards the owner's quota lets their jobs be on."""
         quota = gpu_quota(job.user, job.groups, self.snapshot.rules)
-        return max(0, quota - len(self.cards_of[job.user]))
+        return max(0, quota - len(self.cards_of[job.user]) - self.snapshot.cards_elsewhere.get(job.user, 0))
 
     def quota_allows(self, job: Waiting, slots: Collection[Slot]) -> bool:
         """Cards that the owner is on already cost no more quota."""

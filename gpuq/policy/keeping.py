@@ -34,7 +34,7 @@ _PLENTY = Drain(0, True, math.inf)
 def worth_keeping_for(job: Waiting, need: Need, box: Box) -> bool:
     """False if the job would still not fit once all of this queue's jobs had ended."""
     cards = sum(slot.would_fit(need) for slot in box.slots_for(job))
-    quota = gpu_quota(job.user, job.groups, box.snapshot.rules)
+    quota = gpu_quota(job.user, job.groups, box.snapshot.rules) - box.snapshot.cards_elsewhere.get(job.user, 0)
     return job.resources.gpus <= min(cards, quota) and (job.resources.ram_mib or 0) <= box.snapshot.ram_mib
 
 

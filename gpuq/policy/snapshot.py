@@ -91,6 +91,7 @@ class Snapshot:
     rules: Scheduling
     cores: int
     ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
+    cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # on other hosts, by user, for quotas
     paused: str | None = None  # why no job at all may start
 
 

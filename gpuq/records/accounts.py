@@ -2,7 +2,7 @@
 
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field
@@ -117,6 +117,7 @@ class Report(Record):
     until: float
     people: tuple[ReportLine, ...]  # the heaviest user first
     total: ReportLine
+    missing: tuple[str, ...] = ()  # hosts that could not be asked
 
     @classmethod
     def between(cls, earlier: Totals, later: Totals, user: str | None) -> Self:
@@ -128,6 +129,27 @@ class Report(Record):
         order = sorted(uses, key=lambda name: (-uses[name].reserved_s - uses[name].outside_s, name))
         people = tuple(ReportLine.of(name, uses[name]) for name in order)
         return cls(since=earlier.at, until=later.at, people=people, total=ReportLine.of("all", total))
+
+    @classmethod
+    def joined(cls, reports: Sequence[Self], missing: Sequence[str]) -> Self:
+        """Of several hosts."""
+        lines: dict[str, list[ReportLine]] = {}
+        for line in (line for report in reports for line in report.people):
+            lines.setdefault(line.user, []).append(line)
+        people = sorted(
+            map(_sum, lines.values()), key=lambda line: (-line.reserved_gpu_hours - line.outside_gpu_hours, line.user)
+        )
+        since, total = min(report.since for report in reports), _sum([report.total for report in reports])
+        return cls(since=since, until=reports[0].until, people=tuple(people), total=total, missing=tuple(missing))
+
+
+def _sum(lines: Sequence[ReportLine]) -> ReportLine:
+    figures = {
+        name: sum(getattr(line, name) for line in lines)
+        for name in ReportLine.model_fields.keys() - {"user", "mean_wait_s"}
+    }
+    waited_s = sum((line.mean_wait_s or 0) * line.started for line in lines)
+    return lines[0].but(**figures, mean_wait_s=waited_s / figures["started"] if figures["started"] else None)
 
 
 def _gains(earlier: Mapping[str, Use], later: Mapping[str, Use]) -> dict[str, Use]:

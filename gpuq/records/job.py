@@ -9,6 +9,19 @@ from gpuq.records.request import Account, Command, Resources
 from gpuq.records.states import Reason, State
 from gpuq.records.usage import Usage
 
+ANY_HOST = "any"
+UNPOSTED = "(unposted)"
+
+
+class Trip(Record):
+    """Of a job that may run on another host than the one where it was submitted."""
+
+    origin: str
+    number: int = 0  # how often it has been put in the shared queue
+    taken: bool = False  # by this host, to run here
+    # Set on a stub, a copy that stands for a job which is elsewhere: a host, ANY_HOST, or UNPOSTED.
+    away: str | None = None
+
 
 class Stop(Record):
     """An order to end an attempt early."""
@@ -65,6 +78,7 @@ class Job(Record):
     retries: int = 0
     sweep: int | None = None
     holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time
+    trip: Trip | None = None
     state: State = State.QUEUED
     attempts: tuple[Attempt, ...] = ()
     result: Result | None = None
@@ -84,6 +98,19 @@ class Job(Record):
         if self.command.output:
             return self.command.output.replace("{id}", str(self.id))
         return f"{self.command.log_folder}/{self.id}.log"
+
+    @property
+    def away(self) -> str | None:
+        return self.trip.away if self.trip else None
+
+    @property
+    def roams(self) -> bool:
+        """Whether it has yet to find its host."""
+        return self.trip is not None and not self.trip.taken
+
+    def at(self, away: str | None) -> "Job":
+        assert self.trip
+        return self.but(trip=self.trip.but(away=away))
 
     def with_attempt(self, attempt: Attempt) -> "Job":
         return self.but(attempts=(*self.attempts[:-1], attempt))

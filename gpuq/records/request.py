@@ -24,6 +24,7 @@ class Resources(Record):
     time_s: Seconds | None = None
     gpu_type: Annotated[str, Field(max_length=96)] | None = None  # part of the card's name, in any case
     gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None  # choose among these only
+    host: Annotated[str, Field(max_length=63)] | None = None  # another host's name, or "any"
 
 
 class Command(Record):

@@ -138,9 +138,21 @@ class Host(Section):
     )
 
 
+class Hosts(Section):
+    """For a lab with several machines: docs/hosts.md has the meanings."""
+
+    redis: str | None = None
+    password_file: str | None = None
+    ca_file: str | None = None
+    name: str | None = None
+    default: Literal["here", "any"] = "here"
+    first_uid: Count = 1000
+
+
 class Settings(Section):
     scheduling: Scheduling = Field(default_factory=Scheduling)
     jobs: Jobs = Field(default_factory=Jobs)
     history: History = Field(default_factory=History)
     limits: Limits = Field(default_factory=Limits)
     host: Host = Field(default_factory=Host)
+    hosts: Hosts = Field(default_factory=Hosts)

@@ -29,6 +29,7 @@ class JobLine(Record):
     started_at: float | None = None
     ended_at: float | None = None
     attempt: int = 0
+    host: str | None = None  # in a lab with several, once it has one
     sweep: int | None = None
 
 
@@ -36,6 +37,7 @@ class JobView(JobLine):
     """All about one job. Others than its owner and administrators get no argv, folder or log."""
 
     mine: bool = False
+    elsewhere: bool = False  # than on the host that was asked
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None
@@ -102,6 +104,7 @@ class Holding(Record):
 
 
 class GpuView(Record):
+    host: str | None = None  # in a lab with several
     index: int
     uuid: str
     name: str

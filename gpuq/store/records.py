@@ -160,6 +160,8 @@ class Store:
             pipeline.zadd(ENVIRONMENT_USE, {job.environment: job.ended_at})
         elif not stored:
             pipeline.sadd(OPEN, key)
+        if job.holder:  # no worker runs it
+            return
         same_attempt = stored is not None and not job.ended_at and stored.attempt_id == job.attempt_id
         if stored and not stored.ended_at and not same_attempt:
             self._queues.discard(stored.attempt_id, pipeline, dispatched=stored.state is State.RUNNING)

@@ -86,7 +86,5 @@ def _tell(asked: str, corrected: str, given: str) -> None:
     except OSError:
         pass  # a repeated line is better than none
     cards = f"GPUs {given}" if "," in given else f"GPU {given}" if given else "no GPU"
-    line = (
-        f"gpuq: this job was given {cards}, so CUDA_VISIBLE_DEVICES={asked!r} was changed to {corrected!r}.\n"
-    )
+    line = f"gpuq: this job was given {cards}, so CUDA_VISIBLE_DEVICES={asked!r} was changed to {corrected!r}.\n"
     os.write(2, os.fsencode(line))

@@ -1,12 +1,13 @@
 """One handler for each request of the protocol. It returns the reply, or yields its parts."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import change, history, look, operate, submit
+from gpuq.daemon.requests import attach, change, history, look, operate, submit
 from gpuq.records.base import Record
 
 Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
@@ -27,9 +28,21 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.ReadTotals: history.read_totals,
     protocol.ReadStints: history.read_stints,
     protocol.ReadPulses: history.read_pulses,
+    protocol.Attach: attach.attach,
+    protocol.Detach: attach.detach,
     protocol.Check: look.check,
     protocol.Drain: operate.drain,
     protocol.Resume: operate.resume,
     protocol.Shutdown: operate.shut_down,
 }
 HANDLERS = {request.__name__: (request, handler) for request, handler in _BY_REQUEST.items()}
+
+
+async def answer_here(daemon: Daemon, caller: Caller, request: Record) -> AsyncGenerator[Record, None]:
+    answer = _BY_REQUEST[type(request)](daemon, caller, request)
+    if isinstance(answer, AsyncGenerator):
+        async with aclosing(answer):
+            async for part in answer:
+                yield part
+    else:
+        yield await answer

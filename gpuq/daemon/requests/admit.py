@@ -1,16 +1,19 @@
 """The checks that a new or changed request must pass."""
 
+import os
+
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.policy_inputs import group_names
 from gpuq.daemon.tally import job_bytes
 from gpuq.errors import Refused, Unavailable
 from gpuq.policy.admission import refusal, time_limit
 from gpuq.policy.fit import no_driver
-from gpuq.records.job import Job
+from gpuq.records.job import ANY_HOST, Job, Trip
 from gpuq.records.request import Account, Grid, Resources
 from gpuq.text import count
 from gpuq.units import MIB, format_size
 
+HERE = "here"
 # Linux's usual limit on a command and its environment together.
 LONGEST_COMMAND = 2 * MIB
 
@@ -20,14 +23,33 @@ def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
     if not resources.gpus and (resources.mem_mib or resources.auto_mem):
         raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.")
     survey, rules, groups = daemon.monitor.survey, daemon.settings.scheduling, group_names(account)
-    checked = resources
-    if resources.gpus and not survey.cards:
-        if survey.reading.absent:
-            raise Refused(no_driver(survey.reading.problem))
-        checked = resources.but(gpus=0)  # The cards have never answered, so the job waits for them.
-    if cause := refusal(checked, account.name, groups, survey.cards, rules, daemon.monitor.total_ram_mib):
+    # If the cards have never answered, the job waits for them.
+    checked = resources if survey.cards else resources.but(gpus=0)
+    cause = refusal(checked, account.name, groups, survey.cards, rules, daemon.monitor.total_ram_mib)
+    if resources.gpus and not survey.cards and survey.reading.absent:
+        cause = no_driver(survey.reading.problem)
+    if daemon.exchange and resources.host not in (None, daemon.exchange.name):
+        cause = daemon.exchange.refusal(account, resources, cause)
+    if cause:
         raise Refused(cause)
     return resources.but(time_s=time_limit(resources, account.name, groups, rules))
+
+
+def bound_for_host(daemon: Daemon, job: Job) -> Job:
+    """Sets a job on its way to the host that it names, or keeps it here."""
+    host, exchange = job.resources.host, daemon.exchange
+    if not exchange:
+        if host not in (None, HERE, ANY_HOST, os.uname().nodename.lower()):
+            raise Refused(f"There is no host {host}, as this queue serves one machine: leave out --host.")
+        return job.but(resources=job.resources.but(host=None), trip=None)
+    if host is None:
+        host = HERE if job.holder or job.id else daemon.settings.hosts.default
+    trip = job.trip or Trip(origin=exchange.name)
+    if host not in (HERE, exchange.name) and job.holder:
+        raise Refused("A command in a terminal runs on this host: leave out --host.")
+    if host in (HERE, exchange.name) and trip.origin == exchange.name:
+        return job.but(resources=job.resources.but(host=None), trip=job.trip and trip.but(taken=True))
+    return job.but(resources=job.resources.but(host=trip.origin if host == HERE else host), trip=trip.but(taken=False))
 
 
 def check_name(name: str) -> str:

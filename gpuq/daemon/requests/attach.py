@@ -10,7 +10,7 @@ from gpuq.daemon.run import Run
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
 from gpuq.policy.verdict import Exit, conclude
-from gpuq.records.attachment import Attach, Detach
+from gpuq.protocol import Attach, Detach
 from gpuq.records.handover import Launch
 from gpuq.records.views import Shown
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests.admit import acknowledge, admit, check_name
+from gpuq.daemon.requests.admit import acknowledge, admit, bound_for_host, check_name
 from gpuq.daemon.requests.lookup import find, find_all, job_of
 from gpuq.errors import Refused
-from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
+from gpuq.protocol import NOTHING_TO_CANCEL, Amendment, Cancel, Edit, Hold, Message, Release
 from gpuq.records.job import Job, Result, Stop
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
@@ -54,7 +54,7 @@ async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
     sentences = [f"Cancelled {_name(cancelled)}."] if cancelled else []
     if ended := [subject.id for subject in subjects if subject.ended_at]:
         sentences.append(f"{_name(ended).capitalize()} had already ended.")
-    return Message(text=" ".join(sentences) or "You have no job to cancel.")
+    return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
 
 
 async def hold(daemon: Daemon, caller: Caller, request: Hold) -> Message:
@@ -76,7 +76,7 @@ async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State
         if sweep := book.sweeps.get(subject.id):
             book.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
         for job in book.members_of(sweep.id) if sweep else [book.single_out(subject.id)]:
-            if job and job.state.waiting and job.state is not state:
+            if job and job.state.waiting and job.state is not state and not job.away:
                 book.put(job.but(state=state, queued_at=now))
         book.fill(job_of(subject).sweep or subject.id)
     await acknowledge(daemon)
@@ -102,10 +102,11 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
 
     def changed(job: Job) -> Job:
         job = amended(job, amendment, caller)
+        job = bound_for_host(daemon, job) if amendment.host else job
         return job.but(resources=admit(daemon, job.account, job.resources))
 
     if isinstance(subject, Sweep):
-        members = [changed(job) for job in book.members_of(subject.id) if job.state.waiting]
+        members = [changed(job) for job in book.members_of(subject.id) if job.state.waiting and not job.away]
         max_running = amendment.max_running or subject.max_running
         book.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
         for member in members:

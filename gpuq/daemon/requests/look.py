@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
-from gpuq.daemon.caller import Caller
+from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.notices import notices
 from gpuq.daemon.policy_inputs import group_names
@@ -18,7 +18,6 @@ from gpuq.policy.fit import fit
 from gpuq.policy.room import held_mib
 from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Viewing, Wait
 from gpuq.records.job import Job
-from gpuq.records.request import Account
 from gpuq.records.sweep import Sweep
 from gpuq.records.views import Fit, GpuView, Holding, Lines, Samples, Shown, Status
 from gpuq.store.samples import thin
@@ -28,17 +27,15 @@ PROGRESS_EVERY_S = 0.1
 PAGE = 200
 SAMPLES_PAGE = 500
 MAX_SWEEPS = 50
-# No process has this uid, so it owns no job.
-_ANYONE = Caller(Account(name="", uid=2**32 - 2, gid=2**32 - 2, groups=()), pid=0, admin_group=None)
 
 
 def _audience(caller: Caller, request: Viewing) -> Caller:
-    return _ANYONE if request.public else caller
+    return ANYONE if request.public else caller
 
 
 async def show(daemon: Daemon, caller: Caller, request: Show) -> Shown:
     subject = await find(daemon, named_or_latest(daemon, caller, request.id))
-    return Viewer(daemon, _audience(caller, request)).shown(subject)
+    return Viewer(daemon, _audience(caller, request)).shown(subject, not request.brief)
 
 
 async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown, None]:
@@ -72,7 +69,7 @@ async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
 
     running = sorted((run.job for run in daemon.runs.all if wanted(run.job)), key=lambda job: job.id)
     next_up = [job.id for job in queue_order(viewer.snapshot, viewer.now, request.waiting)]
-    listed = [job_id for job_id in next_up if wanted(job := book.jobs[job_id]) and not job.sweep]
+    listed = [job_id for job_id in next_up if book.has(job_id) and wanted(job := book.jobs[job_id]) and not job.sweep]
     # Each user's first, so that a long queue hides nobody.
     listed += islice(_take_turns(daemon, request.user), 2 * request.waiting)
     waiting = [book.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
@@ -98,7 +95,7 @@ def _with_holdings(viewer: Viewer) -> Iterator[GpuView]:
             )
             for job in (running[job_id] for job_id in gpu.jobs)
         )
-        yield gpu.but(holdings=tuple(holdings))
+        yield gpu.but(holdings=tuple(holdings), host=viewer.host)
 
 
 def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:

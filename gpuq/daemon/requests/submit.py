@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gpuq.daemon.book import never_runs
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests.admit import admit, check_name, check_room
+from gpuq.daemon.requests.admit import admit, bound_for_host, check_name, check_room
 from gpuq.daemon.requests.change import amended, end
 from gpuq.daemon.requests.lookup import find, find_all, job_of
 from gpuq.daemon.tally import environment_key
@@ -118,13 +118,15 @@ async def _enter(
 ) -> Submitted:
     if job.resources.gpus:
         await daemon.monitor.fresh(READING_AGE_S)
-    needed = await find_all(daemon, (*job.after, *job.after_any))
     text = json.dumps(environment, sort_keys=True).encode()
-    job = job.but(
-        resources=admit(daemon, job.account, job.resources),
-        environment=environment_key(job.account.uid, text),
-    )
+    job = bound_for_host(daemon, job.but(id=0, trip=None, environment=environment_key(job.account.uid, text)))
+    job = job.but(resources=admit(daemon, job.account, job.resources))
     check_room(daemon, job, grid, len(text))
+    ids, needs, drawn = 1 + (grid.size if grid else 0), (*job.after, *job.after_any), None
+    elsewhere = await daemon.exchange.stubs.elsewhere(needs) if daemon.exchange else {}
+    if daemon.exchange and not dry_run:
+        drawn = await daemon.exchange.draw_ids(ids)
+    needed = await find_all(daemon, (any_id for any_id in needs if any_id not in elsewhere))
     if dry_run:
         return Submitted(size=grid.size if grid else None)
 
@@ -133,7 +135,9 @@ async def _enter(
         daemon.journal.changes.environments[job.environment] = text
     for any_id in needed:
         book.single_out(any_id)
-    job = job.but(id=daemon.keeper.take_ids(job.account.uid, 1 + (grid.size if grid else 0)))
+    if daemon.exchange:
+        needed |= daemon.exchange.stubs.watch(elsewhere, job)
+    job = job.but(id=daemon.keeper.take_ids(job.account.uid, ids, drawn))
     if grid:
         book.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
     else:

@@ -1,0 +1,1 @@
+"""One queue across hosts. A lab with one machine loads none of this."""

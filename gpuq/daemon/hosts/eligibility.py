@@ -1,0 +1,90 @@
+"""Whether another host's job could run here as its submitter meant."""
+
+import asyncio
+import os
+import pwd
+import time
+from asyncio.subprocess import DEVNULL
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuq.records.hosts import Parcel
+from gpuq.records.request import Account
+
+NOBODY = 65534
+RECHECK_S = 15
+PROBE_TIMEOUT_S = 10
+# As the user, since root may be squashed on NFS, and must not look into folders for them.
+_PROBE = (
+    'cd -- "$1" || exit 3; found=$(command -v -- "$2") || exit 4; case $found in */*) [ -x "$found" ] || exit 4; esac'
+)
+_FINDINGS = {0: None, 3: "its folder is not there", 4: "its program is not there"}
+
+_Key = tuple[str, int, str, str, str]
+
+
+def local_account(account: Account, first_uid: int) -> Account | str:
+    """The same person's account here, with this host's groups; or why there is none."""
+    if account.uid < first_uid or account.uid == NOBODY:
+        return f"{account.name} is a system account"
+    try:
+        entry = pwd.getpwnam(account.name)
+    except (KeyError, ValueError):
+        return f"it has no user {account.name}"
+    if entry.pw_uid != account.uid:
+        return f"{account.name} has another uid there"
+    return account.but(gid=entry.pw_gid, groups=tuple(os.getgrouplist(account.name, entry.pw_gid)))
+
+
+class Eligibility:
+    def __init__(self, on_finding: Callable[[], None]) -> None:
+        self._on_finding = on_finding
+        self._findings: dict[_Key, tuple[float, str | None]] = {}
+        self._probes: dict[_Key, asyncio.Task[None]] = {}
+        self._turns = asyncio.Semaphore(4)
+
+    def objection(self, parcel: Parcel, first_uid: int) -> str | None:
+        """By the last look, which is renewed in the background: a folder can be on a server that hangs."""
+        job = parcel.job
+        key = job.account.name, job.account.uid, job.command.folder, job.command.argv[0], parcel.search_path
+        at, finding = self._findings.get(key, (None, "it has not looked at the job yet"))
+        if (at is None or time.monotonic() - at > RECHECK_S) and key not in self._probes:
+            self._probes[key] = asyncio.create_task(self._look(key, parcel, first_uid))
+        return finding
+
+    def forget_old(self) -> None:
+        since = time.monotonic() - 4 * RECHECK_S
+        self._findings = {key: found for key, found in self._findings.items() if found[0] > since}
+
+    async def _look(self, key: _Key, parcel: Parcel, first_uid: int) -> None:
+        try:
+            async with self._turns:
+                account = await asyncio.to_thread(local_account, parcel.job.account, first_uid)
+                finding = account if isinstance(account, str) else await _probe(parcel, account)
+            self._findings[key] = time.monotonic(), finding
+        finally:
+            del self._probes[key]
+        self._on_finding()
+
+
+async def _probe(parcel: Parcel, account: Account) -> str | None:
+    command, unknown = parcel.job.command, "its folder cannot be looked at there"
+    try:
+        probe = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _PROBE, "sh", command.folder, command.argv[0]),
+            stdin=DEVNULL,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+            env={"PATH": parcel.search_path},
+            user=account.uid,
+            group=account.gid,
+            extra_groups=account.groups,
+        )
+    except (OSError, ValueError):
+        return unknown
+    try:
+        return _FINDINGS.get(await asyncio.wait_for(probe.wait(), PROBE_TIMEOUT_S), unknown)
+    except TimeoutError:
+        with suppress(ProcessLookupError):
+            probe.kill()
+        return unknown

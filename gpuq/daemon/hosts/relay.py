@@ -1,0 +1,92 @@
+"""Passes a client's request to the host that can answer it.
+
+Over publish and subscribe, which keeps nothing: a host that was cut off does not act on old requests.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from redis import RedisError
+
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.hosts.roster import UNREACHABLE_AFTER_S, Roster
+from gpuq.errors import Refused, Unavailable
+from gpuq.records.base import Record
+from gpuq.records.hosts import Question, Response
+from gpuq.store.shared import BELL, QUESTIONS, RESPONSES, SharedStore
+
+ANSWER_S = 8
+RETRY_S = 0.5
+
+Reply = TypeVar("Reply", bound=Record)
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, store: SharedStore, name: str, roster: Roster, on_bell: Callable[[], None]) -> None:
+        self._redis, self._name, self._roster, self._on_bell = store.redis, name, roster, on_bell
+        self._awaited: dict[str, asyncio.Future[Response]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def ask(self, host: str, caller: Caller, request: Record, reply: type[Reply]) -> list[Reply]:
+        question = Question(
+            token=secrets.token_hex(8),
+            sender=self._name,
+            account=caller.account,
+            is_admin=caller.is_admin,
+            label=type(request).__name__,
+            body=request.encode().decode(),
+        )
+        answered = self._awaited[question.token] = asyncio.get_running_loop().create_future()
+        try:
+            silence = self._roster.silence(host) if host in self._roster.bulletins else None
+            if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
+                raise Unavailable(f"That is on {host}, which is {silence or 'unreachable'}: try again later.")
+            response = await asyncio.wait_for(answered, ANSWER_S)
+        except (RedisError, OSError):
+            raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
+        finally:
+            del self._awaited[question.token]
+        if response.refusal:
+            raise Refused(response.refusal)
+        if response.failure:
+            raise Unavailable(f"On {host}: {response.failure}")
+        return [reply.decode(part) for part in response.parts]
+
+    async def listen(self, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        while True:
+            with suppress(RedisError, OSError):
+                async with self._redis.pubsub() as channels:
+                    await channels.subscribe(BELL, QUESTIONS + self._name, RESPONSES + self._name)
+                    # The host's own bulletins keep this from being silent, unless the connection is dead.
+                    while message := await channels.get_message(timeout=UNREACHABLE_AFTER_S):
+                        if message["type"] == "message" and message["data"]:
+                            self._hear(message["channel"].decode(), message["data"], answer)
+            await asyncio.sleep(RETRY_S)
+
+    def _hear(self, channel: str, data: bytes, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        with suppress(ValueError):  # of a gpuq that this one cannot read
+            if channel == BELL:
+                self._on_bell()
+            elif channel.startswith(QUESTIONS):
+                task = asyncio.create_task(self._respond(Question.decode(data), answer))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
+            elif (waiter := self._awaited.get((response := Response.decode(data)).token)) and not waiter.done():
+                waiter.set_result(response)
+
+    async def _respond(self, question: Question, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        response = Response(token=question.token)
+        try:
+            response = response.but(parts=tuple([part.encode().decode() async for part in answer(question)]))
+        except Refused as error:
+            response = response.but(refusal=str(error))
+        except Unavailable as error:
+            response = response.but(failure=str(error))
+        with suppress(RedisError, OSError):
+            await self._redis.publish(RESPONSES + question.sender, response.encode())
