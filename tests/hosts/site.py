@@ -73,22 +73,7 @@ class Site:
         box.environment["XDG_STATE_HOME"] = str(self.work / "state")
         namespace = f"{self._hub}-{name}"
         ip("netns", "add", namespace)
-        ip(
-            "-n",
-            self._hub,
-            "link",
-            "add",
-            name,
-            "up",
-            "master",
-            "hub",
-            "type",
-            "veth",
-            "peer",
-            "eth0",
-            "netns",
-            namespace,
-        )
+        ip(*f"-n {self._hub} link add to-{name} up master hub type veth peer eth0 netns {namespace}".split())
         ip("-n", namespace, "address", "add", f"10.77.0.{len(self.hosts) + 1}/24", "dev", "eth0")
         ip("-n", namespace, "link", "set", "eth0", "up")
         return box
@@ -122,7 +107,7 @@ class Site:
         return boxes
 
     def link(self, box, up):
-        ip("-n", self._hub, "link", "set", box.name, "up" if up else "down")
+        ip("-n", self._hub, "link", "set", f"to-{box.name}", "up" if up else "down")
 
     def ledger(self):
         return [line | {"host": name} for name, box in self.hosts.items() for line in box.ledger()]

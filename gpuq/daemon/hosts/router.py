@@ -20,7 +20,9 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.records.base import Record
 from gpuq.records.hosts import Question
 from gpuq.records.job import ANY_HOST, UNPOSTED
-from gpuq.records.views import Samples, Shown
+from gpuq.records.request import Resources
+from gpuq.records.states import State
+from gpuq.records.views import JobView, Samples, Shown
 
 WAIT_POLL_S = 0.25
 
@@ -102,10 +104,8 @@ class Router:
         while not self._stays_here(any_id):
             try:
                 (shown,) = [part async for part in self._about_one(caller, protocol.Show(id=any_id, brief=True))]
-            except Unavailable:
-                if not last:
-                    raise
-                shown = last
+            except Unavailable as error:
+                shown = last or _unknown(any_id, str(error))
             assert isinstance(shown, Shown)
             if shown != last or time.monotonic() - told_at > look.HEARTBEAT_S:
                 last, told_at = shown, time.monotonic()
@@ -119,3 +119,9 @@ class Router:
     def _stays_here(self, any_id: int) -> bool:
         job = self._book.jobs.get(any_id)
         return any_id in self._book.sweeps or bool(job and not job.away and not job.roams)
+
+
+def _unknown(any_id: int, why: str) -> Shown:
+    """Keeps a client waiting for a job that nobody can be asked about."""
+    blank = {"user": "", "name": "", "state": State.QUEUED, "resources": Resources(), "submitted_at": 0}
+    return Shown(job=JobView.model_validate({"id": any_id, "message": why, **blank}))
