@@ -38,7 +38,7 @@ def fill_chronicle(box):
     server, journal = RedisServer(box.home, connection), PlainJournal(Store(connection))
     server.ensure()
     connection.delete("gpuq:accounts", *connection.keys("gpuq:totals:*"))  # of the real job, which came last
-    chronicle = Chronicle(box.home, journal, Configuration(box.home.config))
+    chronicle = Chronicle(journal, Configuration(box.home.config))
     for first in range(2, ENDED + 2, CHUNK):
         for job in journal.store.jobs(range(first, first + CHUNK)):
             chronicle.copy_totals([], job.ended_at)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuq.cli import options, wording
+from gpuq.cli import options
 from gpuq.cli.output import print_json
-from gpuq.client import report_wording
 from gpuq.client.connection import ask
+from gpuq.display import report_wording, wording
 from gpuq.errors import Refused
 from gpuq.protocol import ReadReport
 from gpuq.records.accounts import Report, ReportLine
@@ -46,7 +46,7 @@ def spreadsheet_cell(value: object) -> object:
 
 
 def _draw(figures: Report) -> None:
-    from gpuq.cli.tables import Screen, table, text
+    from gpuq.display.tables import Screen, table, text
 
     screen = Screen()
     period = f"{wording.clock(figures.since)} to {wording.clock(figures.until)}"

@@ -6,12 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gpuq.cli import options, wording
+from gpuq.cli import options
 from gpuq.cli.output import remark
 from gpuq.client.attachment import Attachment
 from gpuq.client.command import capture, check_programs
 from gpuq.client.foreground import die_likewise, run_in_foreground
 from gpuq.client.resources import amendment
+from gpuq.display import wording
 from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.protocol import Submit

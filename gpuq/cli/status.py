@@ -29,8 +29,8 @@ def status(
         print_json(_fetch(user, everything=True))
     else:
         picture = _fetch(user, everything)
-        from gpuq.cli.status_screen import status_lines  # JSON needs no rich
-        from gpuq.cli.tables import Screen
+        from gpuq.display.status_screen import status_lines  # JSON needs no rich
+        from gpuq.display.tables import Screen
 
         screen = Screen()
         screen.show(status_lines(picture, everything, screen))

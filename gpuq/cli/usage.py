@@ -11,10 +11,11 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuq.cli import options, wording
+from gpuq.cli import options
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client
-from gpuq.client.curves import charts, read_samples
+from gpuq.display import wording
+from gpuq.display.curves import charts, read_samples
 from gpuq.errors import Refused
 from gpuq.protocol import ReadSamples
 from gpuq.records.views import JobLine, Samples
@@ -46,7 +47,7 @@ def usage(
     if csv and json:
         raise Refused("--csv and --json are two formats: give one.")
     if plot:
-        from gpuq.client.plot import check_name
+        from gpuq.display.plot import check_name
 
         check_name(plot)
     with Client.start() as client:
@@ -83,7 +84,7 @@ def _title(job: JobLine) -> str:
 
 
 def _plot(samples: Samples, path: Path) -> None:
-    from gpuq.client import plot
+    from gpuq.display import plot
 
     if not samples.rows:
         raise Refused(f"{_why_none(samples.job)}, so there is nothing to plot.")
@@ -92,7 +93,7 @@ def _plot(samples: Samples, path: Path) -> None:
 
 
 def _draw(samples: Samples) -> None:
-    from gpuq.cli.tables import Screen, text
+    from gpuq.display.tables import Screen, text
     from gpuq.top.charts import AXIS_WIDTH, draw_chart, legend
 
     screen = Screen()

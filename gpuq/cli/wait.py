@@ -9,9 +9,10 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuq.cli import options, wording
+from gpuq.cli import options
 from gpuq.cli.output import print_json, say
 from gpuq.client.waiting import exit_code, follow
+from gpuq.display import wording
 from gpuq.home import Home
 from gpuq.records.states import Reason
 from gpuq.records.views import Shown

@@ -8,7 +8,6 @@ from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import LONGEST_GAP_S
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import Run
-from gpuq.home import Home
 from gpuq.machine.survey import Survey
 from gpuq.policy.fairshare import shares
 from gpuq.records.accounts import NOTHING, Totals, Use
@@ -26,7 +25,7 @@ MAX_PEOPLE, OTHERS = 500, "(others)"
 
 
 class Chronicle:
-    def __init__(self, home: Home, journal: Journal, configuration: Configuration) -> None:
+    def __init__(self, journal: Journal, configuration: Configuration) -> None:
         self._journal, self._configuration = journal, configuration
         history = journal.store.history
         self._accounts = history.accounts()

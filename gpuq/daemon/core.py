@@ -56,7 +56,7 @@ class Daemon:
             experience.learn(lesson)
         self.keeper = Keeper(home, self.journal, saved.bookmarks)
         self.book = Book(self.journal, saved)
-        self.chronicle = Chronicle(home, self.journal, self.configuration)
+        self.chronicle = Chronicle(self.journal, self.configuration)
         self.samples = SampleFiles(home.samples)
         self.runs = Runs(AttemptFiles(home.attempts), self.book, self.journal, self.configuration, experience)
         inspector = Inspector(self.runs, self.configuration, self.samples)

@@ -116,6 +116,7 @@ async def _wind_down(daemon: Daemon, server: Server) -> None:
     daemon.scheduler.after_step = lambda: None
     daemon.pool.close()
     daemon.keeper.save()
+    daemon.chronicle.save()
     if daemon.home.redis.exists():
         await daemon.journal.synced(FLUSH_S)
     daemon.scheduler.close()

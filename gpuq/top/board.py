@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from gpuq.cli import wording
-from gpuq.cli.tables import text, wrap
+from gpuq.display import wording
+from gpuq.display.tables import text, wrap
 from gpuq.top.cards import draw_cards, ends
 from gpuq.top.detail import draw_detail
 from gpuq.top.jobs import Entry, draw_jobs, entries

@@ -4,10 +4,10 @@ import math
 
 from rich.text import Text
 
-from gpuq.cli import wording
-from gpuq.cli.tables import text
 from gpuq.client.feed import Picture
-from gpuq.client.memory_map import Kind, Part, memory_map
+from gpuq.display import wording
+from gpuq.display.memory_map import Kind, Part, memory_map
+from gpuq.display.tables import text
 from gpuq.records.views import GpuView
 from gpuq.top.charts import graph
 from gpuq.units import format_room

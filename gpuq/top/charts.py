@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rich.text import Text
 
-from gpuq.client.curves import Chart, Values
+from gpuq.display.curves import Chart, Values
 from gpuq.units import format_duration
 
 AXIS_WIDTH = 7

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from gpuq.cli import wording
-from gpuq.cli.tables import text
-from gpuq.client.curves import charts
-from gpuq.client.job_feed import Detail
 from gpuq.client.logs import open_log, readable_job
+from gpuq.display import wording
+from gpuq.display.curves import charts
+from gpuq.display.job_feed import Detail
+from gpuq.display.tables import text
 from gpuq.errors import GpuqError
 from gpuq.records.views import Samples, Shown
 from gpuq.top.cards import fit

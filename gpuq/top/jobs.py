@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from gpuq.cli import wording
-from gpuq.cli.tables import STATE_STYLES, Cell, table, text
+from gpuq.display import wording
+from gpuq.display.tables import STATE_STYLES, Cell, table, text
 from gpuq.records.states import State
 from gpuq.records.views import JobLine, Status, SweepView
 from gpuq.top.cards import fit, job_colour

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gpuq.client.feed import REFRESH_S, Feed, Picture, connect
-from gpuq.client.job_feed import Detail, JobFeed
+from gpuq.display.job_feed import Detail, JobFeed
 from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.protocol import Look, Message, Rerun, Submitted

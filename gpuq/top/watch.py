@@ -6,9 +6,9 @@ from contextlib import suppress
 from rich.live import Live
 from rich.text import Text
 
-from gpuq.cli.status_screen import status_lines
-from gpuq.cli.tables import Screen, text
 from gpuq.client.feed import REFRESH_S, Feed
+from gpuq.display.status_screen import status_lines
+from gpuq.display.tables import Screen, text
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.protocol import Look

@@ -11,10 +11,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import HTTPException
 
 from gpuq import text, units
-from gpuq.cli import wording
-from gpuq.client import report_wording
-from gpuq.client.curves import Values, charts, outline
-from gpuq.client.memory_map import memory_map
+from gpuq.display import report_wording, wording
+from gpuq.display.curves import Values, charts, outline
+from gpuq.display.memory_map import memory_map
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.records.timeline import KEPT_PULSES, PULSE_EVERY_S

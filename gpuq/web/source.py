@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from gpuq.client.feed import Feed, Picture, connect
-from gpuq.client.job_feed import Detail, JobFeed
+from gpuq.display.job_feed import Detail, JobFeed
 from gpuq.home import Home
 from gpuq.protocol import Look, ReadReport, ReadStints, ReadTotals
 from gpuq.records.accounts import Report, Totals

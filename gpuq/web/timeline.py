@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpuq.cli import wording
+from gpuq.display import wording
 from gpuq.records.timeline import Stint
 from gpuq.text import count
 from gpuq.units import format_duration

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from gpuq.client import report_wording
+from gpuq.display import report_wording
 from gpuq.protocol import ReadReport
 from gpuq.records.accounts import Report
 from gpuq.units import MIB, format_size

@@ -37,7 +37,7 @@ def past(tmp_path):
 
     def reopen():
         journal.commit()
-        return Chronicle(home, journal, Configuration(home.config))
+        return Chronicle(journal, Configuration(home.config))
 
     yield SimpleNamespace(reopen=reopen, journal=journal, history=journal.store.history)
     server.stop()

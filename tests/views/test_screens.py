@@ -5,9 +5,9 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from gpuq.cli.status_screen import status_lines
-from gpuq.cli.tables import Screen
 from gpuq.client.feed import Picture
+from gpuq.display.status_screen import status_lines
+from gpuq.display.tables import Screen
 from gpuq.records.timeline import Pulse
 from gpuq.records.views import GpuView, Holding, JobLine, OutsiderView, Status
 from gpuq.top.board import Board

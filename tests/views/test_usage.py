@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from gpuq.client.curves import charts
+from gpuq.display.curves import charts
 from gpuq.records.usage import Sample
 from gpuq.records.views import JobLine, Samples
 from gpuq.store.samples import SampleFiles

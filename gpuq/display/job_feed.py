@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import dataclass
 
-from gpuq.cli.show import _job, _sweep
-from gpuq.client.curves import read_samples
 from gpuq.client.feed import connect
+from gpuq.display.curves import read_samples
+from gpuq.display.facts import job_facts, sweep_facts
 from gpuq.home import Home
 from gpuq.protocol import ReadSamples, Show
 from gpuq.records.views import Samples, Shown
@@ -23,7 +23,7 @@ class Detail:
     def facts(self) -> list[tuple[str, list[str]]]:
         """What `gpuq show` prints."""
         job, sweep = self.shown.job, self.shown.sweep
-        facts = _job(job, time.time()) if job else _sweep(sweep) if sweep else ()
+        facts = job_facts(job, time.time()) if job else sweep_facts(sweep) if sweep else ()
         return [(label, [value] if isinstance(value, str) else list(value)) for label, value in facts if value]
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from gpuq.cli import wording
-from gpuq.cli.tables import STATE_STYLES, Cell, Row, Screen, table, text, wrap
+from gpuq.display import wording
+from gpuq.display.tables import STATE_STYLES, Cell, Row, Screen, table, text, wrap
 from gpuq.records.states import State
 from gpuq.records.views import GpuView, JobLine, Status
 from gpuq.units import format_duration, format_room

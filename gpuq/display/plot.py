@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuq.client.curves import Chart, outline
+from gpuq.display.curves import Chart, outline
 from gpuq.errors import Refused
 from gpuq.units import format_duration
 
