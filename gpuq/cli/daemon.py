@@ -10,7 +10,7 @@ from gpuq.client.connection import Client, NotRunning, daemon_command, start_dae
 from gpuq.errors import Unavailable
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.lab.control import manager_of, stop_daemon
-from gpuq.lab.manager import DAEMON_UNIT
+from gpuq.machine.systemd import DAEMON_UNIT
 
 daemon = typer.Typer(help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpuq.daemon.life import prepare, serve
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.lab.manager import Manager
+from gpuq.machine.systemd import Manager
 
 MAX_LOG_BYTES = 16 * 1024 * 1024
 LOG_FORMAT = "%(asctime)s %(message)s"

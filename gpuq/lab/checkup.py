@@ -15,9 +15,9 @@ from gpuq.home import Home
 from gpuq.lab.control import manager_of
 from gpuq.lab.findings import Checkup, Finding, Level, from_error, ok, problem, warning
 from gpuq.lab.logout import check_logout
-from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.machine.picture import look_alone
 from gpuq.machine.reading import Reading
+from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.protocol import Look
 from gpuq.records.settings import Settings
 from gpuq.records.views import Status

@@ -6,9 +6,9 @@ from contextlib import suppress
 from gpuq.client.connection import Client, NotRunning
 from gpuq.errors import Unavailable
 from gpuq.home import Home
-from gpuq.lab.manager import DAEMON_UNIT, Manager, systemd_runs
 from gpuq.lab.units import SYSTEM_UNITS, user_unit
 from gpuq.machine.processes import read_process
+from gpuq.machine.systemd import DAEMON_UNIT, Manager, systemd_runs
 from gpuq.protocol import Message, Shutdown
 
 STOP_TIMEOUT_S = 30

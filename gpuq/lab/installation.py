@@ -18,8 +18,8 @@ from gpuq.lab.checkup import examine
 from gpuq.lab.control import stop_daemon
 from gpuq.lab.default_config import default_config
 from gpuq.lab.findings import Level
-from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
 from gpuq.lab.trust import code_in_use, require_trusted
+from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
 from gpuq.store.server import configure, find_checker, find_server
 from gpuq.text import count
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gpuq.errors import Unavailable
 from gpuq.lab.findings import Finding, ok, problem, warning
-from gpuq.lab.manager import call, systemd_runs
 from gpuq.machine.processes import user_name
+from gpuq.machine.systemd import call, systemd_runs
 
 ANSWER_TIMEOUT_S = 10
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from gpuq.errors import Refused
-from gpuq.lab.manager import DAEMON_UNIT
+from gpuq.machine.systemd import DAEMON_UNIT
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
 _SYSTEM_PATH = ("/usr/sbin", "/usr/bin", "/sbin", "/bin")

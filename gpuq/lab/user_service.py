@@ -12,8 +12,8 @@ from gpuq.lab import units
 from gpuq.lab.control import stop_daemon
 from gpuq.lab.installation import start_service
 from gpuq.lab.logout import lingers
-from gpuq.lab.manager import DAEMON_UNIT, Manager, call
 from gpuq.machine.processes import user_name
+from gpuq.machine.systemd import DAEMON_UNIT, Manager, call
 from gpuq.store.server import find_server
 
 systemctl = Manager.USER.systemctl

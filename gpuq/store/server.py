@@ -14,7 +14,7 @@ from redis import Redis, RedisError
 
 from gpuq.errors import Unavailable
 from gpuq.home import Home, short_path
-from gpuq.lab.manager import REDIS_UNIT, Manager
+from gpuq.machine.systemd import REDIS_UNIT, Manager
 from gpuq.protocol import peer_of
 from gpuq.store.attempt_queue import SOCKET_NAME
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpuq.errors import Unavailable
 from gpuq.home import Home
-from gpuq.lab.manager import Manager
+from gpuq.machine.systemd import Manager
 from gpuq.records.handover import Brief, Launch, Outcome
 from gpuq.records.settings import Settings
 from gpuq.worker.link import IDLE

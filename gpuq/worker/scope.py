@@ -8,8 +8,8 @@ from pathlib import Path
 from gpuq.config import read_settings
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import Home
-from gpuq.lab.manager import DAEMON_UNIT, REDIS_UNIT, Manager, call
 from gpuq.machine.processes import ProcessId
+from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call
 from gpuq.worker.cgroup import divide, own_cgroup, scope_name
 
 # systemd signals every process of a scope, in no set order. Jobs ignore this signal, so the worker always knows
