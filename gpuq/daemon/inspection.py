@@ -32,8 +32,9 @@ class Inspector:
         for run in runs:
             run.shares = survey.shares.get(run.job.id, {})
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
+        idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
-            if culprit := crowded_by(job, survey.cards, running):
+            if culprit := crowded_by(job, survey.cards, running, idle_percent):
                 run.crowded_at = now
             elif now - run.crowded_at < BLAME_LASTS_S:
                 culprit = run.brief.crowded_by

@@ -24,6 +24,7 @@ from gpuq.store.server import configure, find_checker, find_server
 from gpuq.text import count
 
 FIRST_WORKER_TIMEOUT_S = 60
+WEB_UNIT = "gpuq-web.service"  # written, and left for the administrator to enable
 SCRIPT_FOLDER = Path("/opt/gpuq")  # where scripts/install puts its environments
 
 systemctl = Manager.SYSTEM.systemctl
@@ -32,7 +33,8 @@ systemctl = Manager.SYSTEM.systemctl
 class Installation:
     def __init__(self, root: Path) -> None:
         self.home = Home(root / LAB_FOLDER.relative_to("/"))
-        self.units = {name: root / units.SYSTEM_UNITS.relative_to("/") / name for name in (DAEMON_UNIT, REDIS_UNIT)}
+        names = DAEMON_UNIT, REDIS_UNIT, WEB_UNIT
+        self.units = {name: root / units.SYSTEM_UNITS.relative_to("/") / name for name in names}
         self.logind_settings = root / "etc/systemd/logind.conf.d/gpuq.conf"
         self.login_defaults = root / "etc/profile.d/gpuq.sh"
 
@@ -58,6 +60,7 @@ class Installation:
         earlier_workers = Manager.SYSTEM.workers()
         systemctl("enable", DAEMON_UNIT)
         start_service(Manager.SYSTEM, earlier_workers)
+        systemctl("try-restart", WEB_UNIT)
         yield "Upgraded gpuq; running jobs carry on." if upgrade else "Installed gpuq for every user of this machine."
         yield f"Its settings are in {self.home.config}."
         if not upgrade:
@@ -97,8 +100,9 @@ class Installation:
             raise Refused(
                 f"{count(running, 'job')} still running: run `gpuq drain` and wait, or add --stop-jobs to stop them."
             )
-        if self.units[DAEMON_UNIT].exists():
-            systemctl("disable", "--now", DAEMON_UNIT)
+        for name in (WEB_UNIT, DAEMON_UNIT):
+            if self.units[name].exists():
+                systemctl("disable", "--now", name)
         stop_daemon(self.home)
         if workers := Manager.SYSTEM.workers():
             with suppress(Unavailable):  # an idle one can be gone already

@@ -1,7 +1,7 @@
 """The backstop for what the caps miss: who holds memory that was promised to someone else."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuq.policy.room import held_mib
 from gpuq.policy.snapshot import Card, Running
@@ -27,6 +27,13 @@ def _excess_mib(job: Running, card: Card) -> int:
     return 0 if job.reserved_mib is None else max(0, used_mib - job.reserved_mib)
 
 
+def _bounded(job: Running, card: Card, here: Sequence[Running]) -> Running:
+    """An automatic job that was given the whole card has only what was not promised to later ones."""
+    later_mib = sum(other.reserved_mib or 0 for other in here if other is not job and card.index in other.gpus)
+    shares_it = job.reserved_mib is None and card.index in job.gpus and later_mib
+    return replace(job, reserved_mib=max(1, card.capacity_mib - later_mib)) if shares_it else job
+
+
 def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]:
     """The fewest jobs to stop. A job may stay over its reservation while everyone else's still fits."""
     found = []
@@ -35,6 +42,7 @@ def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]
         # With any job's figure unknown, the sums are not to be trusted.
         if card.unavailable or any(card.index not in job.used_mib for job in here):
             continue
+        here = [_bounded(job, card, here) for job in here]
         short_mib = sum(held_mib(job, card) for job in here) - card.capacity_mib
         short_mib += sum(outsider.mib for outsider in card.outsiders)
         for job in sorted(here, key=lambda job: (-_excess_mib(job, card), job.id)):
@@ -59,7 +67,7 @@ def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]
     return found
 
 
-def crowded_by(job: Running, cards: Sequence[Card], running: Sequence[Running]) -> str | None:
+def crowded_by(job: Running, cards: Sequence[Card], running: Sequence[Running], idle_percent: int) -> str | None:
     """Who is to blame, if the job could not take all that it was promised."""
     for card in cards:
         if card.index not in job.gpus:
@@ -69,7 +77,7 @@ def crowded_by(job: Running, cards: Sequence[Card], running: Sequence[Running]) 
         outsiders = [outsider for outsider in card.outsiders if outsider.pid or outsider.user is None]
         taken_mib = sum(other.used_mib[card.index] for other in others) + sum(o.mib for o in outsiders)
         # A whole-card job is placed beside a desktop, so it is promised no more than the rest.
-        promised_mib = job.reserved_mib or card.capacity_mib * 0.9
+        promised_mib = job.reserved_mib or card.capacity_mib * (100 - idle_percent) / 100
         if card.capacity_mib - taken_mib >= promised_mib:
             continue
         culprits = [

@@ -121,10 +121,8 @@ def _failure(job: Job, reason: Reason, message: str, seconds: float) -> Result:
     result = Result(state=State.FAILED, reason=reason, message=message)
     if job.holder:  # only its client can start it
         return result
-    outgrown = (
-        reason in (Reason.OUT_OF_MEMORY, Reason.OVER_RESERVATION)
-        and job.resources.auto_mem
-        and job.attempt.reserved_mib is not None
+    outgrown = job.resources.auto_mem and (
+        reason is Reason.OVER_RESERVATION or (reason is Reason.OUT_OF_MEMORY and job.attempt.reserved_mib is not None)
     )
     blameless = outgrown or reason in (Reason.CROWDED_OUT, Reason.GPU_FAULT)
     restarts = times_again(job, "restart")

@@ -16,7 +16,8 @@ def test_as_written_it_sets_nothing(tmp_path):
 
 def test_every_key_can_be_uncommented_and_then_holds_its_default_or_an_example(tmp_path):
     settings = read(re.sub(r"(?m)^# (\w+ = )", r"\1", default_config()), tmp_path)
-    for name, defaults in Settings():
+    assert not settings.hosts.model_fields_set
+    for name, defaults in (pair for pair in Settings() if pair[0] != "hosts"):
         section = getattr(settings, name)
         assert section.model_fields_set == set(type(section).model_fields)
         for key, default in defaults:

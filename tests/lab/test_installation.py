@@ -32,7 +32,8 @@ def mode(path):
 
 
 def test_the_units_name_this_python_the_folder_and_redis(installed):
-    daemon, redis = (path.read_text() for path in installed.units.values())
+    daemon, redis, web = (path.read_text() for path in installed.units.values())
+    assert "DynamicUser=yes" in web and "@" not in web
     assert f'ExecStart="{sys.executable}" -P -m gpuq.daemon "{installed.home.folder}" --lab' in daemon
     assert f'"PATH={REDIS.parent}:' in daemon
     assert f'"{REDIS}" ./redis.conf' in redis and f"WorkingDirectory={installed.home.redis}\n" in redis

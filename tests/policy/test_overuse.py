@@ -18,11 +18,23 @@ def stopped(lab: Lab) -> list[tuple[int, tuple[int, ...]]]:
 
 
 def blame(lab: Lab, job_id: int) -> str | None:
-    return crowded_by(lab.running[job_id], lab.cards, list(lab.running.values()))
+    return crowded_by(lab.running[job_id], lab.cards, list(lab.running.values()), 10)
 
 
 def test_a_job_may_overrun_while_there_is_room() -> None:
     assert stopped(sharing((2, 5), (5, 1))) == []
+
+
+def test_an_automatic_job_that_grows_into_what_it_gave_up_is_stopped() -> None:
+    lab = Lab()
+    grown = lab.occupy(0, auto_mem=True)
+    lab.observe(grown, used_mib={0: 3 * G}, warm_peak_mib=3 * G)
+    later = lab.occupy(0, mem_mib=5 * G)
+    lab.observe(later, used_mib={0: G})
+    lab.observe(grown, used_mib={0: 5 * G}, warm_peak_mib=None)
+    assert stopped(lab) == []
+    lab.observe(grown, used_mib={0: 8 * G})
+    assert stopped(lab) == [(grown, (later,))]
 
 
 def test_the_worst_overrun_alone_is_stopped_if_that_is_enough() -> None:

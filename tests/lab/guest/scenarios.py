@@ -89,6 +89,13 @@ def a_job_runs_as_its_user_in_its_own_cgroup():
     until(lambda: not cgroup.exists(), "the job's cgroup to go")
 
 
+def the_dashboard_runs_unprivileged():
+    run("systemctl enable --now gpuq-web")
+    fetch = "python3 -c \"import urllib.request as r; print(r.urlopen('http://127.0.0.1:8642/metrics').read())\""
+    until(lambda: "gpuq_up 1" in run(f"{fetch} 2>/dev/null", check=False), "the metrics")
+    assert os.stat(f"/proc/{unit('gpuq-web', 'MainPID')}").st_uid
+
+
 def hand_over(environment=""):
     """Runs jobs one after another. Returns the median time from start to start, and the cgroups they ran in."""
     noted = WORK / "hand-over"
@@ -254,6 +261,7 @@ BEFORE_THE_REBOOT = [
     one_command_installs,
     a_job_runs_as_its_user_in_its_own_cgroup,
     hand_over_waits_for_no_new_scope,
+    the_dashboard_runs_unprivileged,
     jobs_outlive_the_daemon_and_redis,
     a_logout_harms_nothing,
     the_kernel_enforces_the_ram_limit,
