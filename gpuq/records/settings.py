@@ -20,6 +20,7 @@ def _typed_like_an_option(parse: Callable[[str, str], float]) -> BeforeValidator
     return BeforeValidator(validate)
 
 
+_IN_ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
 Size = Annotated[int, _typed_like_an_option(parse_size)]
 Duration = Annotated[float, _typed_like_an_option(parse_duration)]
 Percent = Annotated[int, Field(ge=0, le=100)]
@@ -41,7 +42,9 @@ class Scheduling(Section):
         default=10,
         description="Idle outside processes holding less of a card than this let whole-GPU jobs start.",
     )
-    default_mem: Literal["whole", "auto"] = Field(default="whole", description="What a job with no --mem gets.")
+    default_mem: Annotated[Literal["whole", "auto"], _IN_ANY_CASE] = Field(
+        default="whole", description="What a job with no --mem gets."
+    )
     default_time_s: Duration | None = Field(
         default=None,
         alias="default_time",
@@ -145,7 +148,7 @@ class Hosts(Section):
     password_file: str | None = None
     ca_file: str | None = None
     name: str | None = None
-    default: Literal["here", "any"] = "here"
+    default: Annotated[Literal["here", "any"], _IN_ANY_CASE] = "here"
     first_uid: Count = 1000
 
 

@@ -60,7 +60,7 @@ def test_a_declared_job_that_runs_out_fails_with_the_figure_to_try(box):
 
 
 def test_auto_starts_on_a_whole_card_and_then_packs_at_what_it_learned(make_box):
-    box = make_box([11264], scheduling={"default_mem": "auto"}).start()
+    box = make_box([11264], scheduling={"default_mem": " Auto"}).start()
     sweep = box.submit("--array", "1-5", *simjob(2000, 2, util=20, tag="{index}"))
     box.gpuq("wait", sweep)
     first, *rest = (box.show(sweep + member) for member in range(1, 6))
