@@ -77,7 +77,7 @@ class Daemon:
         self.book.on_change = self._on_change
         self.runs.on_end = self._on_end
         self.runs.on_failing = self.monitor.wake
-        self.runs.on_unclaimed = self.pool.replace_idle
+        self.runs.on_unclaimed = self.pool.doubt_idle
         self.monitor.on_sample = self._on_sample
         self.scheduler.after_step = self._after_step
 

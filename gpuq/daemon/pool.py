@@ -40,7 +40,7 @@ class Pool:
         self._workers: dict[str, _Worker] = {}
         self._template: subprocess.Popen[bytes] | None = None
         self._orders: socket.socket | None = None
-        self._not_before = 0.0
+        self._not_before = self._trusted_until = 0.0
         self._in_scopes = Manager.of_daemon() is not None
 
     def provide(self, jobs: int) -> None:
@@ -67,6 +67,12 @@ class Pool:
             if worker.config_version != version and not worker.busy:
                 self._retire(name)
                 self._wake()
+
+    def doubt_idle(self) -> None:
+        """An offer went unclaimed. A worker can take one as it is retired, so this must not happen every time."""
+        if time.monotonic() > self._trusted_until:
+            self._trusted_until = time.monotonic() + TRIM_AFTER_S
+            self.replace_idle()
 
     def replace_idle(self) -> None:
         for name, worker in list(self._workers.items()):

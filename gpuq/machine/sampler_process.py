@@ -1,6 +1,7 @@
 """The sampler's child: a line of JSON for each line that it is sent. It can hang or die alone."""
 
 import json
+import signal
 import sys
 from dataclasses import asdict
 
@@ -8,6 +9,7 @@ from gpuq.machine.nvml import Driver
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it goes quietly with a daemon that was killed
     driver = Driver()
     for _ in sys.stdin.buffer:
         print(json.dumps(asdict(driver.read())), flush=True)

@@ -64,7 +64,7 @@ def test_pdb_ctrl_z_and_ctrl_c_work(box, terminal):
     terminal.expect("debug.py")
     terminal.type("p x\n")
     terminal.expect("42")
-    terminal.type("q\n")
+    terminal.type("import os; os._exit(1)\n")
     terminal.expect("job 1 failed (exit 1)")
     terminal.type(f"for n in 1 2; do {GPUQ} run sh -c 'echo wait$((1))ing; exec sleep 600'; done\n")
     terminal.expect("wait1ing")
