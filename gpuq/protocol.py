@@ -62,6 +62,7 @@ class Submit(Record):
     after_any: Ids = ()
     grid: Grid | None = None
     max_running: Annotated[int, Field(ge=1)] | None = None
+    held: bool = False
     dry_run: bool = False
 
 
@@ -72,6 +73,7 @@ class Submitted(Record):
     gpus: tuple[int, ...] | None = None  # if it has started
     message: str | None = None  # what it waits for, or how it ended
     log: str | None = None
+    snapshot: str | None = None
 
 
 class Amendment(Record):

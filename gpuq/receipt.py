@@ -1,5 +1,7 @@
 """The lines with which gpuq opens and closes an attempt's part of the log."""
 
+from collections.abc import Sequence
+
 from gpuq.policy.advice import advise
 from gpuq.records.job import Attempt, Job
 from gpuq.records.states import Reason
@@ -7,11 +9,25 @@ from gpuq.text import name_gpus
 from gpuq.units import format_duration, format_size
 
 
-def opening_lines(job: Job) -> list[str]:
+def opening_lines(job: Job, changed: Sequence[int]) -> list[str]:
+    lines = edit_notes(job, changed)
     if len(job.attempts) == 1:
-        return []
+        return lines
     room = f" with {format_size(job.attempt.reserved_mib)}" if job.attempt.reserved_mib else ""
-    return [f"job {job.id}, attempt {len(job.attempts)}, on {name_gpus(job.attempt.gpus)}{room}"]
+    return [f"job {job.id}, attempt {len(job.attempts)}, on {name_gpus(job.attempt.gpus)}{room}", *lines]
+
+
+def edit_notes(job: Job, changed: Sequence[int]) -> list[str]:
+    """`changed` are places among the command's watched files."""
+    notes = []
+    for file in (file for place, file in enumerate(job.command.watched) if place in changed):
+        name = file.path.removeprefix(f"{job.command.folder}/")
+        if file.copied:
+            notes.append(f"{name} changed after it was submitted; the job runs the copy made then")
+        else:
+            advice = "" if job.command.snapshot else " (--snapshot keeps the old)"
+            notes.append(f"{name} changed while the job waited; the job runs the new version{advice}")
+    return notes
 
 
 def closing_lines(job: Job, now: float, context_mib: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Python's spelling of the command line's options."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypedDict, TypeVar
 
@@ -26,7 +27,7 @@ def parse_placement(mem: str | None, given: Placement, ram: str | None = None, h
     time, gpu_ids = given.get("time"), given.get("gpu_ids")
     if isinstance(time, timedelta):
         time = f"{time.total_seconds():f}s"
-    try:
+    with refusing_invalid():
         return amendment(
             mem=None if mem is None else str(mem),
             gpus=given.get("gpus"),
@@ -36,15 +37,19 @@ def parse_placement(mem: str | None, given: Placement, ram: str | None = None, h
             gpu_type=given.get("gpu_type"),
             gpu_ids=None if gpu_ids is None else ",".join(map(str, gpu_ids)),
         )
+
+
+@contextmanager
+def refusing_invalid() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise Refused(first_problem(error)) from None
 
 
 def build(kind: type[Built], **fields: object) -> Built:
-    try:
+    with refusing_invalid():
         return kind(**fields)
-    except ValidationError as error:
-        raise Refused(first_problem(error)) from None
 
 
 def only_known(given: Iterable[str], known: Iterable[str]) -> None:

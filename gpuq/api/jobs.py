@@ -2,21 +2,23 @@
 
 import math
 import os
+import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from gpuq.api.arguments import Placement, build, only_known, parse_placement
-from gpuq.client.command import capture, check_programs
+from gpuq.api.arguments import Placement, build, only_known, parse_placement, refusing_invalid
 from gpuq.client.connection import Client, ask
-from gpuq.client.grids import make_grid, named_values
+from gpuq.client.grids import named_values
 from gpuq.client.logs import open_log, read, readable_job
+from gpuq.client.order import Order
+from gpuq.client.resources import parse_occasions
+from gpuq.client.submission import place
 from gpuq.client.waiting import follow
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.protocol import Cancel, Message, ReadSamples, Show, Submit, Submitted
-from gpuq.records.request import Resources
+from gpuq.protocol import Amendment, Cancel, Message, ReadSamples, Show
 from gpuq.records.usage import Sample
 from gpuq.records.views import JobView, Samples, Shown, SweepView
 
@@ -80,7 +82,7 @@ class Sweep(_Handle):
 
     def jobs(self) -> list[Job]:
         """In the order of nested loops over the parameters."""
-        return [Job(self.id + place) for place in range(1, self.info().size + 1)]
+        return [Job(self.id + step) for step in range(1, self.info().size + 1)]
 
     def _view(self, shown: Shown) -> SweepView:
         if not shown.sweep:
@@ -100,11 +102,13 @@ class Options(Placement, total=False):
     retries: int
     after: Iterable[Job | Sweep | int]
     after_any: Iterable[Job | Sweep | int]
+    snapshot: bool
+    notify: bool | str  # or some of "end,fail,idle"
     env: Mapping[str, str]  # added to this process's environment
 
 
 def submit(command: Sequence[Word], **options: Unpack[Options]) -> Job:
-    """Queues a command, to run in this process's folder and environment."""
+    """Queues a command or a Slurm script, to run in this process's folder and environment."""
     return Job(_submit(command, {}, None, options))
 
 
@@ -128,31 +132,28 @@ def _submit(
     only_known(options, Options.__optional_keys__)
     if isinstance(command, str) or not command:
         raise Refused('The command must be a list of words: write it like ["python", "train.py"].')
-    argv = tuple(map(str, command))
-    output = None if (path := options.get("output")) is None else os.fspath(path)
     asked = parse_placement(options.get("mem"), options, options.get("ram"), options.get("host"))
-    grid = make_grid(argv, parameters, None, (), output)
-    environment = dict(os.environ) | dict(options.get("env", {}))
-    check_programs(argv, grid, environment.get("PATH"))
-    request = build(
-        Submit,
-        resources=asked.resources(Resources()),
-        whole=asked.mem == "whole",
-        command=capture(argv, output, Home.find()),
-        environment=environment,
-        name=options.get("name"),
-        priority=options.get("priority", 0),
-        retries=options.get("retries", 0),
+    rest = {name: options.get(name) for name in ("name", "priority", "retries")}
+    notify = options.get("notify", False)
+    order = Order(
+        argv=tuple(map(str, command)),
+        asked=build(Amendment, **asked.model_dump() | rest | {"max_running": max_running}),
+        environment=dict(os.environ) | dict(options.get("env", {})),
+        output=None if (path := options.get("output")) is None else os.fspath(path),
         after=_ids(options.get("after", ())),
         after_any=_ids(options.get("after_any", ())),
-        grid=grid,
-        max_running=max_running,
+        parameters=parameters,
+        snapshot=options.get("snapshot", False),
+        notify=parse_occasions(bool(notify), notify if isinstance(notify, str) else None),
     )
-    submitted = ask(request, Submitted)
+    with refusing_invalid():
+        submitted, _ = place(order)
+    for text in order.remarks:
+        warnings.warn(text, stacklevel=3)
     assert submitted.id
     return submitted.id
 
 
-def _ids(needed: Iterable[Job | Sweep | int] | Job | Sweep | int) -> list[int]:
+def _ids(needed: Iterable[Job | Sweep | int] | Job | Sweep | int) -> tuple[int, ...]:
     listed = needed if isinstance(needed, Iterable) else [needed]
-    return [each.id if isinstance(each, _Handle) else each for each in listed]
+    return tuple(each.id if isinstance(each, _Handle) else each for each in listed)

@@ -1,10 +1,25 @@
 """Options that several commands share, so that each has one name and one meaning."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 _RESOURCES = "Resources"
+
+
+def _own_ids(ctx: Context) -> list[tuple[str, str]]:
+    from gpuq.client.completion import own_ids
+
+    return own_ids(ctx.info_name)
+
+
+def _ids(metavar: str, help: str) -> Any:
+    return Argument(metavar=metavar, min=1, help=help, autocompletion=_own_ids)
+
+
+def needed_ids(help: str) -> Any:
+    return Option(metavar="ID", help=help, autocompletion=_own_ids)
+
 
 Mem = Annotated[
     str | None,
@@ -51,7 +66,7 @@ MaxRunning = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 QuietId = Annotated[bool, Option("--quiet", "-q", help="Print only the id.")]
-JobId = Annotated[int, Argument(metavar="ID", min=1, help="A job or a sweep.")]
-LatestId = Annotated[int | None, Argument(metavar="[ID]", min=1, help="By default, your latest.")]
-JobIds = Annotated[list[int], Argument(metavar="ID...", min=1, help="Jobs or sweeps.")]
-OptionalIds = Annotated[list[int] | None, Argument(metavar="[ID]...", min=1, help="Jobs or sweeps.")]
+JobId = Annotated[int, _ids("ID", "A job or a sweep.")]
+LatestId = Annotated[int | None, _ids("[ID]", "By default, your latest.")]
+JobIds = Annotated[list[int], _ids("ID...", "Jobs or sweeps.")]
+OptionalIds = Annotated[list[int] | None, _ids("[ID]...", "Jobs or sweeps.")]

@@ -9,14 +9,13 @@ from typer import Argument, Option
 
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
-from gpuq.client.command import capture, check_programs
 from gpuq.client.connection import ask
-from gpuq.client.grids import make_grid, parse_array, parse_sweeps, read_commands
-from gpuq.client.resources import amendment, parse_numbers
+from gpuq.client.grids import parse_array, parse_sweeps, read_commands
+from gpuq.client.order import Order
+from gpuq.client.resources import amendment, parse_numbers, parse_occasions
+from gpuq.client.submission import keep_snapshot, place
 from gpuq.errors import Refused
-from gpuq.home import Home
-from gpuq.protocol import Rerun, Submit, Submitted
-from gpuq.records.request import Resources
+from gpuq.protocol import Rerun, Submitted
 from gpuq.records.states import State
 from gpuq.text import count, name_gpus
 
@@ -24,7 +23,7 @@ _MANY = "Many jobs"
 
 
 def submit(
-    command: Annotated[list[str] | None, Argument(metavar="COMMAND...", help="What to run.")] = None,
+    command: Annotated[list[str] | None, Argument(metavar="COMMAND...", help="What to run, or a Slurm script.")] = None,
     mem: options.Mem = None,
     gpus: options.Gpus = None,
     time: options.Time = None,
@@ -36,8 +35,8 @@ def submit(
     output: Annotated[str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")] = None,
     priority: options.Priority = None,
     retries: options.Retries = None,
-    after: Annotated[list[str] | None, Option(metavar="ID", help="Start once these have succeeded.")] = None,
-    after_any: Annotated[list[str] | None, Option(metavar="ID", help="Start once these have ended.")] = None,
+    after: Annotated[list[str] | None, options.needed_ids("Start once these have succeeded.")] = None,
+    after_any: Annotated[list[str] | None, options.needed_ids("Start once these have ended.")] = None,
     sweep: Annotated[
         list[str] | None,
         Option(
@@ -55,6 +54,9 @@ def submit(
         Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=_MANY),
     ] = None,
     max_running: options.MaxRunning = None,
+    snapshot: Annotated[bool, Option("--snapshot", help="Run the code in this folder as it is now.")] = False,
+    notify: Annotated[bool, Option("--notify", help="Tell me when it ends, fails or leaves its GPU idle.")] = False,
+    notify_on: Annotated[str | None, Option(metavar="LIST", help="Tell me of only these: end, fail, idle.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")] = False,
     quiet: options.QuietId = False,
     json: options.Json = False,
@@ -65,38 +67,36 @@ def submit(
     gpuq submit --mem 8G python train.py --epochs 90
     gpuq submit --gpus 4 --time 2d torchrun --nproc-per-node 4 train.py
     gpuq submit --mem auto --sweep lr=0.1,0.01 python train.py --lr {lr}
+    gpuq submit --snapshot --notify python train.py
+    gpuq submit job.sbatch
     """
     if bool(command) == (file is not None):
         raise Refused("Give either a command or --file: for example, gpuq submit --mem 8G python train.py")
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host)
-    indices, array_limit = (None, None) if array is None else parse_array(array)
+    rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
+    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
     commands = () if file is None else _read_file(file)
-    argv = tuple(command or commands[0])
-    grid = make_grid(argv, parse_sweeps(sweep or ()), indices, commands, output)
-    if max_running and not grid:
-        raise Refused("--max-running is for many jobs: add --sweep, --array or --file, or leave it out.")
-    captured = capture(argv, output, Home.find())
-    check_programs(argv, grid)
-    request = Submit(
-        resources=asked.resources(Resources()),
-        whole=asked.mem == "whole",
-        command=captured,
+    order = Order(
+        argv=tuple(command or commands[0]),
+        asked=asked,
         environment=dict(os.environ),
-        name=name,
-        priority=priority or 0,
-        retries=retries or 0,
+        output=output,
         after=parse_numbers(after or (), "--after"),
         after_any=parse_numbers(after_any or (), "--after-any"),
-        grid=grid,
-        max_running=max_running or array_limit,
+        parameters=parse_sweeps(sweep or ()),
+        array=None if array is None else parse_array(array),
+        commands=commands,
+        snapshot=snapshot,
+        notify=parse_occasions(notify, notify_on),
         dry_run=dry_run,
     )
-    submitted = ask(request, Submitted)
+    submitted, grid = place(order)
+    for text in order.remarks:
+        remark(f"gpuq: {text}")
     if not dry_run or json:
         _report(submitted, quiet, json)
         return
     for position in range(submitted.size or 1):
-        say(shlex.join(grid.argv_at(position, argv) if grid else argv))
+        say(shlex.join(grid.argv_at(position, order.argv) if grid else order.argv))
     remark(f"{count(submitted.size or 1, 'job')} would be queued.")
 
 
@@ -134,7 +134,9 @@ def rerun(
     rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
     asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
     request = Rerun(id=job, amendment=asked, failed_only=failed, environment=dict(os.environ))
-    _report(ask(request, Submitted), quiet, json)
+    submitted = ask(request, Submitted)
+    keep_snapshot(submitted)
+    _report(submitted, quiet, json)
 
 
 def _report(submitted: Submitted, quiet: bool, json: bool) -> None:
@@ -156,6 +158,8 @@ def _describe(submitted: Submitted) -> str:
         return f"{subject} started {where}. Follow it with `gpuq logs -f {submitted.id}`."
     if submitted.state is State.QUEUED:
         return f"{subject} is queued: {submitted.message}."
+    if submitted.state is State.HELD:
+        return f"{subject} is held until `gpuq release {submitted.id}`."
     if submitted.state is State.CANCELLED:
         return f"{subject} was cancelled: {submitted.message}."
     return f"{subject} started. Follow it with `gpuq wait {submitted.id}`."

@@ -5,11 +5,12 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 from gpuq.caps.peaks import read_peaks
 from gpuq.client.connection import Client, Interrupted, NotRunning, Reply, ask
 from gpuq.client.waiting import RECONNECT_S, follow
+from gpuq.comforts.ports import own_port
 from gpuq.errors import GpuqError, NoRoom, Refused
 from gpuq.home import Home
 from gpuq.job_variables import environment_for
@@ -42,7 +43,8 @@ class Attachment:
             raise
         self.gpus = launch.job.attempt.gpus
         self._peaks_folder = tempfile.mkdtemp(prefix="gpuq-peaks-")
-        self.environment = environment_for(launch, os.environ, self._peaks_folder)
+        self._held = ExitStack()
+        self.environment = environment_for(launch, os.environ, self._peaks_folder, self._held.enter_context(own_port()))
 
     def _wait_for_place(self, on_waiting: Callable[[int, str], None]) -> None:
         said = None
@@ -59,6 +61,7 @@ class Attachment:
         """The place is given up once the job's last process has ended."""
         request = Detach(id=self.id, code=code, framework=read_peaks(self._peaks_folder))
         shutil.rmtree(self._peaks_folder, ignore_errors=True)
+        self._held.close()
         view = self._insist(request, Shown).job
         assert view
         return view

@@ -6,6 +6,7 @@ import resource
 import shlex
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 
 from gpuq.errors import Refused
 from gpuq.home import Home
@@ -13,14 +14,36 @@ from gpuq.records.request import Command, Grid
 
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 _BOM = b"\xef\xbb\xbf"
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_HEAD_BYTES = 64 * 1024
+_DIRECTIVE = rb"(?i)(?:^|[\r\n])[ \t]*#(?:SBATCH|GPUQ)[\s-]"
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\[\n]|(^|\s)#|^\s*\w+=")
 
 
-def capture(argv: Sequence[str], output: str | None, home: Home) -> Command:
+def current_folder() -> str:
     try:
-        folder = os.getcwd()
+        return os.getcwd()
     except FileNotFoundError:
         raise Refused("The current folder has been deleted: cd to one that exists.") from None
+
+
+def has_directives(program: str, search_path: str | None = None) -> bool:
+    """Whether it names a script with #SBATCH or #GPUQ lines, which needs no ./ before it and no chmod."""
+    if "\0" in program or not os.path.isfile(program):
+        return False
+    # `gpuq submit python x.py` means Python, whatever files the folder has.
+    if (found := shutil.which(program, path=search_path)) and not os.path.samefile(found, program):
+        return False
+    with suppress(OSError), open(program, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if head.startswith(_UTF16_MARKS):
+            head = head[2:].replace(b"\0", b"")  # to be refused by its true cause
+        return b"\0" not in head and bool(re.search(_DIRECTIVE, head.removeprefix(_BOM)))
+    return False
+
+
+def capture(argv: Sequence[str], output: str | None, home: Home) -> Command:
+    folder = current_folder()
     umask = os.umask(0o077)
     os.umask(umask)
     kinds = [getattr(resource, f"RLIMIT_{name}") for name in _LIMITS]

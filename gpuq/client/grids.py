@@ -8,12 +8,11 @@ from typing import TextIO
 
 from gpuq.client.command import SHELL_SYNTAX
 from gpuq.errors import Refused
-from gpuq.records.request import Grid
+from gpuq.records.request import ARRAY_PARAMETER, Grid
 
 MAX_VALUES = 1_000_000
 MAX_PARAMETERS = 31
 MAX_FILE_CHARACTERS = 16 * 1024 * 1024
-ARRAY_PARAMETER = "index"
 
 _SHELL = ("bash", "-c")
 _NUMBER = r"\s*(-?[0-9]{1,18})\s*"

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from typing import get_args
 
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment
+from gpuq.records.request import Occasion
 from gpuq.units import parse_duration, parse_size
 
 
@@ -18,6 +20,17 @@ def parse_numbers(texts: Iterable[str], option: str) -> tuple[int, ...]:
 def parse_mem(text: str) -> int | str:
     word = text.strip().lower()
     return word if word in ("auto", "whole") else parse_size(text)
+
+
+def parse_occasions(notify: bool, only: str | None) -> tuple[Occasion, ...]:
+    """From --notify and --notify-on."""
+    known: tuple[Occasion, ...] = get_args(Occasion)
+    if only is None:
+        return known if notify else ()
+    words = only.lower().replace(",", " ").split()
+    if not words or set(words) - set(known):
+        raise Refused(f"--notify-on {only!r} is not known: choose among {', '.join(known)}, as in fail,idle.")
+    return tuple(occasion for occasion in known if occasion in words)
 
 
 def amendment(

@@ -55,6 +55,9 @@ class Inspector:
         cpu_s = sum(process.cpu_s for process in run.members)
         usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram_mib, cpu_s)
         self._runs.brief(run, usage=usage, crowded_by=culprit)
+        long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
+        if long_idle and "idle" in run.job.command.notify and not run.brief.idle:
+            self._runs.tell(run, idle=True)
         at = time.time()
         rows = [
             Sample(

@@ -17,6 +17,11 @@ def job_bytes(job: Job, grid: Grid | None = None) -> int:
     """Of the parts whose size the submitter chooses."""
     command = job.command
     lists = [command.argv, (command.folder, command.log_folder, command.output or ""), job.variables.values()]
+    lists.append([*(file.path for file in command.watched), command.snapshot or ""])
+    if command.script:
+        lists.append([command.script.path])
+    if batch := command.batch:
+        lists += [[batch.error or ""], batch.variables.keys(), batch.variables.values()]
     if grid:
         lists += [*grid.parameters.values(), *grid.commands]
     return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.after + job.after_any)

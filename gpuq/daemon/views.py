@@ -13,13 +13,14 @@ from gpuq.machine.picture import gpu_views
 from gpuq.policy.advice import advise
 from gpuq.policy.explain import explain
 from gpuq.policy.snapshot import Explanation, Snapshot
-from gpuq.receipt import gpu_hours
+from gpuq.receipt import edit_notes, gpu_hours
 from gpuq.records.job import Job, Result
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
 from gpuq.records.views import GpuView, JobLine, JobView, Shown, SweepView
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration
+from gpuq.worker.edits_found import FilesWithEdits
 
 
 class Viewer:
@@ -145,8 +146,21 @@ class Viewer:
             "cpu_s": usage.cpu_s,
             "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts),
             "advice": advise(job.resources, attempt, self.now, self._daemon.settings.jobs.context_mib),
-            "notes": attempt.notes,
+            "notes": (*self._about_files(job), *attempt.notes),
         }
+
+    def _about_files(self, job: Job) -> list[str]:
+        if not self._caller.may_see(job):
+            return []
+        changed = job.attempt.result.changed if job.attempt.result else ()
+        if job.command.watched and (run := self._daemon.runs.by_job.get(job.id)):
+            changed = FilesWithEdits(self._daemon.home.attempts).read_edits(run.claim)
+        notes = edit_notes(job, changed)
+        if job.command.snapshot:
+            notes.append(f"its code was copied at submit to {job.command.snapshot}")
+        if job.error_log:
+            notes.append(f"its errors go to {job.error_log}")
+        return notes
 
     def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
         members = {sweep.id: self._book.members_of(sweep.id) for sweep in sweeps}

@@ -26,6 +26,7 @@ class Brief(Record):
     crowded_by: str | None = None  # who lately held memory that was promised to this job
     gpu_fault: str | None = None
     examined: bool = False  # the two above come from a reading taken after the job failed
+    idle: bool = False  # it has left its GPUs idle for long, and its owner asked to hear of that
 
 
 class Outcome(Record):

@@ -1,16 +1,19 @@
 """A job's record, which only the daemon writes."""
 
+import re
 from typing import Literal
 
 from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
-from gpuq.records.request import Account, Command, Resources
+from gpuq.records.request import ARRAY_PARAMETER, Account, Command, Resources
 from gpuq.records.states import Reason, State
 from gpuq.records.usage import Usage
 
 ANY_HOST = "any"
 UNPOSTED = "(unposted)"
+# What Slurm writes for %a outside an array.
+_NO_INDEX = "4294967294"
 
 
 class Trip(Record):
@@ -36,6 +39,7 @@ class Result(Record):
     exit_code: int | None = None  # 128 + N after signal N, as in a shell
     message: str | None = None
     again: Literal["restart", "retry"] | None = None  # queued again: by gpuq's choice, or under --retries
+    changed: tuple[int, ...] = ()  # which of the command's watched files had changed by the start
 
 
 class Attempt(Record):
@@ -96,8 +100,26 @@ class Job(Record):
     @property
     def log(self) -> str:
         if self.command.output:
-            return self.command.output.replace("{id}", str(self.id))
+            return self._fill(self.command.output)
         return f"{self.command.log_folder}/{self.id}.log"
+
+    @property
+    def error_log(self) -> str | None:
+        """Where stderr goes, if not to the log."""
+        batch = self.command.batch
+        path = self._fill(batch.error) if batch and batch.error else None
+        return None if path == self.log else path
+
+    @property
+    def array_index(self) -> str | None:
+        index = self.variables.get(f"GPUQ_SWEEP_{ARRAY_PARAMETER.upper()}", "")
+        return index if re.fullmatch("[0-9]{1,18}", index) else None
+
+    def _fill(self, path: str) -> str:
+        if self.command.batch:
+            values = {"j": str(self.id), "A": str(self.sweep or self.id), "a": self.array_index or _NO_INDEX, "%": "%"}
+            path = re.sub("%(10|[0-9])?([jAa%])", lambda match: values[match[2]].zfill(int(match[1] or 0)), path)
+        return path.replace("{id}", str(self.id))
 
     @property
     def away(self) -> str | None:

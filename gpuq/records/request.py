@@ -12,6 +12,10 @@ from gpuq.units import MAX_MIB, MAX_SECONDS
 
 Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Occasion = Literal["end", "fail", "idle"]
+
+MAX_WATCHED = 8
+ARRAY_PARAMETER = "index"
 
 
 class Resources(Record):
@@ -27,6 +31,36 @@ class Resources(Record):
     host: Annotated[str, Field(max_length=63)] | None = None  # another host's name, or "any"
 
 
+class Watched(Record):
+    """A file of the job's code, whose change is worth a note."""
+
+    path: str
+    checksum: int | None = None  # None after `rerun`, which goes by the file's date instead
+    copied: bool = False  # the job runs a copy, so the change does not reach it
+
+
+class ScriptCopy(Record):
+    path: str
+    at: Annotated[int, Field(ge=0, le=2)]  # the word of argv that it stands in for
+
+
+class EarlySignal(Record):
+    """Slurm's --signal."""
+
+    number: Annotated[int, Field(ge=1, le=64)]
+    before_s: Annotated[int, Field(ge=0, le=65535)]
+    to_shell: bool  # or else to what `srun` started
+
+
+class Batch(Record):
+    """Of a script with #SBATCH lines. Its `error`, and the command's `output`, are Slurm's patterns."""
+
+    error: str | None = None
+    append: bool = False
+    signal: EarlySignal | None = None
+    variables: dict[str, str] = Field(default_factory=dict, max_length=16)  # those known at submit
+
+
 class Command(Record):
     """What to run and how. Only its owner and administrators see it."""
 
@@ -38,6 +72,11 @@ class Command(Record):
     output: str | None = None  # --output, in place of a file in log_folder
     # No worker runs these: the client starts the command in its own terminal, or is itself the job.
     attached: Literal["terminal", "process"] | None = None
+    script: ScriptCopy | None = None
+    batch: Batch | None = None
+    watched: Annotated[tuple[Watched, ...], Field(max_length=MAX_WATCHED)] = ()
+    snapshot: str | None = None  # the folder with the copy of its code
+    notify: Annotated[tuple[Occasion, ...], Field(max_length=3)] = ()
 
 
 class Grid(Record):

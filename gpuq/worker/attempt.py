@@ -6,11 +6,14 @@ import shutil
 import signal
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
-from gpuq.attempts import AttemptFiles, Claim, Stage
-from gpuq.caps.environment import job_environment
+from gpuq.attempts import Claim, Stage
 from gpuq.caps.peaks import read_peaks
+from gpuq.comforts.edits import find_changed
+from gpuq.comforts.ports import own_port
+from gpuq.comforts.redirection import argv_to_run
+from gpuq.job_variables import environment_for
 from gpuq.machine.processes import ProcessId
 from gpuq.policy.verdict import Exit, conclude, cut_short
 from gpuq.receipt import closing_lines, opening_lines
@@ -20,37 +23,46 @@ from gpuq.records.states import Reason
 from gpuq.records.usage import Usage
 from gpuq.worker.account import acting_as
 from gpuq.worker.cgroup import JobCgroup
+from gpuq.worker.edits_found import FilesWithEdits
 from gpuq.worker.launch import NotStarted, launch
 from gpuq.worker.link import NEWS, Link
 from gpuq.worker.log import Log
-from gpuq.worker.supervision import Supervisor
+from gpuq.worker.notifications import tell_of_end, tell_of_idleness, wants_to_hear
+from gpuq.worker.supervision import Forewarning, Supervisor
 
 EXAMINATION_S = 3
 
 
-def run_attempt(files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
+def run_attempt(files: FilesWithEdits, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
     """Returns whether the worker may take another."""
     offered = Claim(order.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
     if not claim:
         return True
     cgroup = JobCgroup.of_own_job()
-    in_good_order = _Run(files, order, claim, link, cgroup).carry_out(environment)
+    with own_port() as port:
+        in_good_order = _Run(files, order, claim, link, cgroup).carry_out(environment, port)
     return in_good_order and (not cgroup or cgroup.remove())
 
 
 class _Run:
-    def __init__(self, files: AttemptFiles, order: Launch, claim: Claim, link: Link, cgroup: JobCgroup | None) -> None:
+    def __init__(
+        self, files: FilesWithEdits, order: Launch, claim: Claim, link: Link, cgroup: JobCgroup | None
+    ) -> None:
         self._files, self._order, self._claim, self._link = files, order, claim, link
         self._job, self._cgroup = order.job, cgroup
         self._brief = Brief()
-        self._log: Log | None = None
+        self._logs: list[Log] = []  # the log, then any file for errors alone
+        self._changed: tuple[int, ...] = ()
+        self._submitted: Mapping[str, str] = {}
+        self._told_idle = False
         self._peaks_folder = f"/tmp/gpuq-peaks-{secrets.token_hex(8)}"
 
-    def carry_out(self, environment: Mapping[str, str] | None) -> bool:
+    def carry_out(self, environment: Mapping[str, str] | None, port: int | None) -> bool:
+        self._submitted = environment or {}
         try:
             self._open_files()
-            leader = None if self._reread_brief().stop else self._launch(environment)
+            leader = None if self._reread_brief().stop else self._launch(environment, port)
         except NotStarted as error:
             self._brief = self._brief.but(stop=Stop(reason=Reason.NOT_STARTED, message=str(error)))
             leader = None
@@ -67,37 +79,44 @@ class _Run:
         self._brief = self._files.read_brief(self._claim.id) or self._brief
         return self._brief
 
+    def _follow_brief(self) -> Brief:
+        brief = self._reread_brief()
+        if brief.idle and not self._told_idle and not brief.stop:
+            self._told_idle = True
+            tell_of_idleness(self._job, brief.usage.idle_s, self._submitted, self._logs[0].descriptor)
+        return brief
+
     def _open_files(self) -> None:
+        job, path = self._job, self._job.log
         try:
             with self._as_user():
-                self._log = Log(self._job)
-                self._log.add(opening_lines(self._job))
+                for path in filter(None, (job.log, job.error_log)):
+                    self._logs.append(Log(job, path))
+                self._changed = find_changed(job)
+                self._logs[0].add(opening_lines(job, self._changed))
                 with suppress(OSError):  # the job then has no framework figure
                     os.mkdir(self._peaks_folder, 0o700)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise NotStarted(f"its log {self._job.log} cannot be written: {cause}") from None
+            raise NotStarted(f"its log {path} cannot be written: {cause}") from None
+        if self._changed:
+            self._files.write_edits(self._claim, self._changed)
 
-    def _launch(self, submitted: Mapping[str, str] | None) -> int:
-        job, attempt = self._job, self._job.attempt
+    def _launch(self, submitted: Mapping[str, str] | None, port: int | None) -> int:
+        job, command = self._job, self._job.command
         if submitted is None:
             raise NotStarted(f"its environment is no longer stored: run `gpuq rerun {job.id}`")
-        environment = job_environment(
-            submitted,
-            gpus=attempt.gpus,
-            capacities_mib=attempt.capacities_mib,
-            reserved_mib=attempt.reserved_mib,
-            may_share=job.resources.auto_mem,
-            context_mib=self._order.context_mib,
-            peaks_folder=self._peaks_folder,
-            uuids=self._order.uuids,
-        )
-        environment |= job.variables | {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
-        assert self._log
+        # With copies, both look at the user's files.
+        with self._as_user() if command.snapshot or command.script else nullcontext():
+            for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
+                if not os.path.exists(copy):
+                    raise NotStarted(f"the copy of its code, {copy}, is gone: submit it again")
+            environment = environment_for(self._order, submitted, self._peaks_folder, port)
+            job = job.but(command=command.but(argv=argv_to_run(command)))
         try:
             if self._cgroup:
                 self._cgroup.create(job.resources.ram_mib)
-            return launch(job, environment, self._log.descriptor, self._enter)
+            return launch(job, environment, (self._logs[0].descriptor, self._logs[-1].descriptor), self._enter)
         except OSError as error:
             raise NotStarted(f"no process could be made for it: {error.strerror}") from None
         finally:
@@ -114,14 +133,25 @@ class _Run:
         if not self._files.advance(self._claim, Stage.LAUNCHED, leader=ProcessId.own()):
             raise NotStarted("it was given to another worker")
 
+    def _forewarning(self, leader: int) -> Forewarning | None:
+        batch = self._job.command.batch
+        if not (batch and (wanted := batch.signal)):
+            return None
+
+        def is_step(pid: int) -> bool:
+            with self._as_user():
+                return os.path.lexists(f"{self._peaks_folder}/step-{pid}")  # left by srun
+
+        return Forewarning(wanted.number, wanted.before_s, (lambda pid: pid == leader) if wanted.to_shell else is_step)
+
     def _supervise(self, leader: int) -> bool:
         job = self._job
-        supervisor = Supervisor(leader, self._reread_brief, self._order.grace_s, job.resources.ram_mib, self._cgroup)
+        grace_s, ram_mib = self._order.grace_s, job.resources.ram_mib
+        supervisor = Supervisor(leader, self._follow_brief, grace_s, ram_mib, self._cgroup, self._forewarning(leader))
         code = supervisor.watch(self._brief)
         ended_at = time.time()
-        assert self._log
         with self._as_user():
-            log_tail = self._log.tail() if code else ""
+            log_tail = "\n".join(log.tail() for log in self._logs) if code else ""
             framework = read_peaks(self._peaks_folder)
         exit = Exit(code=code, seconds=supervisor.seconds, stop=supervisor.stop, log_tail=log_tail)
         usage = self._reread_brief().usage.but(cpu_s=supervisor.cpu_s, framework=framework)
@@ -140,17 +170,27 @@ class _Run:
             signal.sigtimedwait({signal.SIGUSR1}, left_s)
 
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
-        if self._log:
-            attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes)
+        attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes)
+        receipt = closing_lines(self._job.with_attempt(attempt), ended_at, self._order.context_mib)
+        sender_log = None
+        if wants_to_hear(self._job, result):
+            sender_log = os.dup(self._logs[0].descriptor) if self._logs else os.open(os.devnull, os.O_WRONLY)
+        if self._logs:
             with self._as_user():
-                self._log.add(closing_lines(self._job.with_attempt(attempt), ended_at, self._order.context_mib))
-                self._log.close()
+                self._logs[0].add(receipt)
+                for log in self._logs:
+                    log.close()
                 shutil.rmtree(self._peaks_folder, ignore_errors=True)
         self._record(Outcome(ended_at=ended_at, result=result, usage=usage), Stage.ENDED)
-        # After the wake-up, so that the next job does not wait for the disk.
+        # After the wake-up, so that the next job waits for neither.
         self._files.sync(self._claim)
+        if sender_log is not None:
+            tell_of_end(self._job, result.state, receipt, self._submitted, sender_log)
+            with suppress(OSError):
+                os.close(sender_log)
 
     def _record(self, outcome: Outcome, stage: Stage) -> None:
+        outcome = outcome.but(result=outcome.result.but(changed=self._changed))
         while True:
             try:
                 self._files.write_outcome(self._claim, outcome)

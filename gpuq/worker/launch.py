@@ -16,18 +16,20 @@ from gpuq.worker.scope import STOP_SIGNAL
 OOM_SCORE = b"500"
 _ERRORS = 3
 
+Streams = tuple[int, int]  # the descriptors for stdout and stderr
+
 
 class NotStarted(GpuqError):
     pass
 
 
-def launch(job: Job, environment: Mapping[str, str], log: int, enter: Callable[[], None]) -> int:
+def launch(job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None]) -> int:
     """Returns the pid. `enter` runs in the new process while it still has the worker's rights."""
     errors, report = os.pipe()
     with open(errors, "rb", buffering=0) as pipe:
         try:
             if not (pid := os.fork()):
-                _become_job(job, environment, log, enter, report)
+                _become_job(job, environment, streams, enter, report)
         finally:
             os.close(report)
         problem = pipe.read()  # a successful exec closes the other end
@@ -37,7 +39,9 @@ def launch(job: Job, environment: Mapping[str, str], log: int, enter: Callable[[
     return pid
 
 
-def _become_job(job: Job, environment: Mapping[str, str], log: int, enter: Callable[[], None], report: int) -> NoReturn:
+def _become_job(
+    job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None], report: int
+) -> NoReturn:
     command = job.command
     step = "it could not be set up"
     try:
@@ -45,8 +49,8 @@ def _become_job(job: Job, environment: Mapping[str, str], log: int, enter: Calla
         enter()
         with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
             score.write(OOM_SCORE)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
+        os.dup2(streams[0], 1)
+        os.dup2(streams[1], 2)
         if report != _ERRORS:
             report = os.dup2(report, _ERRORS, inheritable=False)
         os.closerange(_ERRORS + 1, os.sysconf("SC_OPEN_MAX"))

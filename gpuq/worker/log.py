@@ -12,8 +12,11 @@ TAIL_BYTES = 64 * 1024
 
 
 class Log:
-    def __init__(self, job: Job) -> None:
-        if not job.command.output:
+    def __init__(self, job: Job, path: str) -> None:
+        batch = job.command.batch
+        if batch:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        elif not job.command.output:
             umask = os.umask(0o077)
             try:
                 os.makedirs(job.command.log_folder, exist_ok=True)
@@ -21,8 +24,8 @@ class Log:
                 os.umask(umask)
         # Later attempts add to the log. O_NONBLOCK keeps a FIFO or a device from holding the worker up.
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
-        flags |= os.O_TRUNC if len(job.attempts) == 1 else 0
-        self.descriptor = os.open(job.log, flags, 0o666 if job.command.output else 0o600)
+        flags |= os.O_TRUNC if len(job.attempts) == 1 and not (batch and batch.append) else 0
+        self.descriptor = os.open(path, flags, 0o666 if job.command.output else 0o600)
         os.set_blocking(self.descriptor, True)
         self._is_file = stat.S_ISREG(os.fstat(self.descriptor).st_mode)
         self._start = self._size

@@ -1,12 +1,12 @@
 """Watches a job's process tree until all of it is gone."""
 
-import ctypes
 import math
 import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
@@ -25,13 +25,17 @@ _AWAITED = {signal.SIGCHLD, signal.SIGUSR1, *_TOLD_TO_GO}
 SIGNALS = _AWAITED | {signal.SIGIO, signal.SIGINT, signal.SIGHUP}
 RAM_POLL_S = 0.5
 KILL_POLL_S = 0.05
-_PR_SET_CHILD_SUBREAPER = 36
+# A script gets this long to set its trap, even if its whole time limit is less than the warning it asked for.
+SOONEST_WARNING_S = 2
 
 
-def become_subreaper() -> None:
-    """Orphans then stay the worker's descendants, whatever session they move to."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "prctl")
+@dataclass(frozen=True)
+class Forewarning:
+    """A signal ahead of the time limit."""
+
+    number: int
+    before_s: float
+    is_for: Callable[[int], bool]  # by pid
 
 
 class Supervisor:
@@ -42,12 +46,14 @@ class Supervisor:
         grace_s: float,
         ram_mib: int | None,
         cgroup: JobCgroup | None,
+        forewarning: Forewarning | None,
     ) -> None:
         self._leader = leader
         self._read_brief = read_brief
         self._grace_s = grace_s
         self._ram_mib = ram_mib
         self._cgroup = cgroup
+        self._forewarning = forewarning
         self._polled_ram_mib = None if cgroup and cgroup.limits_ram else ram_mib
         self._table = ProcessTable()
         self._started = time.monotonic()
@@ -70,6 +76,8 @@ class Supervisor:
                 self._wind_up(brief.stop)
             elif brief.time_s and self.seconds >= brief.time_s:
                 self._wind_up(timed_out(brief.time_s))
+            elif self.seconds >= self._warn_at_s(brief):
+                self._warn()
             if self._polled_ram_mib and self._over_ram(self._polled_ram_mib):
                 self.stop = self.stop or out_of_ram(self._polled_ram_mib)
                 self._kill_at = 0
@@ -91,7 +99,19 @@ class Supervisor:
         if self._kill_at < math.inf:
             return max(KILL_POLL_S, self._kill_at - time.monotonic())
         until_limit_s = brief.time_s - self.seconds if brief.time_s else math.inf
-        return max(0, min(until_limit_s, RAM_POLL_S if self._polled_ram_mib else 3600))
+        until_warning_s = self._warn_at_s(brief) - self.seconds
+        return max(0, min(until_limit_s, until_warning_s, RAM_POLL_S if self._polled_ram_mib else 3600))
+
+    def _warn_at_s(self, brief: Brief) -> float:
+        if not (self._forewarning and brief.time_s):
+            return math.inf
+        return max(brief.time_s - self._forewarning.before_s, SOONEST_WARNING_S)
+
+    def _warn(self) -> None:
+        warning, self._forewarning = self._forewarning, None
+        for process in self._members():
+            if warning and warning.is_for(process.id.pid):
+                process.id.signal(warning.number)
 
     def _reap(self) -> bool:
         """Whether any process is left."""

@@ -46,6 +46,7 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         after_any=request.after_any,
         retries=request.retries,
         holder=_holder(caller, request),
+        state=State.HELD if request.held else State.QUEUED,
     )
     return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
 
@@ -84,6 +85,10 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
         "ended_at": None,
         "sweep": None,
         "front": False,
+        # An edit between the two runs is most likely the reason for the second.
+        "command": old.command.but(
+            watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched)
+        ),
     }
     job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
     environment = await daemon.journal.read(lambda store: store.environment(old.environment))
@@ -166,4 +171,5 @@ def _describe(daemon: Daemon, caller: Caller, subject: Job | Sweep) -> Submitted
         gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
         message=view.message,
         log=shown.job.log if shown.job else None,
+        snapshot=job_of(subject).command.snapshot,
     )

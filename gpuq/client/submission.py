@@ -1,0 +1,174 @@
+"""Checks an order, copies what it must, and submits it: the common part of `gpuq submit` and `gpuq.submit`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpuq.client.command import capture, check_programs, has_directives
+from gpuq.client.connection import ask
+from gpuq.client.grids import make_grid
+from gpuq.client.order import Order, Script
+from gpuq.comforts.edits import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.protocol import Show, Submit, Submitted
+from gpuq.records.request import MAX_WATCHED, Command, Grid, Resources, ScriptCopy
+from gpuq.records.views import Shown
+
+MAX_NOTIFYING_JOBS = 25
+
+
+def place(order: Order) -> tuple[Submitted, Grid | None]:
+    """What the user should hear of is left in `order.remarks`."""
+    if not order.commands and has_directives(order.argv[0], order.environment.get("PATH")):
+        from gpuq.slurm.script import follow_directives
+
+        follow_directives(order)
+    elif order.argv[0] in ("bash", "sh") and order.argv[1:] and has_directives(order.argv[1]):
+        order.remarks.append(f"{order.argv[0]} skips the directives in {order.argv[1]}: submit the script by itself.")
+    grid, home = _grid(order), Home.find()
+    command = capture(order.argv, None if order.batch else order.output, home)
+    if order.batch:
+        command = command.but(batch=order.batch, output=order.output, folder=order.folder or command.folder)
+    check_programs(order.argv, grid, order.environment.get("PATH"))
+    if order.notify:
+        _check_notifications(order, grid)
+    asked = order.asked
+    request = Submit(
+        resources=asked.resources(Resources()),
+        whole=asked.mem == "whole",
+        command=_with_code(command.but(notify=order.notify), order, grid),
+        environment=order.environment,
+        name=asked.name,
+        priority=asked.priority or 0,
+        retries=asked.retries or 0,
+        after=order.after,
+        after_any=order.after_any,
+        grid=grid,
+        max_running=asked.max_running or (order.array[1] if order.array else None),
+        held=order.held,
+        dry_run=order.dry_run,
+    )
+    try:
+        submitted = ask(request, Submitted)
+    except Refused as error:
+        # The daemon's refusals begin with the option at fault.
+        if line := order.places.get(str(error).partition(" ")[0].removeprefix("--")):
+            raise Refused(f"{line}: {error}") from None
+        raise
+    keep_snapshot(submitted)
+    return submitted, grid
+
+
+def _grid(order: Order) -> Grid | None:
+    read_by_script = re.findall(r"GPUQ_SWEEP_\w+", order.script.text) if order.script else ()
+    indices = order.array[0] if order.array else None
+    # Slurm lets the jobs of an array share a file.
+    output = None if order.batch else order.output
+    grid = make_grid((*order.argv, *read_by_script), order.parameters, indices, order.commands, output)
+    if order.asked.max_running and not grid:
+        raise Refused("--max-running is for many jobs: add --sweep, --array or --file, or leave it out.")
+    return grid
+
+
+def _check_notifications(order: Order, grid: Grid | None) -> None:
+    from gpuq.comforts.notifier import check_settings
+
+    if grid and grid.size > MAX_NOTIFYING_JOBS:
+        raise Refused(
+            f"--notify could send {grid.size:,} messages: leave it out, and for one at the end run "
+            "`gpuq submit --gpus 0 --after-any ID --notify true`."
+        )
+    check_settings(order.environment)
+
+
+def _with_code(command: Command, order: Order, grid: Grid | None) -> Command:
+    argv = grid.argv_at(0, command.argv) if grid else command.argv
+    watched, script = [], order.script
+    if script:
+        watched = watch(command.folder, [argv[script.at]], copied=True)
+        argv = argv[: script.at] + argv[script.at + 1 :]
+        if not order.dry_run:
+            command = command.but(script=ScriptCopy(path=_copy_script(script, command), at=script.at))
+    # Of a list of commands, the first does not speak for the others.
+    named = [] if order.commands else list(named_files(argv))
+    by_shell = list(_named_by_scripts(script, named, command.folder))
+    if order.snapshot and not order.dry_run:
+        command, named = _with_snapshot(command, order, named, by_shell)
+    return command.but(watched=tuple(watched + watch(command.folder, named + by_shell))[:MAX_WATCHED])
+
+
+def _named_by_scripts(script: Script | None, named: Sequence[str], folder: str) -> Iterator[str]:
+    if script:
+        yield from named_in_shell(script.text)
+    for name in [name for name in named if name.endswith(SHELL_SUFFIXES)][:MAX_WATCHED]:
+        yield from named_in_shell(os.fsdecode(read_small(os.path.join(folder, name)) or b""))
+
+
+@contextmanager
+def _own_folder(command: Command, name: str) -> Iterator[Path]:
+    """Beside the logs, where any host that shares the home folder finds it."""
+    folder = Path(command.log_folder, name)
+    umask = os.umask(0o077)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise Refused(f"No copy of the code can be made in {folder} ({error.strerror}): make room there.") from None
+    finally:
+        os.umask(umask)
+
+
+def _copy_script(script: Script, command: Command) -> str:
+    import hashlib
+    import tempfile
+
+    content = script.text.encode(errors="surrogateescape")
+    with _own_folder(command, "scripts") as folder:
+        path = folder / hashlib.sha256(content).hexdigest()[:20]
+        if read_small(str(path)) != content:
+            descriptor, draft = tempfile.mkstemp(dir=folder)
+            with open(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # the job's record outlives a power cut, so this must too
+            os.replace(draft, path)
+    return str(path)
+
+
+def _with_snapshot(command: Command, order: Order, named: list[str], by_shell: list[str]) -> tuple[Command, list[str]]:
+    """Also returns those of the named files that the job will still read in place."""
+    from gpuq.comforts import redirection, snapshots
+
+    paths = frozenset(os.path.normpath(os.path.join(command.folder, name)) for name in named)
+    with _own_folder(command, "snapshots") as store:
+        snapshots.clean_up(store, _is_open)
+        command = command.but(snapshot=snapshots.take(command.folder, paths, store))
+    argv = redirection.argv_to_run(command)
+    as_module = "-m" in command.argv and "-m" not in argv
+    in_place = [
+        name
+        for name in named
+        if not ((copy := redirection.in_snapshot(name, command)) and (as_module or any(copy in word for word in argv)))
+    ]
+    if live := [name for name in in_place + by_shell if os.path.isfile(os.path.join(command.folder, name))]:
+        way_out = "submit from a folder that holds it"
+        if copy := redirection.in_snapshot(live[0], command):
+            way_out = f'in the shell, write "$GPUQ_SNAPSHOT/{os.path.relpath(copy, command.snapshot)}"'
+        order.remarks.append(f"{live[0]} will be read as it is when the job starts: {way_out}.")
+    return command, in_place
+
+
+def _is_open(any_id: int) -> bool:
+    with suppress(Refused):  # gone from the history
+        return not ask(Show(id=any_id, brief=True), Shown).subject.ended_at
+    return False
+
+
+def keep_snapshot(submitted: Submitted) -> None:
+    if submitted.snapshot and submitted.id:
+        from gpuq.comforts.snapshots import mark_used
+
+        mark_used(submitted.snapshot, submitted.id)

@@ -1,0 +1,1 @@
+"""Runs a cluster's sbatch script as it is."""

@@ -1,0 +1,153 @@
+"""Finds a script's #SBATCH and #GPUQ lines, and splits them into options by sbatch's rules."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gpuq.errors import Refused
+from gpuq.slurm.options import GPUQ, OLDER_NAMES, SBATCH, Dialect
+
+_DIRECTIVE = re.compile(r"#(SBATCH|GPUQ)(?=\s|-|$)(.*)")
+_NEAR_MISS = re.compile(r"\s*#(?:S[BATCH]{4,6}|GPUQ)\s+-", re.IGNORECASE)
+_PIECE = re.compile(r"""(?P<space>\s+)|(?P<comment>#.*)|\\(?P<escaped>.?)|(?P<quoted>"[^"]*"|'[^']*')|[^\s"'#\\]+|.""")
+
+
+@dataclass(frozen=True)
+class Directive:
+    name: str
+    value: str
+    place: str  # such as "job.sh, line 4"
+
+    @contextmanager
+    def blamed(self) -> Iterator[str]:
+        """Gives the value, and puts the place before any refusal of it."""
+        with _at(self.place):
+            yield self.value
+
+    def refusal(self, problem: str) -> Refused:
+        return Refused(f"{self.place}: {problem}")
+
+
+@dataclass
+class Header:
+    """Of two directives with one name, the later holds."""
+
+    interpreter: tuple[str, ...] = ()
+    sbatch: dict[str, Directive] = field(default_factory=dict)
+    gpuq: dict[str, Directive] = field(default_factory=dict)
+    for_slurm: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"{place}: {error}") from None
+
+
+def read_header(text: str, script: str) -> Header:
+    header, late, unread = Header(), [], []
+    in_body = False
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := _DIRECTIVE.match(line):
+            header.for_slurm |= match[1] == "SBATCH"
+            if in_body:
+                late.append(number)
+                continue
+            found, dialect = (header.sbatch, SBATCH) if match[1] == "SBATCH" else (header.gpuq, GPUQ)
+            with _at(place := f"{script}, line {number}"):
+                for name, value in _options(split_words(match[2]), dialect):
+                    found.pop(name, None)  # so that the order is that of the lines which hold
+                    found[name] = Directive(name, value, place)
+        elif in_body:
+            continue
+        elif line.startswith("#!") and not header.interpreter:
+            # As the kernel splits it.
+            header.interpreter = tuple(line[2:].strip().split(maxsplit=1))
+        elif _NEAR_MISS.match(line):
+            header.for_slurm |= "GPUQ" not in line.upper()
+            unread.append(number)
+        else:
+            in_body = bool(line.strip()) and not line.lstrip().startswith("#")
+    if unread:
+        header.warnings.append(
+            f"{_lines(script, unread)}: not read, as a directive begins with exactly #SBATCH or #GPUQ."
+        )
+    if late:
+        header.warnings.append(f"{_lines(script, late)}: not read, as directives end at the first command.")
+    return header
+
+
+def _lines(script: str, numbers: list[int]) -> str:
+    listed = ", ".join(map(str, numbers[:10])) + (" and more" if len(numbers) > 10 else "")
+    return f"{script}, line{'s' if len(numbers) > 1 else ''} {listed}"
+
+
+def split_words(text: str) -> list[str]:
+    """Unlike a shell, sbatch starts a comment in mid-word, and expands nothing."""
+    words: list[str] = []
+    in_word = False
+    for piece in _PIECE.finditer(text):
+        if piece[0] in ("'", '"'):
+            raise Refused(f"A {piece[0]} is never closed: close it, or take it out.")
+        if piece.lastgroup in ("space", "comment"):
+            in_word = False
+            continue
+        if not in_word:
+            words.append("")
+        in_word = True
+        words[-1] += piece[0][1:-1] if piece["quoted"] else piece["escaped"] if piece[0][0] == "\\" else piece[0]
+    return words
+
+
+def _options(words: list[str], dialect: Dialect) -> Iterator[tuple[str, str]]:
+    pending = words[::-1]
+    while pending:
+        word = pending.pop()
+        value: str | None
+        if match := re.fullmatch("--([^=]+)(?:=(.*))?", word):
+            name, value = _full_name(match[1], dialect), match[2]
+        elif word[:1] == "-" and word[1:2] in dialect.short:
+            name, value = dialect.short[word[1]], word[2:] or None
+            if value and name in dialect.flags:
+                pending.append(f"-{value}")
+                value = None
+        else:
+            raise Refused(_stray(word))
+        if value is None and name in dialect.valued:
+            if not pending:
+                raise Refused(f"--{name} has no value: write one after it.")
+            value = pending.pop()
+        elif value is None and name not in dialect.flags and pending and not pending[-1].startswith("-"):
+            value = pending.pop()
+        if value == "=" and pending:
+            raise Refused(f"--{name} has spaces around its =: take them out.")
+        yield OLDER_NAMES.get(name, name), value or ""
+
+
+def _stray(word: str) -> str:
+    if word.lower() in ("hetjob", "packjob", ":"):
+        return "A job of several parts cannot run here: submit each part as a script of its own."
+    if re.match("-?[\u2010-\u2015\u2212]", word):
+        return f"{word} begins with a typographic dash: type plain hyphens instead."
+    return f"{word!r} is not an option: quote a value that has spaces, or put # before a comment."
+
+
+def _full_name(given: str, dialect: Dialect) -> str:
+    """sbatch takes any abbreviation that names one option."""
+    known = dialect.valued | dialect.flags
+    if given in known:
+        return given
+    longer = sorted(name for name in known if name.startswith(given))
+    if len(longer) == 1:
+        return longer[0]
+    # A misspelt --gres must not pass for one of a site's own options.
+    if likely := longer or difflib.get_close_matches(given.lower(), known, n=1, cutoff=0.75):
+        raise Refused(f"There is no option --{given}: write {' or '.join(f'--{name}' for name in likely)}.")
+    if not dialect.has_site_options:
+        raise Refused(f"#GPUQ has no option --{given}: it takes {', '.join(f'--{name}' for name in sorted(known))}.")
+    return given
