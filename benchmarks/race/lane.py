@@ -73,3 +73,5 @@ if __name__ == "__main__":
     except RaceError as error:
         log = Path("daemons.log")
         sys.exit(f"{log.read_text()[-2000:] if log.exists() else ''}{error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
