@@ -1,12 +1,25 @@
 """What the hosts of one lab tell each other through their shared Redis."""
 
+from typing import TypeVar
+
 from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
-from gpuq.records.job import Job, Result
+from gpuq.records.job import Job, Result, Trip
 from gpuq.records.request import Account
 from gpuq.records.states import State
 from gpuq.records.views import Status
+
+Told = TypeVar("Told", bound=Record)
+
+
+def if_readable(kind: type[Told], text: bytes | str | None) -> Told | None:
+    """Hosts are upgraded one by one, so what another gpuq wrote is left for those that understand it."""
+    try:
+        record = kind.decode(text) if text else None
+    except ValueError:
+        return None
+    return record if getattr(record, "format", FORMAT) <= FORMAT else None
 
 
 class Parcel(Record):
@@ -15,6 +28,11 @@ class Parcel(Record):
     format: int = FORMAT
     job: Job
     search_path: str
+
+    @property
+    def trip(self) -> Trip:
+        assert self.job.trip
+        return self.job.trip
 
 
 class Ending(Record):

@@ -127,6 +127,14 @@ class GpuView(Record):
         return self.used_mib + self.outside_mib
 
 
+class HostView(Record):
+    name: str
+    here: bool = False  # the host that was asked
+    silence: str | None = None  # such as "unreachable for 5m"
+    # Its jobs that run or wait, and those that it has put in the shared queue: each job counts for one host.
+    counts: dict[State, int] = Field(default_factory=dict)
+
+
 class Status(Record):
     now: float
     gpus: tuple[GpuView, ...]
@@ -134,6 +142,14 @@ class Status(Record):
     sweeps: tuple[SweepView, ...] = ()
     counts: dict[State, int] = Field(default_factory=dict)  # of all jobs that run or wait, listed or not
     notices: tuple[str, ...] = ()
+    hosts: tuple[HostView, ...] = ()  # in a lab with several
+
+    @property
+    def here(self) -> HostView | None:
+        return next((host for host in self.hosts if host.here), None)
+
+    def gpus_of(self, host: HostView | None) -> list[GpuView]:
+        return [gpu for gpu in self.gpus if not host or gpu.host == host.name]
 
     @property
     def waiting(self) -> int:

@@ -1,73 +1,108 @@
-"""Cancels, holds and edits of jobs that may be on any host, or in the shared queue."""
+"""Cancels, holds and edits of jobs that may be on any host, or in the shared queue.
+
+Only the host that has a job can change it, so one in the shared queue is first recalled to this host.
+"""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Sequence
-
-from redis import RedisError
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
 
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.exchange import Exchange
-from gpuq.daemon.hosts.places import places_of
+from gpuq.daemon.hosts.identity import toward
+from gpuq.daemon.hosts.places import needing_redis, places_of
 from gpuq.daemon.requests import answer_here
-from gpuq.errors import Unavailable
-from gpuq.records.base import Record
-from gpuq.records.job import ANY_HOST, UNPOSTED
+from gpuq.errors import Refused, Unavailable
+from gpuq.records.job import ANY_HOST, UNPOSTED, Job
 
 RECALL_PATIENCE_S = 5
+RECALL_POLL_S = 0.02
 
-Parts = AsyncGenerator[Record, None]
 Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Edit
+
+
+@dataclass
+class _Outcome:
+    """A host that cannot be told keeps no other from being told."""
+
+    done: list[str] = field(default_factory=list)
+    failures: list[Refused | Unavailable] = field(default_factory=list)
+
+    async def note(self, step: Awaitable[str | None]) -> None:
+        try:
+            self.done += filter(None, [await step])
+        except (Refused, Unavailable) as error:
+            self.failures.append(error)
+
+    def message(self) -> protocol.Message:
+        done = [text for text in self.done if text != protocol.NOTHING_TO_CANCEL]
+        if not self.failures:
+            return protocol.Message(text=" ".join(done) or protocol.NOTHING_TO_CANCEL)
+        # A refusal promises that nothing was changed.
+        kind = Unavailable if done else type(self.failures[0])
+        raise kind(" ".join([*done, *dict.fromkeys(map(str, self.failures))]))
 
 
 class Changes:
     def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
         self._daemon, self._book, self._exchange = daemon, daemon.book, exchange
-        self._name, self._relay, self._queue = exchange.name, exchange.relay, exchange.queue
+        self._name, self._roster, self._queue = exchange.name, exchange.roster, exchange.queue
 
-    async def change(self, caller: Caller, request: Change, everywhere: bool) -> Parts:
+    async def change(self, caller: Caller, request: Change, relayed: bool) -> protocol.Message:
         ids = [request.id] if isinstance(request, protocol.Edit) else list(request.ids)
+        named, cancelling = set(ids), isinstance(request, protocol.Cancel)
         all_mine = isinstance(request, protocol.Cancel) and request.all_mine
-        sweeps = [
-            sweep
-            for sweep in self._book.sweeps.values()
-            if sweep.id in ids or (all_mine and caller.owns(sweep.template))
-        ]
-        for sweep in sweeps:
-            caller.must_own(sweep.template)
-        texts = []
-        with self._queue.holding_back():
-            carried = [job.id for sweep in sweeps for job in self._book.members_of(sweep.id) if job.away]
-            if all_mine:
-                carried += [job_id for job_id, parcel in self._queue.parcels.items() if caller.owns(parcel.job)]
-                carried += [job.id for job in self._book.stubs.values() if job.away == UNPOSTED and caller.owns(job)]
-            places = await self._recall(caller, [*ids, *carried])
-            groups: dict[str, list[int]] = defaultdict(list)
-            for any_id in ids:
-                groups[places[any_id] if everywhere else self._name].append(any_id)
-            if all_mine:
-                groups |= {
-                    host: groups[host]
-                    for host in [self._name, *(self._exchange.roster.bulletins if everywhere else ())]
-                }
-            for host in sorted(groups, key=lambda host: host != self._name):
-                texts.append(await self._tell(host, caller, request, groups[host]))
-            if isinstance(request, protocol.Cancel):
-                for host in {places[job_id] for job_id in carried} - {self._name}:
-                    there = [job_id for job_id in carried if places[job_id] == host]
-                    await self._tell(host, caller, protocol.Cancel(), there)
-                # Members of another host's sweep, recalled from the queue.
-                await self._tell(self._name, caller, protocol.Cancel(), [i for i in carried if self._book.has(i)])
-        telling = [text for text in texts if text != protocol.NOTHING_TO_CANCEL] or texts[:1]
-        yield protocol.Message(text=" ".join(telling))
+        for sweep_id in named & self._book.sweeps.keys():
+            caller.must_own(self._book.sweeps[sweep_id].template)
+
+        def concerns(job: Job) -> bool:
+            asker = toward(caller, job.account.name)
+            return (all_mine and asker.owns(job)) or (bool(named & {job.id, job.sweep}) and asker.may_see(job))
+
+        outcome, implied = _Outcome(), dict[int, str]()
+
+        async def recall_implied() -> None:
+            roaming = [job.id for job in self._roaming(all_mine) if concerns(job) and job.id not in named]
+            implied.update(await self._recall(caller, roaming))
+
+        with self._exchange.outbox.holding_back(concerns):
+            groups = _by_host(await self._recall(caller, ids))
+            await outcome.note(recall_implied())
+            if relayed:  # so that no request can go round in a circle
+                groups = {self._name: ids}
+            elif all_mine:
+                groups = {host: [] for host in self._hosts_to_clear(caller)} | groups
+            if self._name in groups:
+                outcome.done.append(await self._tell(self._name, caller, request, groups.pop(self._name)))
+            await asyncio.gather(*(outcome.note(self._tell(host, caller, request, groups[host])) for host in groups))
+            if cancelling:
+                rest = _by_host(implied).items()
+                await asyncio.gather(*(outcome.note(self._cancel(host, caller, there)) for host, there in rest))
+        return outcome.message()
+
+    def _roaming(self, with_others: bool) -> list[Job]:
+        """Those that this host has posted. The other stubs are of jobs that one here merely waits for."""
+        posted = [job for job in self._book.stubs.values() if job.trip and job.trip.number]
+        return posted + [parcel.job for parcel in self._queue.parcels.values() if with_others]
+
+    def _hosts_to_clear(self, caller: Caller) -> list[str]:
+        """One that is cut off takes no submits, so its last word on who has jobs there still holds."""
+        bulletins, user = self._roster.bulletins, caller.account.name
+        others = [host for host in bulletins if not self._roster.silence(host) or bulletins[host].counts.get(user)]
+        return [self._name, *others]
+
+    async def _cancel(self, host: str, caller: Caller, ids: Sequence[int]) -> None:
+        """Without a word, since the sentence about their sweep or their owner covers them."""
+        await self._tell(host, caller, protocol.Cancel(), ids)
 
     async def _tell(self, host: str, caller: Caller, request: Change, ids: Sequence[int]) -> str:
         own = request if isinstance(request, protocol.Edit) else request.but(ids=tuple(ids))
         if host != self._name:
-            return (await self._relay.ask(host, caller, own, protocol.Message))[0].text
+            return (await self._exchange.relay.ask(host, caller, own, protocol.Message))[0].text
         (message,) = [part async for part in answer_here(self._daemon, caller, own)]
         assert isinstance(message, protocol.Message)
         return message.text
@@ -77,22 +112,26 @@ class Changes:
         deadline = time.monotonic() + RECALL_PATIENCE_S
         while True:
             places = await places_of(self._daemon, self._exchange, ids)
-            moving = [
-                i
-                for i, place in places.items()
-                if place in (ANY_HOST, UNPOSTED) or (place == self._name and i in self._book.stubs)
-            ]
-            if not moving:
+            if not (moving := [any_id for any_id, place in places.items() if self._is_moving(any_id, place)]):
                 return places
-            try:
+            if time.monotonic() > deadline:
+                raise Unavailable(f"Job {moving[0]} cannot be fetched from the shared queue: try again later.")
+            with needing_redis(self._exchange, moving):
                 parcels = await self._exchange.store.parcels([i for i in moving if places[i] == ANY_HOST])
                 for parcel in parcels:
-                    caller.must_own(parcel.job)
-                for parcel in parcels:
-                    if await self._queue.recall(parcel):
-                        deadline = time.monotonic() + RECALL_PATIENCE_S
-            except (RedisError, OSError):
-                deadline = 0
-            if time.monotonic() > deadline:
-                raise Unavailable(f"Job {moving[0]} is in the shared Redis, which does not answer: try again later.")
-            await asyncio.sleep(0.01)
+                    toward(caller, parcel.job.account.name).must_own(parcel.job)
+                recalled = [await self._queue.recall(parcel) for parcel in parcels]
+            if any(recalled):
+                deadline = time.monotonic() + RECALL_PATIENCE_S
+            else:
+                await asyncio.sleep(RECALL_POLL_S)
+
+    def _is_moving(self, any_id: int, place: str) -> bool:
+        return place in (ANY_HOST, UNPOSTED) or (place == self._name and any_id in self._book.stubs)
+
+
+def _by_host(places: dict[int, str]) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for any_id, host in places.items():
+        groups[host].append(any_id)
+    return groups

@@ -1,17 +1,17 @@
-"""Whether another host's job could run here as its submitter meant."""
+"""Whether a job in the shared queue could run here as its submitter meant."""
 
 import asyncio
-import os
-import pwd
 import time
 from asyncio.subprocess import DEVNULL
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
+from gpuq.daemon.hosts.identity import local_account
 from gpuq.records.hosts import Parcel
 from gpuq.records.request import Account
 
-NOBODY = 65534
+PROBES_AT_ONCE = 2
 RECHECK_S = 15
 PROBE_TIMEOUT_S = 10
 # As the user, since root may be squashed on NFS, and must not look into folders for them.
@@ -20,20 +20,7 @@ _PROBE = (
 )
 _FINDINGS = {0: None, 3: "its folder is not there", 4: "its program is not there"}
 
-_Key = tuple[str, int, str, str, str]
-
-
-def local_account(account: Account, first_uid: int) -> Account | str:
-    """The same person's account here, with this host's groups; or why there is none."""
-    if account.uid < first_uid or account.uid == NOBODY:
-        return f"{account.name} is a system account"
-    try:
-        entry = pwd.getpwnam(account.name)
-    except (KeyError, ValueError):
-        return f"it has no user {account.name}"
-    if entry.pw_uid != account.uid:
-        return f"{account.name} has another uid there"
-    return account.but(gid=entry.pw_gid, groups=tuple(os.getgrouplist(account.name, entry.pw_gid)))
+_Key = tuple[str, int, Account | None, str, str, str]
 
 
 class Eligibility:
@@ -41,30 +28,36 @@ class Eligibility:
         self._on_finding = on_finding
         self._findings: dict[_Key, tuple[float, str | None]] = {}
         self._probes: dict[_Key, asyncio.Task[None]] = {}
-        self._turns = asyncio.Semaphore(4)
+        # By user, so that one person's folders that hang keep nobody else's from being looked at.
+        self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(PROBES_AT_ONCE))
 
-    def objection(self, parcel: Parcel, first_uid: int) -> str | None:
-        """By the last look, which is renewed in the background: a folder can be on a server that hangs."""
+    def objection(self, parcel: Parcel, submitter: Account | None, first_uid: int) -> str | None:
+        """By the last look, which is renewed in the background: a folder can be on a server that hangs.
+
+        `submitter` is the account of a job that was submitted on this host.
+        """
         job = parcel.job
-        key = job.account.name, job.account.uid, job.command.folder, job.command.argv[0], parcel.search_path
+        key = job.account.name, job.account.uid, submitter, job.command.folder, job.command.argv[0], parcel.search_path
         at, finding = self._findings.get(key, (None, "it has not looked at the job yet"))
         if (at is None or time.monotonic() - at > RECHECK_S) and key not in self._probes:
-            self._probes[key] = asyncio.create_task(self._look(key, parcel, first_uid))
+            self._probes[key] = asyncio.create_task(self._look(key, parcel, submitter, first_uid))
         return finding
 
     def forget_old(self) -> None:
         since = time.monotonic() - 4 * RECHECK_S
         self._findings = {key: found for key, found in self._findings.items() if found[0] > since}
 
-    async def _look(self, key: _Key, parcel: Parcel, first_uid: int) -> None:
+    async def _look(self, key: _Key, parcel: Parcel, submitter: Account | None, first_uid: int) -> None:
         try:
-            async with self._turns:
-                account = await asyncio.to_thread(local_account, parcel.job.account, first_uid)
+            async with self._turns[parcel.job.account.uid]:
+                found = await asyncio.to_thread(local_account, parcel.job.account, first_uid)
+                account = submitter or found
                 finding = account if isinstance(account, str) else await _probe(parcel, account)
-            self._findings[key] = time.monotonic(), finding
         finally:
             del self._probes[key]
-        self._on_finding()
+        earlier, self._findings[key] = self._findings.get(key), (time.monotonic(), finding)
+        if not earlier or earlier[1] != finding:
+            self._on_finding()
 
 
 async def _probe(parcel: Parcel, account: Account) -> str | None:

@@ -1,8 +1,7 @@
 """Status and reports of the whole lab."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from gpuq import protocol
@@ -11,12 +10,14 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.exchange import Exchange
 from gpuq.daemon.requests import answer_here, look
 from gpuq.daemon.views import Viewer
-from gpuq.errors import Unavailable
 from gpuq.records.accounts import Report
 from gpuq.records.base import Record
 from gpuq.records.job import UNPOSTED, Job
 from gpuq.records.states import State
-from gpuq.records.views import Lines, Status
+from gpuq.records.views import HostView, JobLine, Lines, Status, SweepView
+
+# Within what `top` and the dashboard wait for an answer.
+STATUS_PATIENCE_S, REPORT_PATIENCE_S = 1, 4
 
 Parts = AsyncGenerator[Record, None]
 
@@ -25,6 +26,7 @@ class Overview:
     def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
         self._daemon, self._book, self._exchange = daemon, daemon.book, exchange
         self._name, self._relay, self._queue = exchange.name, exchange.relay, exchange.queue
+        self._roster = exchange.roster
 
     def _shared(self, user: str | None) -> list[Job]:
         unposted = (job for job in self._book.stubs.values() if job.away == UNPOSTED)
@@ -32,59 +34,98 @@ class Overview:
         return [job for job in jobs.values() if user in (None, job.account.name)]
 
     async def status(self, caller: Caller, request: protocol.Look) -> Parts:
+        others = await self._others(caller, request)
         own, shared = await look.status(self._daemon, caller, request), self._shared(request.user)
         first = list(islice((job for job in shared if not job.sweep), request.waiting))
-        gpus, sweeps, notices = list(own.gpus), list(own.sweeps), list(own.notices)
-        lines = {line.id: line for line in Viewer(self._daemon, ANYONE).lines(first)}
-        counts = Counter(own.counts) + Counter({State.QUEUED: len(shared)})
-        if problem := self._exchange.problem:
-            notices.append(f"No job can be submitted, and other hosts cannot be seen: {problem}.")
-        for host, bulletin in self._exchange.roster.bulletins.items():
-            theirs, silence = bulletin.status, self._exchange.roster.silence(host)
-            if silence:
-                theirs = _as_last_seen(theirs, f"{host} is {silence}")
-            gpus += theirs.gpus
-            lines |= {line.id: line for line in theirs.jobs if request.user in (None, line.user)}
-            sweeps += (sweep for sweep in theirs.sweeps if request.user in (None, sweep.user))
-            notices += (f"{host}: {notice}" for notice in theirs.notices)
-            for user, numbers in bulletin.counts.items():
-                counts.update(numbers if request.user in (None, user) else {})
-        jobs = sorted((lines | {line.id: line for line in own.jobs}).values(), key=lambda line: line.id)
-        listed = [line for line in jobs if line.state is State.RUNNING]
-        listed += [line for line in jobs if line.state.waiting][: request.waiting]
-        listed += sorted((line for line in jobs if line.ended_at), key=lambda line: line.ended_at or 0)[::-1][
-            : request.ended
-        ][::-1]
-        sweeps.sort(key=lambda sweep: sweep.ended_at is not None)
+        statuses = [*others.values(), own]
+        # A job can be in an old bulletin and somewhere else by now, so the fresher word replaces it.
+        lines = [line for status in others.values() for line in status.jobs if request.user in (None, line.user)]
+        lines += [*Viewer(self._daemon, ANYONE).lines(first), *own.jobs]
+        sweeps = [sweep for status in statuses for sweep in status.sweeps if request.user in (None, sweep.user)]
+        hosts = self._hosts(own, shared, request.user)
+        retired = Counter(job.state for job in shared if _origin(job) not in (self._name, *others))
         yield own.but(
-            gpus=tuple(gpus), jobs=tuple(listed), sweeps=tuple(sweeps), counts=dict(+counts), notices=tuple(notices)
+            hosts=hosts,
+            gpus=tuple(sorted((gpu for status in statuses for gpu in status.gpus), key=lambda gpu: gpu.host or "")),
+            jobs=_listed({line.id: line for line in lines}.values(), request),
+            sweeps=_listed_sweeps(sweeps, request),
+            counts=dict(sum((Counter(host.counts) for host in hosts), retired)),
+            notices=(*own.notices, *self._notices(hosts, others)),
         )
+
+    async def _others(self, caller: Caller, request: protocol.Look) -> dict[str, Status]:
+        # A bulletin lists only a few ended jobs.
+        wants_all = request.ended == protocol.MAX_LISTED
+        asked = await self._relay.ask_all(caller, request, Status, STATUS_PATIENCE_S) if wants_all else {}
+        return {
+            host: asked[host][0] if host in asked else _as_last_seen(bulletin.status, host, self._roster.silence(host))
+            for host, bulletin in self._roster.bulletins.items()
+        }
+
+    def _hosts(self, own: Status, shared: Sequence[Job], user: str | None) -> tuple[HostView, ...]:
+        posted = Counter(map(_origin, shared))
+
+        def with_posted(host: str, counts: Iterable[Mapping[State, int]]) -> dict[State, int]:
+            return dict(+sum(map(Counter, counts), Counter({State.QUEUED: posted[host]})))
+
+        hosts = [HostView(name=self._name, here=True, counts=with_posted(self._name, [own.counts]))]
+        for host, bulletin in self._roster.bulletins.items():
+            counts = with_posted(host, (each for name, each in bulletin.counts.items() if user in (None, name)))
+            hosts.append(HostView(name=host, silence=self._roster.silence(host), counts=counts))
+        hosts += (HostView(name=host, silence="of another gpuq version") for host in self._roster.unreadable)
+        return tuple(sorted(hosts, key=lambda host: host.name))
+
+    def _notices(self, hosts: Sequence[HostView], others: Mapping[str, Status]) -> Iterator[str]:
+        if problem := self._exchange.problem:
+            yield f"No job can be submitted, and other hosts are shown as last seen: {problem}."
+            return
+        if silent := [host.name for host in hosts if host.silence and host.name in others]:
+            yield f"No word from {', '.join(silent)}: jobs there are shown as last seen, and start nowhere else."
+        if unreadable := self._roster.unreadable:
+            yield f"Another version of gpuq runs on {', '.join(unreadable)}: upgrade every host to the same."
+        yield from (f"{host}: {notice}" for host, status in others.items() for notice in status.notices)
 
     async def list_waiting(self, caller: Caller, request: protocol.ListWaiting) -> Parts:
         async for part in answer_here(self._daemon, caller, request):
             yield part
         shared = [job for job in self._shared(request.user) if not job.sweep]
         for start in range(0, len(shared), look.PAGE):
-            yield Lines(jobs=tuple(Viewer(self._daemon, caller).lines(shared[start : start + look.PAGE])))
-        for host in self._exchange.roster.bulletins:
-            with suppress(Unavailable):  # status names the host
-                for part in await self._relay.ask(host, caller, request, Lines):
-                    yield part
+            yield Lines(jobs=tuple(Viewer(self._daemon, ANYONE).lines(shared[start : start + look.PAGE])))
+        for pages in (await self._relay.ask_all(caller, request, Lines)).values():  # status names the missing
+            for page in pages:
+                yield page
 
     async def report(self, caller: Caller, request: protocol.ReadReport) -> Parts:
         reports = [part async for part in answer_here(self._daemon, caller, request) if isinstance(part, Report)]
-        missing = []
-        for host in self._exchange.roster.bulletins:
-            try:
-                reports += await self._relay.ask(host, caller, request, Report)
-            except Unavailable:
-                missing.append(host)
-        yield Report.joined(reports, missing)
+        answers = await self._relay.ask_all(caller, request, Report, REPORT_PATIENCE_S)
+        reports += (report for parts in answers.values() for report in parts)
+        yield Report.joined(reports, sorted({*self._roster.bulletins, *self._roster.unreadable} - answers.keys()))
 
 
-def _as_last_seen(status: Status, why: str) -> Status:
+def _origin(job: Job) -> str | None:
+    return job.trip.origin if job.trip else None
+
+
+def _listed(lines: Iterable[JobLine], request: protocol.Look) -> tuple[JobLine, ...]:
+    jobs = sorted(lines, key=lambda line: line.id)
+    running = [line for line in jobs if line.state is State.RUNNING]
+    waiting = [line for line in jobs if line.state.waiting]
+    latest_first = sorted((line for line in jobs if line.ended_at), key=lambda line: -(line.ended_at or 0))
+    return (*running, *waiting[: request.waiting], *reversed(latest_first[: request.ended]))
+
+
+def _listed_sweeps(sweeps: Sequence[SweepView], request: protocol.Look) -> tuple[SweepView, ...]:
+    unended = sorted((sweep for sweep in sweeps if not sweep.ended_at), key=lambda sweep: sweep.id)
+    latest_first = sorted((sweep for sweep in sweeps if sweep.ended_at), key=lambda sweep: -(sweep.ended_at or 0))
+    return (*unended, *latest_first[: request.ended])
+
+
+def _as_last_seen(status: Status, host: str, silence: str | None) -> Status:
+    if not silence:
+        return status
+    why, unknown = f"{host} is {silence}", {"util": None, "temperature_c": None, "power_w": None}
     return status.but(
-        gpus=tuple(gpu.but(unavailable=why, room_mib=0, util=None) for gpu in status.gpus),
+        gpus=tuple(gpu.but(unavailable=why, room_mib=0, **unknown) for gpu in status.gpus),
         jobs=tuple(line if line.ended_at else line.but(message=why, util=None) for line in status.jobs),
-        notices=("it cannot be reached, and its jobs are shown as they were last seen.",),
+        notices=(),
     )

@@ -1,12 +1,12 @@
 """Where a job is: on a host, by name; in the shared queue, ANY_HOST; or on its way there, UNPOSTED."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from redis import RedisError
 
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.hosts.exchange import Exchange
+from gpuq.daemon.hosts.exchange import SILENT, Exchange
 from gpuq.daemon.requests.lookup import find, job_of
 from gpuq.errors import Refused, Unavailable
 from gpuq.records.job import UNPOSTED
@@ -16,15 +16,22 @@ async def places_of(daemon: Daemon, exchange: Exchange, ids: Iterable[int]) -> d
     """An id that names nothing counts as this host's, which then says so."""
     places = {any_id: await _by_own_records(daemon, exchange.name, any_id) for any_id in ids}
     if unknown := [any_id for any_id, place in places.items() if not place]:
-        located = None
-        if not exchange.problem:
-            with suppress(RedisError, OSError):
-                located = await exchange.store.locate(unknown)
-        if located is None:
-            problem = exchange.problem or "the shared Redis does not answer"
-            raise Unavailable(f"Job {unknown[0]} is not on this host, and {problem}: try again later.")
-        places |= {any_id: place for any_id, (place, _) in located.items()}
+        with needing_redis(exchange, unknown):
+            located = await exchange.store.locate(unknown)
+            places |= {any_id: place for any_id, (place, _) in located.items()}
+            # This host may be between taking a job and storing it.
+            await exchange.queue.recover([any_id for any_id in located if located[any_id] == (exchange.name, True)])
     return {any_id: place or exchange.name for any_id, place in places.items()}
+
+
+@contextmanager
+def needing_redis(exchange: Exchange, ids: Sequence[int]) -> Iterator[None]:
+    """For what is asked about jobs that are elsewhere."""
+    if not exchange.problem:
+        with suppress(RedisError, OSError):
+            yield
+            return
+    raise Unavailable(f"Job {ids[0]} is not on this host, and {exchange.problem or SILENT}: try again later.")
 
 
 async def _by_own_records(daemon: Daemon, name: str, any_id: int) -> str | None:

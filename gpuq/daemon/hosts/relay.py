@@ -16,7 +16,7 @@ from gpuq.daemon.caller import Caller
 from gpuq.daemon.hosts.roster import UNREACHABLE_AFTER_S, Roster
 from gpuq.errors import Refused, Unavailable
 from gpuq.records.base import Record
-from gpuq.records.hosts import Question, Response
+from gpuq.records.hosts import Question, Response, if_readable
 from gpuq.store.shared import BELL, QUESTIONS, RESPONSES, SharedStore
 
 ANSWER_S = 8
@@ -28,12 +28,31 @@ log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, store: SharedStore, name: str, roster: Roster, on_bell: Callable[[], None]) -> None:
-        self._redis, self._name, self._roster, self._on_bell = store.redis, name, roster, on_bell
+    def __init__(self, store: SharedStore, roster: Roster, on_bell: Callable[[], None]) -> None:
+        self._redis, self._name, self._roster, self._on_bell = store.redis, store.host, roster, on_bell
         self._awaited: dict[str, asyncio.Future[Response]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
-    async def ask(self, host: str, caller: Caller, request: Record, reply: type[Reply]) -> list[Reply]:
+    async def ask_all(
+        self, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+    ) -> dict[str, list[Reply]]:
+        """Hosts that give no answer are left out."""
+        answers = {}
+
+        async def ask(host: str) -> None:
+            with suppress(Refused, Unavailable):
+                answers[host] = await self.ask(host, caller, request, reply, patience_s)
+
+        await asyncio.gather(*map(ask, self._roster.bulletins))
+        return dict(sorted(answers.items()))
+
+    async def ask(
+        self, host: str, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+    ) -> list[Reply]:
+        if host in self._roster.retired:
+            raise Refused(f"That was on {host}, which is retired, and its records went with it: submit it again.")
+        if host in self._roster.unreadable:
+            raise Unavailable(f"That is on {host}, which runs another version of gpuq: ask there.")
         question = Question(
             token=secrets.token_hex(8),
             sender=self._name,
@@ -47,7 +66,7 @@ class Relay:
             silence = self._roster.silence(host) if host in self._roster.bulletins else None
             if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
                 raise Unavailable(f"That is on {host}, which is {silence or 'unreachable'}: try again later.")
-            response = await asyncio.wait_for(answered, ANSWER_S)
+            response = await asyncio.wait_for(answered, patience_s)
         except (RedisError, OSError):
             raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
         finally:
@@ -70,14 +89,15 @@ class Relay:
             await asyncio.sleep(RETRY_S)
 
     def _hear(self, channel: str, data: bytes, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
-        with suppress(ValueError):  # of a gpuq that this one cannot read
-            if channel == BELL:
-                self._on_bell()
-            elif channel.startswith(QUESTIONS):
-                task = asyncio.create_task(self._respond(Question.decode(data), answer))
+        if channel == BELL:
+            self._on_bell()
+        elif channel.startswith(QUESTIONS):
+            if question := if_readable(Question, data):
+                task = asyncio.create_task(self._respond(question, answer))
                 self._answering.add(task)
                 task.add_done_callback(self._answering.discard)
-            elif (waiter := self._awaited.get((response := Response.decode(data)).token)) and not waiter.done():
+        elif (response := if_readable(Response, data)) and (waiter := self._awaited.get(response.token)):
+            with suppress(asyncio.InvalidStateError):  # it has just timed out
                 waiter.set_result(response)
 
     async def _respond(self, question: Question, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
@@ -88,5 +108,8 @@ class Relay:
             response = response.but(refusal=str(error))
         except Unavailable as error:
             response = response.but(failure=str(error))
+        except Exception:
+            log.exception("A request of %s failed.", question.sender)
+            response = response.but(failure="the daemon met an error: see its log there.")
         with suppress(RedisError, OSError):
             await self._redis.publish(RESPONSES + question.sender, response.encode())

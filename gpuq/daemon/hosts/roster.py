@@ -2,19 +2,26 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 
+from gpuq.daemon.policy_inputs import group_names
+from gpuq.policy.admission import refusal
 from gpuq.policy.snapshot import Card
-from gpuq.records.hosts import Bulletin
+from gpuq.records.hosts import Bulletin, if_readable
+from gpuq.records.job import ANY_HOST, Job
+from gpuq.records.request import Account, Resources
+from gpuq.records.settings import Scheduling
 from gpuq.units import format_duration
 
 UNREACHABLE_AFTER_S = 6
+NAMED_HOSTS = 4
 
 
 class Roster:
     def __init__(self) -> None:
         self.bulletins: dict[str, Bulletin] = {}
+        self.unreadable: list[str] = []  # hosts with another version of gpuq
+        self.retired: set[str] = set()
         self.standings: Counter[str] = Counter()
         # An unreachable host's jobs are taken to run on.
         self.cards: Counter[str] = Counter()
@@ -28,10 +35,8 @@ class Roster:
         self._ahead_s = redis_now - time.monotonic()
 
     def update(self, texts: Mapping[str, bytes]) -> None:
-        self.bulletins = {}
-        for host, text in sorted(texts.items()):
-            with suppress(ValueError):  # of a gpuq that this one cannot read
-                self.bulletins[host] = Bulletin.decode(text)
+        self.bulletins = {host: read for host in sorted(texts) if (read := if_readable(Bulletin, texts[host]))}
+        self.unreadable = sorted(texts.keys() - self.bulletins.keys())
         self.standings, self.cards = Counter(), Counter()
         for host, bulletin in self.bulletins.items():
             self.cards.update(bulletin.cards)
@@ -45,8 +50,32 @@ class Roster:
         silent_s = self.now - self.bulletins[host].at
         return f"unreachable for {format_duration(silent_s)}" if silent_s > UNREACHABLE_AFTER_S else None
 
-    def cards_of(self, host: str) -> list[Card]:
+    def refusals(self, account: Account, resources: Resources, rules: Scheduling) -> list[str | None]:
+        """For each host that the request allows, why it could never run there."""
         return [
-            Card(index=gpu.index, uuid=gpu.uuid, name=gpu.name, capacity_mib=gpu.capacity_mib)
-            for gpu in self.bulletins[host].status.gpus
+            refusal(resources, account.name, group_names(account), _cards(bulletin), rules, bulletin.ram_mib)
+            for host, bulletin in self.bulletins.items()
+            if resources.host in (ANY_HOST, host)
         ]
+
+    def why_untaken(self, job: Job, own_reason: Mapping[str, str | None]) -> str:
+        if (wanted := job.resources.host) in self.retired:
+            return f"{wanted} is retired: `gpuq edit {job.id} --host any` sends it elsewhere"
+        reasons = {host: self.silence(host) or said.reasons.get(job.id) for host, said in self.bulletins.items()}
+        by_reason: dict[str, list[str]] = {}
+        for host, reason in sorted({**reasons, **own_reason}.items()):
+            if reason and wanted in (ANY_HOST, host):
+                by_reason.setdefault(reason, []).append(host)
+        told = "; ".join(f"{_name_hosts(hosts)}: {reason}" for reason, hosts in by_reason.items())
+        return told or f"waits for {'any host' if wanted == ANY_HOST else wanted}"
+
+
+def _name_hosts(hosts: Sequence[str]) -> str:
+    return ", ".join(hosts) if len(hosts) <= NAMED_HOSTS else f"{hosts[0]} and {len(hosts) - 1} others"
+
+
+def _cards(bulletin: Bulletin) -> list[Card]:
+    return [
+        Card(index=gpu.index, uuid=gpu.uuid, name=gpu.name, capacity_mib=gpu.capacity_mib)
+        for gpu in bulletin.status.gpus
+    ]

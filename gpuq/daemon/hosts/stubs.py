@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 
 from redis import RedisError
 
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.hosts.roster import Roster
 from gpuq.daemon.requests.lookup import find
 from gpuq.errors import Refused, Unavailable
 from gpuq.records.job import ANY_HOST, UNPOSTED, Job, Result, Trip
@@ -18,8 +18,9 @@ _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or s
 
 
 class Stubs:
-    def __init__(self, daemon: Daemon, store: SharedStore, name: str) -> None:
-        self._daemon, self._book, self._store, self._name = daemon, daemon.book, store, name
+    def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster) -> None:
+        self._daemon, self._book, self._store, self._name = daemon, daemon.book, store, store.host
+        self._roster = roster
         self._asked: dict[int, tuple[str, float]] = {}  # whom for its ending, and when
         self.are_new = False
 
@@ -64,7 +65,7 @@ class Stubs:
             if not posted and stub.trip and stub.trip.number:
                 # Redis has lost its data. The job may have been taken, so it is never posted again.
                 place = None if stub.away == ANY_HOST else stub.away
-            if result := results.get(stub.id) or (None if place else _VANISHED):
+            if result := results.get(stub.id) or self._loss(place):
                 self._book.put(stub.but(state=result.state, result=result, ended_at=time.time()))
             elif place and place not in (ANY_HOST, self._name):
                 if place != stub.away:
@@ -77,20 +78,23 @@ class Stubs:
             await self._store.want(to_ask)
             self._asked |= {any_id: (place, now) for any_id, place in to_ask.items()}
 
+    def _loss(self, place: str | None) -> Result | None:
+        if place in self._roster.retired:
+            return _VANISHED.but(message=f"it was on {place}, which is retired")
+        return None if place else _VANISHED
+
     def ask_again(self) -> None:
         """Endings are not kept for long, and one may have been missed."""
         self._asked.clear()
 
     async def endings(self, wanted: Sequence[int]) -> dict[int, Result]:
-        results = {}
-        for any_id in wanted:
-            if not self._book.is_open(any_id):
-                results[any_id] = _VANISHED
-                with suppress(Refused):
-                    subject = await find(self._daemon, any_id)
-                    state = subject.result if isinstance(subject, Sweep) else subject.state
-                    if state and state.ended:
-                        results[any_id] = Result(state=state)
-                    else:
-                        del results[any_id]
-        return results
+        results = {any_id: await self._ending(any_id) for any_id in wanted if not self._book.is_open(any_id)}
+        return {any_id: result for any_id, result in results.items() if result}
+
+    async def _ending(self, any_id: int) -> Result | None:
+        try:
+            subject = await find(self._daemon, any_id)
+        except Refused:
+            return _VANISHED
+        state = subject.result if isinstance(subject, Sweep) else subject.state
+        return Result(state=state) if state and state.ended else None
