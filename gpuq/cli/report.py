@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.output import print_json
+from gpuq.cli.output import print_json, remark
 from gpuq.client.connection import ask
 from gpuq.display import report_wording, wording
 from gpuq.errors import Refused
@@ -35,6 +35,9 @@ def report(
         writer.writerows(map(spreadsheet_cell, line.model_dump().values()) for line in figures.people)
     else:
         _draw(figures)
+    if omission := report_wording.omission(figures):
+        sys.stdout.flush()
+        remark(omission)
 
 
 def spreadsheet_cell(value: object) -> object:

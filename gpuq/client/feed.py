@@ -1,9 +1,9 @@
 """The live picture behind `top`, `status --watch` and the dashboard. It never starts a daemon, and outlasts one."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import psutil
@@ -13,7 +13,7 @@ from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.protocol import Look, ReadPulses
 from gpuq.records.timeline import KEPT_PULSES, PULSE_EVERY_S, Pulse, Pulses, pulse_of
-from gpuq.records.views import Status
+from gpuq.records.views import GpuView, Status
 from gpuq.units import MIB
 
 if TYPE_CHECKING:
@@ -33,17 +33,22 @@ class Picture:
     cpu_percent: float
     ram_used_mib: int
     ram_total_mib: int
+    # By host. No daemon keeps these, so they begin when the viewer did.
+    pulses_elsewhere: Mapping[str, Sequence[Pulse]] = field(default_factory=dict)
 
-    def util_curve(self, gpu: int, columns: int) -> list[int | None]:
+    def util_curve(self, gpu: GpuView, columns: int) -> list[int | None]:
         return self._curve(lambda pulse: pulse.util, gpu, columns)
 
-    def memory_curve(self, gpu: int, columns: int) -> list[int | None]:
+    def memory_curve(self, gpu: GpuView, columns: int) -> list[int | None]:
         return self._curve(lambda pulse: pulse.used_mib, gpu, columns)
 
-    def _curve(self, figures: Callable[[Pulse], Sequence[int | None]], gpu: int, columns: int) -> list[int | None]:
+    def _curve(self, figures: Callable[[Pulse], Sequence[int | None]], gpu: GpuView, columns: int) -> list[int | None]:
         """A column for each `PULSE_EVERY_S`, ending now."""
         values: list[int | None] = []
-        pulses = reversed(self.pulses)
+        here = self.status.here
+        pulses = reversed(
+            self.pulses if not here or gpu.host == here.name else self.pulses_elsewhere.get(gpu.host or "", ())
+        )
         pulse = next(pulses, None)
         # On a fixed grid, so that the curve scrolls without changing shape.
         latest = (self.status.now // PULSE_EVERY_S + 1) * PULSE_EVERY_S
@@ -52,7 +57,7 @@ class Picture:
             while pulse and pulse.at > moment:
                 pulse = next(pulses, None)
             cards = figures(pulse) if pulse and moment - pulse.at <= STALE_S else ()
-            values.append(cards[gpu] if gpu < len(cards) else None)
+            values.append(cards[gpu.index] if gpu.index < len(cards) else None)
         return values[::-1]
 
 
@@ -66,6 +71,7 @@ class Feed:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._pulses: deque[Pulse] = deque(maxlen=KEPT_PULSES)
+        self._elsewhere: dict[str, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
         self._lookout: Lookout | None = None
         self._cpu_ticks = 0.0, 0.0
 
@@ -85,6 +91,7 @@ class Feed:
             status=status,
             connected=connected,
             pulses=tuple(self._pulses),
+            pulses_elsewhere={host: tuple(pulses) for host, pulses in self._elsewhere.items()},
             cpu_percent=self._cpu_percent(),
             ram_used_mib=(memory.total - memory.available) // MIB,
             ram_total_mib=memory.total // MIB,
@@ -95,7 +102,17 @@ class Feed:
             status = client.call(look, Status)
             self._pulses += client.call(ReadPulses(after=self._pulses[-1].at if self._pulses else 0), Pulses).pulses
         self._release_driver()
+        self._note_other_hosts(status)
         return status
+
+    def _note_other_hosts(self, status: Status) -> None:
+        for host in status.hosts:
+            if not host.here:
+                pulses = self._elsewhere[host.name]
+                if pulses and pulses[-1].at // PULSE_EVERY_S == status.now // PULSE_EVERY_S:
+                    pulses.pop()
+                cards = [(gpu.util, gpu.taken_mib) for gpu in status.gpus_of(host) if not host.silence]
+                pulses.append(pulse_of(status.now, cards))
 
     def _from_driver(self, why: str) -> Status:
         from gpuq.client.lookout import Lookout  # a viewer seldom needs the machine's readers

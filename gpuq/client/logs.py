@@ -18,6 +18,7 @@ BLOCK = 256 * 1024
 POLL_S = 0.1
 # A new file takes a moment to show on another host.
 SETTLING_S = 3
+CLOCKS_APART_S = 60
 # A progress bar redraws its line with carriage returns, and a gigabyte of that must not count as one line.
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -39,15 +40,30 @@ def open_log(job: JobView) -> BinaryIO | None:
     try:
         descriptor = os.open(job.log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except FileNotFoundError:
-        if job.elsewhere and (job.ended_at or time.time() - (job.started_at or math.inf) > SETTLING_S):
-            raise Refused(f"The log of job {job.id} is on {job.host}: run `gpuq logs {job.id}` there.") from None
+        if job.elsewhere and _has_settled(job):
+            raise _out_of_reach(job) from None
         return None
     except OSError as error:
+        if job.elsewhere:
+            raise _out_of_reach(job) from None
         raise Refused(f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode.") from None
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    status = os.fstat(descriptor)
+    # This host's own disk can have an older file under the same path.
+    if job.elsewhere and _has_settled(job) and status.st_mtime < job.submitted_at - CLOCKS_APART_S:
+        os.close(descriptor)
+        raise _out_of_reach(job)
+    if not stat.S_ISREG(status.st_mode):
         os.close(descriptor)
         raise Refused(f"Job {job.id} writes to {job.log}, which keeps nothing: use another --output next time.")
     return open(descriptor, "rb", buffering=0)
+
+
+def _has_settled(job: JobView) -> bool:
+    return bool(job.ended_at) or time.time() - (job.started_at or math.inf) > SETTLING_S
+
+
+def _out_of_reach(job: JobView) -> Refused:
+    return Refused(f"The log of job {job.id} is on {job.host}: run `gpuq logs {job.id}` there.")
 
 
 def _start_of_last(lines: int, file: BinaryIO) -> int:

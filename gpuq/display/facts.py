@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpuq.display import wording
+from gpuq.records.job import ANY_HOST
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
 from gpuq.records.views import JobView, SweepView
@@ -29,6 +30,8 @@ def _asked(resources: Resources) -> str:
         parts.append(f"of type {resources.gpu_type}")
     if resources.gpu_ids:
         parts.append(f"among {name_gpus(resources.gpu_ids)}")
+    if resources.host:
+        parts.append(f"on {'any host' if resources.host == ANY_HOST else resources.host}")
     return ", ".join(parts)
 
 
@@ -40,6 +43,7 @@ def _ids(ids: Sequence[int]) -> str | None:
 def job_facts(job: JobView, now: float) -> Facts:
     yield f"Job {job.id}", f"{job.name}, by {job.user}" + (f", in sweep {job.sweep}" if job.sweep else "")
     yield "State", wording.result(job) + (f", attempt {job.attempt}" if job.attempt > 1 else "")
+    yield "Host", job.host
     if job.state is State.RUNNING:
         yield "Warning", wording.warning(job)
     elif job.reason is not Reason.ERROR or (job.exit_code or 0) > 128:

@@ -18,6 +18,10 @@ def cells(line: ReportLine) -> list[str]:
     return [*map(hours, times), f"{line.started:,}", f"{line.failed:,}", wait]
 
 
+def omission(report: Report) -> str | None:
+    return f"No word from {', '.join(report.missing)}: the use there is left out." if report.missing else None
+
+
 def notes(report: Report) -> list[str]:
     lines = [
         "Reserved, Used, Idle and Outside are GPU-hours.",

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gpuq.display import wording
-from gpuq.display.tables import STATE_STYLES, Cell, Row, Screen, table, text, wrap
+from gpuq.display.tables import GAP, STATE_STYLES, Cell, Row, Screen, table, text, wrap
 from gpuq.records.states import State
-from gpuq.records.views import GpuView, JobLine, Status
+from gpuq.records.views import GpuView, HostView, JobLine, Status
 from gpuq.units import format_duration, format_room
 
-BAR_WIDTH = 22
+BAR_WIDTH, NARROWEST_BAR = 22, 12
 # Each part differs in shape too, for NO_COLOR and pipes: meaning, style, glyph, and its ASCII stand-in.
 _PARTS = (
     ("in use", "green", "█", "#"),
@@ -29,8 +29,8 @@ def status_lines(status: Status, everything: bool, screen: Screen, connected: bo
 
 
 def _sections(status: Status, everything: bool, width: int, ascii_only: bool) -> Iterator[list[Text]]:
-    if status.gpus:
-        yield _gpus(status.gpus, width, ascii_only)
+    if status.gpus or status.hosts:
+        yield _gpus(status, width, ascii_only)
     if status.notices:
         yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
     jobs = [job for job in status.jobs if everything or not job.sweep or wording.warning(job)]
@@ -38,7 +38,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
     waiting = [job for job in jobs if job.state.waiting]
     ended = [job for job in jobs if job.state.ended]
     sweeps = status.sweeps if everything else status.sweeps[:MAX_SWEEPS]
-    name_width = max(12, width - 64)
+    name_width = max(12, width - 64 - _host_width(status))
 
     def start(job: JobLine) -> list[Cell]:
         return [job.id, text(job.user, longest=10), text(job.name, longest=name_width)]
@@ -46,7 +46,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
     if running:
         shown = running if everything else running[:MAX_RUNNING]
         rows = [[*start(job), *_running(job, status.now)] for job in shown]
-        headings = [">Running", "User", "Name", "GPU", ">Memory", ">Busy", ">Time", ""]
+        headings = [">Running", "User", "Name", "Host:GPU" if status.hosts else "GPU", ">Memory", ">Busy", ">Time", ""]
         yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
     if waiting:
         rows = [
@@ -54,7 +54,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
                 *start(job),
                 wording.request(job.resources),
                 format_duration(status.now - job.submitted_at),
-                job.message or "",
+                wording.why(job),
             ]
             for job in waiting
         ]
@@ -79,7 +79,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
                 *start(job),
                 wording.against_reservation(job.peak_mem_mib, job),
                 wording.run_time(job, status.now),
-                text(wording.result(job), STATE_STYLES[job.state]),
+                text(wording.result_and_host(job), STATE_STYLES[job.state]),
             ]
             for job in ended
         ]
@@ -88,7 +88,7 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
 
 def _running(job: JobLine, now: float) -> list[Cell]:
     return [
-        wording.gpu_list(job),
+        wording.place(job),
         wording.against_reservation(job.mem_mib, job),
         wording.busy(job),
         wording.run_time(job, now),
@@ -100,34 +100,62 @@ def _more(number: int, what: str) -> list[Text]:
     return [text(f"and {number:,} more {what}: gpuq status --all", "dim")] if number > 0 else []
 
 
-def _gpus(gpus: Sequence[GpuView], width: int, ascii_only: bool) -> list[Text]:
+def _host_width(status: Status) -> int:
+    """What the column of names takes from the others."""
+    return max((max(len(wording.host(host.name)), len("Host")) + GAP for host in status.hosts), default=0)
+
+
+def _gpus(status: Status, width: int, ascii_only: bool) -> list[Text]:
     glyphs = [(meaning, style, plain if ascii_only else glyph) for meaning, style, glyph, plain in _PARTS]
-    mixed = len({gpu.name for gpu in gpus}) > 1
-    rows: list[Row] = [
-        [
-            gpu.index,
-            _bar(gpu, glyphs),
-            wording.size(gpu.taken_mib),
-            format_room(gpu.room_mib),
-            wording.percent(gpu.util),
-            list(_occupants(gpu, mixed)),
+    models = {wording.model(gpu) for gpu in status.gpus}
+    host_width = _host_width(status)
+    bar_width = max(NARROWEST_BAR, BAR_WIDTH - max(0, host_width - max(0, width - 80)))
+
+    def rows_of(gpus: Sequence[GpuView]) -> list[Row]:
+        mixed = len({gpu.name for gpu in gpus}) > 1
+        # Where hosts differ and a host's cards do not, its first card's name stands for the rest.
+        named = [mixed or (len(models) > 1 and not place) for place in range(len(gpus))]
+        return [
+            [gpu.index, _bar(gpu, glyphs, bar_width), *_figures(gpu), list(_occupants(gpu, with_name))]
+            for gpu, with_name in zip(gpus, named, strict=True)
         ]
-        for gpu in gpus
-    ]
+
+    title = next(iter(models))[:bar_width] if len(models) == 1 else "Memory"
+    headings = [">GPU", title, ">Used", ">Free", ">Busy", "Held by"]
+    if status.hosts:
+        rows = [row for host in status.hosts for row in _under(host, rows_of(_said_once(host, status.gpus_of(host))))]
+        lines = table(["Host", *headings], rows, width)
+    else:
+        lines = table(headings, rows_of(status.gpus), width)
     legend = Text("  ").join(Text.assemble((glyph, style), (f" {meaning}", "dim")) for meaning, style, glyph in glyphs)
-    title = "Memory" if mixed else wording.model(gpus[0])[:BAR_WIDTH]
-    return [*table([">GPU", title, ">Used", ">Free", ">Busy", "Held by"], rows, width), Text("     ") + legend]
+    return [*lines, Text(" " * (5 + host_width)) + legend]
 
 
-def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]]) -> Text:
+def _said_once(host: HostView, gpus: Sequence[GpuView]) -> Sequence[GpuView]:
+    if not host.silence:
+        return gpus
+    return [gpu.but(unavailable=None if place else host.silence) for place, gpu in enumerate(gpus)]
+
+
+def _under(host: HostView, rows: Sequence[Row]) -> list[Row]:
+    name = text(wording.host(host.name), "bold red" if host.silence else "bold" if host.here else "")
+    rows = rows or [["-", "", "", "", "", text(wording.host_note(host), "bold red" if host.silence else "dim")]]
+    return [[name, *rows[0]], *(["", *row] for row in rows[1:])]
+
+
+def _figures(gpu: GpuView) -> list[str]:
+    return [wording.size(gpu.taken_mib), format_room(gpu.room_mib), wording.percent(gpu.util)]
+
+
+def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]], cells: int) -> Text:
     unused_mib = max(0, gpu.reserved_mib - gpu.used_mib)
     used, outside = (
-        max(round(BAR_WIDTH * mib / (gpu.capacity_mib or 1)), mib > 0) for mib in (gpu.used_mib, gpu.outside_mib)
+        max(round(cells * mib / (gpu.capacity_mib or 1)), mib > 0) for mib in (gpu.used_mib, gpu.outside_mib)
     )
-    used = min(used, BAR_WIDTH - bool(outside))
-    outside = min(outside, BAR_WIDTH - used)
-    reserved = min(round(BAR_WIDTH * unused_mib / (gpu.capacity_mib or 1)), BAR_WIDTH - used - outside)
-    widths = used, reserved, outside, BAR_WIDTH - used - reserved - outside
+    used = min(used, cells - bool(outside))
+    outside = min(outside, cells - used)
+    reserved = min(round(cells * unused_mib / (gpu.capacity_mib or 1)), cells - used - outside)
+    widths = used, reserved, outside, cells - used - reserved - outside
     return Text.assemble(*((glyph * width, style) for (_, style, glyph), width in zip(glyphs, widths, strict=True)))
 
 

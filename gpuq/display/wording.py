@@ -4,11 +4,12 @@ import time
 
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
-from gpuq.records.views import GpuView, JobLine, OutsiderView, Status, SweepView
+from gpuq.records.views import GpuView, HostView, JobLine, OutsiderView, Status, SweepView
 from gpuq.text import count
 from gpuq.units import format_duration, format_size
 
 UNKNOWN = "?"
+LONGEST_HOST = 12
 NO_JOBS = "No jobs. Queue one with: gpuq submit --mem 8G python train.py"
 
 
@@ -88,6 +89,36 @@ def gpu_list(job: JobLine) -> str:
     if len(job.gpus) == last - first + 1 > 2:
         return f"{first}-{last}"
     return ",".join(map(str, job.gpus)) or "-"
+
+
+def host(name: str) -> str:
+    """Cut in the middle, since a lab's names mostly differ at the end."""
+    return name if len(name) <= LONGEST_HOST else f"{name[:5]}…{name[6 - LONGEST_HOST :]}"
+
+
+def host_note(view: HostView) -> str:
+    """In place of the cards of a host that has none."""
+    return view.silence or "no GPU"
+
+
+def card(gpu: GpuView) -> str:
+    return f"{host(gpu.host)}:{gpu.index}" if gpu.host else str(gpu.index)
+
+
+def place(job: JobLine) -> str:
+    """Of a job that runs."""
+    if not job.host:
+        return gpu_list(job)
+    return f"{host(job.host)}:{gpu_list(job)}" if job.gpus else host(job.host)
+
+
+def why(job: JobLine) -> str:
+    """Of a job that waits."""
+    return f"on {host(job.host)}: {job.message}" if job.host else job.message or ""
+
+
+def result_and_host(job: JobLine) -> str:
+    return result(job) + (f" on {host(job.host)}" if job.host and job.attempt else "")
 
 
 def busy(job: JobLine) -> str:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from gpuq.display import wording
 from gpuq.display.tables import text, wrap
+from gpuq.text import count
 from gpuq.top.cards import draw_cards, ends
 from gpuq.top.detail import draw_detail
 from gpuq.top.jobs import Entry, draw_jobs, entries
@@ -77,9 +78,12 @@ class Board:
         picture = update.picture
         queue = wording.queue_size(picture.status) if picture.connected else "no daemon"
         queue = f"{self.user}: {queue}" if self.user and picture.connected else queue
-        left = Text.assemble((" gpuq ", "bold reverse"), " ", text(queue, "bold"), (f"  {os.uname().nodename}", "dim"))
+        here = picture.status.here
+        machine = f"  {count(len(picture.status.hosts), 'host')}" if here else f"  {os.uname().nodename}"
+        left = Text.assemble((" gpuq ", "bold reverse"), " ", text(queue, "bold"), (machine, "dim"))
+        cpu = f"{wording.host(here.name)}: CPU " if here else "CPU "
         ram = f"{wording.size(picture.ram_used_mib)} of {wording.size(picture.ram_total_mib)}"
-        right = Text.assemble(("CPU ", "dim"), wording.percent(picture.cpu_percent), ("  RAM ", "dim"), ram)
+        right = Text.assemble((cpu, "dim"), wording.percent(picture.cpu_percent), ("  RAM ", "dim"), ram)
         return ends(left, right, width)
 
     def _overview(self, update: Update, width: int, height: int) -> list[Text]:

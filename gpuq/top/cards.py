@@ -1,6 +1,7 @@
 """The GPUs' part of the screen, in as much detail as there is room for."""
 
 import math
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -8,7 +9,7 @@ from gpuq.client.feed import Picture
 from gpuq.display import wording
 from gpuq.display.memory_map import Kind, Part, memory_map
 from gpuq.display.tables import text
-from gpuq.records.views import GpuView
+from gpuq.records.views import GpuView, HostView, Status
 from gpuq.top.charts import graph
 from gpuq.units import format_room
 
@@ -39,16 +40,49 @@ def ends(left: Text, right: Text, width: int) -> Text:
 
 
 def draw_cards(picture: Picture, width: int, height: int) -> list[Text]:
-    gpus = picture.status.gpus
+    status = picture.status
+    gpus, bare = status.gpus, [_bare_host(host) for host in status.hosts if not status.gpus_of(host)]
+    bare = [fit(Text("   ").join(bare), width)] if bare else []
     if not gpus:
-        return []
-    columns, lines_each = _layout(len(gpus), width, height - 1)
-    rows = math.ceil(len(gpus) / columns)
-    each = (width - GUTTER * (columns - 1)) // columns
-    blocks = [_card(picture, gpu, each, lines_each) for gpu in gpus]
-    gutter = Text(" " * GUTTER)
-    lines = [gutter.join(parts) for row in range(rows) for parts in zip(*blocks[row::rows], strict=True)]
-    return [*lines, Text.assemble(MARGIN, LEGEND)]
+        return bare
+    room = height - 1 - len(bare)
+    columns, lines_each = _layout(len(gpus), width, room)
+    if status.hosts and math.ceil(len(gpus) / columns) > room:
+        return [*_by_host(status, width, height - 1), Text.assemble(MARGIN, LEGEND)]
+    label_width = max(2, *(len(wording.card(gpu)) for gpu in gpus))
+    blocks = [_card(picture, gpu, _label(gpu, label_width), _each(width, columns), lines_each) for gpu in gpus]
+    return [*_in_columns(blocks, columns), *bare, Text.assemble(MARGIN, LEGEND)]
+
+
+def _each(width: int, columns: int) -> int:
+    return (width - GUTTER * (columns - 1)) // columns
+
+
+def _in_columns(blocks: Sequence[list[Text]], columns: int) -> list[Text]:
+    rows, gutter = math.ceil(len(blocks) / columns), Text(" " * GUTTER)
+    return [gutter.join(parts) for row in range(rows) for parts in zip(*blocks[row::rows], strict=True)]
+
+
+def _bare_host(host: HostView) -> Text:
+    style = "bold red" if host.silence else "dim"
+    return Text.assemble(text(wording.host(host.name), "bold"), (f" {wording.host_note(host)}", style))
+
+
+def _by_host(status: Status, width: int, height: int) -> list[Text]:
+    """A line for each host, when there are too many cards for a line each."""
+    columns = min(math.ceil(len(status.hosts) / max(1, height)), max(1, width // NARROWEST))
+    name_width, each = max(len(wording.host(host.name)) for host in status.hosts), _each(width, columns)
+    lines = []
+    for host in status.hosts:
+        name = text(f"{wording.host(host.name):>{name_width}} ", "bold red" if host.silence else "bold")
+        if (gpus := status.gpus_of(host)) and not host.silence:
+            free = _free(max(gpus, key=lambda gpu: gpu.room_mib))
+            bar_width = max(1, (each - name.cell_len - free.cell_len) // len(gpus) - 1)
+            rest = Text.assemble(Text("│", "dim").join(_bar(gpu, bar_width, False) for gpu in gpus), free)
+        else:
+            rest = text(wording.host_note(host), "bold red" if host.silence else "dim")
+        lines.append([fit(Text.assemble(name, rest), each)])
+    return _in_columns(lines, columns)
 
 
 def _layout(gpus: int, width: int, height: int) -> tuple[int, int]:
@@ -62,36 +96,36 @@ def _layout(gpus: int, width: int, height: int) -> tuple[int, int]:
     return most, 1
 
 
-def _card(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Text]:
+def _card(picture: Picture, gpu: GpuView, label: Text, width: int, height: int) -> list[Text]:
     if height == 1:
-        return [_one_line(picture, gpu, width)]
+        return [_one_line(picture, gpu, label, width)]
     sensors = text(" ".join(wording.sensors(gpu)), "dim")
     inner = width - len(MARGIN)
     bar = Text.assemble(MARGIN, _bar(gpu, inner - 11), _free(gpu))
     if height < 4:
-        title = Text.assemble(_index(gpu), ends(text(wording.model(gpu), "bold"), sensors, 22), "  ")
+        title = Text.assemble(label, ends(text(wording.model(gpu), "bold"), sensors, 22), "  ")
         lines = [Text.assemble(title, *_graphs(picture, gpu, width - title.cell_len, 1)), bar]
     else:
-        title = Text.assemble(_index(gpu), text(wording.model(gpu), "bold"), "  ", sensors)
+        title = Text.assemble(label, text(wording.model(gpu), "bold"), "  ", sensors)
         holders = text("; ".join(wording.outsiders(gpu)), _OUTSIDE, longest=max(1, width - title.cell_len - 2))
         graphs = _graphs(picture, gpu, inner, max(2, height - 3))
         lines = [ends(title, holders, width), *(Text.assemble(MARGIN, line) for line in graphs), bar]
     return [fit(line, width) for line in (*lines, *[Text()] * (height - len(lines)))]
 
 
-def _one_line(picture: Picture, gpu: GpuView, width: int) -> Text:
+def _one_line(picture: Picture, gpu: GpuView, label: Text, width: int) -> Text:
     sensors = wording.sensors(gpu)
     tail = f" {' '.join(sensors):>9}" if width >= NARROWEST_ROOMY else f" {''.join(sensors[:1]):>4}"
-    columns = width // 6
-    curve = graph(picture.util_curve(gpu.index, 2 * columns), 100, 1)[0]
-    head = Text.assemble(_index(gpu), (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
+    columns = max(2, width // 6 - (label.cell_len - len(MARGIN)) // 2)
+    curve = graph(picture.util_curve(gpu, 2 * columns), 100, 1)[0]
+    head = Text.assemble(label, (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
     free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{format_room(gpu.room_mib):>6}", "bold")
     bar = _bar(gpu, width - head.cell_len - free.cell_len - len(tail))
     return fit(Text.assemble(head, bar, free, (tail, "dim")), width)
 
 
-def _index(gpu: GpuView) -> Text:
-    return text(f"{gpu.index:>2} ", "bold red" if gpu.unavailable else "bold")
+def _label(gpu: GpuView, width: int) -> Text:
+    return text(f"{wording.card(gpu):>{width}} ", "bold red" if gpu.unavailable else "bold")
 
 
 def _free(gpu: GpuView) -> Text:
@@ -101,8 +135,8 @@ def _free(gpu: GpuView) -> Text:
 def _graphs(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Text]:
     busy, used = f" {wording.percent(gpu.util):>4} busy  ", f"{wording.size(gpu.taken_mib):>6} used"
     columns = max(2, width - len(busy) - len(used))
-    utils = graph(picture.util_curve(gpu.index, 2 * (columns - columns // 2)), 100, height)
-    memories = graph(picture.memory_curve(gpu.index, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
+    utils = graph(picture.util_curve(gpu, 2 * (columns - columns // 2)), 100, height)
+    memories = graph(picture.memory_curve(gpu, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
     labels = [(" " * len(busy), "")] * (height - 1) + [(busy, used)]
     return [
         Text.assemble((util, _UTIL), after_util, (memory, _MEMORY), after_memory)
@@ -110,9 +144,12 @@ def _graphs(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Tex
     ]
 
 
-def _bar(gpu: GpuView, width: int) -> Text:
+def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
+    if gpu.unavailable and not explained:
+        return Text("x" * width, "bold red")
     if gpu.unavailable:
-        note = text(f" {gpu.unavailable}", "bold red", longest=max(1, width * 2 // 3))
+        why = gpu.unavailable.removeprefix(f"{gpu.host} is ")  # the label has the name
+        note = text(f" {why}", "bold red", longest=max(1, width * 2 // 3))
         return Text.assemble(_bar(gpu.but(unavailable=None), width - note.cell_len), note)
     bar = Text()
     parts = memory_map(gpu)

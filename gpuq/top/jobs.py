@@ -12,6 +12,7 @@ from gpuq.top.cards import fit, job_colour
 from gpuq.units import format_duration
 
 Entry = JobLine | SweepView
+PLACE_WIDTH = 8
 _HEADINGS = (">ID", "User", "Name", ">Time", "State")
 
 
@@ -28,13 +29,15 @@ def entries(status: Status) -> list[Entry]:
 def draw_jobs(listed: Sequence[Entry], selected: int | None, now: float, width: int) -> list[Text]:
     """A heading, and a line for each entry."""
     name_width = max(8, min(40, width - 64))
+    on_hosts = (entry for entry in listed if isinstance(entry, JobLine) and entry.host and entry.state is State.RUNNING)
+    place_width = max([PLACE_WIDTH, *(len(_place(job)) for job in on_hosts)])
     rows = [
         [
             _id(entry),
             text(entry.user, longest=10),
             text(entry.name, longest=name_width),
             _time(entry, now),
-            _state(entry),
+            _state(entry, place_width),
         ]
         for entry in listed
     ]
@@ -57,18 +60,24 @@ def _time(entry: Entry, now: float) -> str:
     return format_duration((entry.ended_at or now) - entry.submitted_at)
 
 
-def _state(entry: Entry) -> Cell:
+def _place(job: JobLine) -> str:
+    if job.host:
+        return f"on {wording.place(job)}"
+    return f"GPU {wording.place(job)}" if job.gpus else "running"
+
+
+def _state(entry: Entry, place_width: int) -> Cell:
     style = STATE_STYLES[entry.state]
     if isinstance(entry, SweepView):
         return Text.assemble(("sweep    ", style), text(wording.sweep_note(entry)))
     if entry.state.waiting:
-        return Text.assemble((f"{entry.state:<9}", style), text(entry.message or ""))
+        return Text.assemble((f"{entry.state:<9}", style), text(wording.why(entry)))
     if entry.state.ended:
         peak = f"  peak {wording.against_reservation(entry.peak_mem_mib, entry)}" if entry.gpus else ""
-        return Text.assemble((wording.result(entry), style), (peak, "dim"))
+        return Text.assemble((wording.result_and_host(entry), style), (peak, "dim"))
+    place = text(f"{_place(entry):<{place_width}} ", style)
     if not entry.gpus:
-        return Text.assemble(("running  ", style), text(wording.warning(entry) or "no GPU"))
-    place = (f"{'GPU ' + wording.gpu_list(entry):<8} ", style)
+        return Text.assemble(place, text(wording.warning(entry) or "no GPU"))
     memory = f"{wording.against_reservation(entry.mem_mib, entry):<14} "
     warning = wording.warning(entry)
     return Text.assemble(place, memory, text(warning, "bold yellow") if warning else f"{wording.busy(entry):>4} busy")

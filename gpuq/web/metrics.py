@@ -1,6 +1,6 @@
 """Prometheus metrics. Labels are cards, people and fixed words: never a job's id or name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from gpuq.errors import GpuqError
 from gpuq.records.accounts import WAIT_BOUNDS_S, Totals, Use
 from gpuq.records.states import State
-from gpuq.records.views import GpuView, Status
+from gpuq.records.views import GpuView, HostView
 from gpuq.text import printable
 from gpuq.units import MIB
 from gpuq.web.source import Source
@@ -54,30 +54,42 @@ class _Queue(Collector):
             with suppress(GpuqError):
                 totals = self._source.totals()
         yield GaugeMetricFamily("gpuq_up", "1 if the daemon answers.", value=totals is not None)
-        yield from _of_gpus(picture.status)
+        # Of this host alone, since Prometheus scrapes each host and adds them up.
+        status, here = picture.status, picture.status.here
+        yield from _of_gpus(status.gpus_of(here))
         if totals:
-            yield from _of_jobs(picture.status)
+            yield from _of_jobs((here or status).counts)
             yield from _of_people(totals)
+        if here:
+            yield _of_hosts(status.hosts)
 
 
-def _of_gpus(status: Status) -> Iterator[Metric]:
+def _of_hosts(hosts: Sequence[HostView]) -> Metric:
+    family = GaugeMetricFamily("gpuq_peer_reachable", "1 if this host hears from that other one.", labels=["peer"])
+    for host in hosts:
+        if not host.here:
+            family.add_metric([host.name], not host.silence)
+    return family
+
+
+def _of_gpus(gpus: Sequence[GpuView]) -> Iterator[Metric]:
     info = GaugeMetricFamily("gpuq_gpu_info", "Which card has which index.", labels=["gpu", "uuid", "model"])
-    for gpu in status.gpus:
+    for gpu in gpus:
         info.add_metric([str(gpu.index), gpu.uuid, gpu.name], 1)
     yield info
     for name, (meaning, figure) in _OF_A_GPU.items():
         family = GaugeMetricFamily(f"gpuq_gpu_{name}", meaning, labels=["gpu"])
-        for gpu in status.gpus:
+        for gpu in gpus:
             if (value := figure(gpu)) is not None:
                 family.add_metric([str(gpu.index)], value)
         yield family
 
 
-def _of_jobs(status: Status) -> Iterator[Metric]:
+def _of_jobs(counts: Mapping[State, int]) -> Iterator[Metric]:
     jobs = GaugeMetricFamily("gpuq_jobs", "Jobs that run or wait.", labels=["state"])
     for state in State:
         if not state.ended:
-            jobs.add_metric([state], status.counts.get(state, 0))
+            jobs.add_metric([state], counts.get(state, 0))
     yield jobs
 
 

@@ -114,10 +114,12 @@ def _timeline(source: Source, span: str) -> str:
     length_s, every_s = TIMELINES[span]
     stints, until = source.stints(length_s), time.time()
     cards = timeline.lanes(stints, until - length_s, until)
-    for gpu in source.picture().status.gpus:
+    status = source.picture().status
+    for gpu in status.gpus_of(status.here):
         cards.setdefault(gpu.index, [])
     ticks = timeline.ticks(until - length_s, until, every_s)
-    return render_template("timeline.html", span=span, spans=TIMELINES, cards=sorted(cards.items()), ticks=ticks)
+    drawing = {"cards": sorted(cards.items()), "ticks": ticks, "here": status.here}
+    return render_template("timeline.html", span=span, spans=TIMELINES, **drawing)
 
 
 def _people(source: Source, span: str) -> str:

@@ -5,10 +5,13 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import redis
 
+from gpuq.protocol import Look
+from gpuq.records.views import Status
 from tests.box import GPUQ, Box, until
 
 REDIS_ADDRESS = "10.77.0.1"  # inside the namespaces only
@@ -17,6 +20,11 @@ USER, OTHER_USER = "daemon", "bin"
 
 def ip(*words):
     subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+def glance(box):
+    """By the bulletins alone, as the scheduler knows the other hosts."""
+    return box.ask(Look(), Status)
 
 
 def can_make_networks():
@@ -30,6 +38,8 @@ class Site:
         self.work = self.folder / "work"  # as a shared home would be
         self.work.mkdir()
         self.work.chmod(0o1777)
+        for shadowed in ("bin", "local"):
+            (self.folder / shadowed).mkdir()
         self.hosts = {}
         self._hub, self._redis = self.folder.name, None
         self._password = secrets.token_hex(16)
@@ -39,19 +49,20 @@ class Site:
         subject = ["-subj", "/CN=redis", "-addext", f"subjectAltName=IP:{REDIS_ADDRESS}"]
         subprocess.run([*certify.split(), *subject], cwd=self.folder, check=True, capture_output=True)
         ip("netns", "add", self._hub)
-        ip("-n", self._hub, "link", "add", "hub", "up", "type", "bridge")
+        # Left to itself, a bridge changes its address as ports are added, which cuts off the earlier hosts.
+        ip("-n", self._hub, "link", "add", "hub", "up", "address", "02:00:00:00:00:01", "type", "bridge")
         ip("-n", self._hub, "address", "add", f"{REDIS_ADDRESS}/24", "dev", "hub")
         self.redis = redis.Redis(unix_socket_path=str(self.folder / "redis.sock"), password=self._password)
         self.start_redis()
 
-    def start_redis(self):
+    def start_redis(self, *more):
         options = (
             f"--port 0 --tls-port 6380 --bind {REDIS_ADDRESS} --tls-cert-file cert.pem --tls-key-file key.pem "
             f"--tls-auth-clients no --requirepass {self._password} --appendonly yes --appendfsync always "
             "--unixsocket redis.sock --logfile redis.log"
         )
         self._redis = subprocess.Popen(
-            ["ip", "netns", "exec", self._hub, "redis-server", *options.split()], cwd=self.folder
+            ["ip", "netns", "exec", self._hub, "redis-server", *options.split(), *more], cwd=self.folder
         )
 
         def answers():
@@ -70,6 +81,7 @@ class Site:
         """A host that is wired up and not yet started."""
         box = self.hosts[name] = Box(cards, lab=True, **settings)
         box.name, box.work = name, self.work
+        shutil.copy(box.simgpu / "bin/simjob", self.folder / "bin")  # for submit's own check
         box.environment["XDG_STATE_HOME"] = str(self.work / "state")
         namespace = f"{self._hub}-{name}"
         ip("netns", "add", namespace)
@@ -86,13 +98,10 @@ class Site:
 
     def start(self, box):
         """`site/bin` holds this host's own simjob, and `site/local` is its own disk."""
-        for shadowed in ("bin", "local"):
-            (self.folder / shadowed).mkdir(exist_ok=True)
         own_disk = box.folder / "local"
         own_disk.mkdir(exist_ok=True)
         box.environment["PATH"] = f"{self.folder}/bin:{os.environ['PATH']}"
         mounts = f"mount --bind {box.simgpu}/bin {self.folder}/bin && mount --bind {own_disk} {self.folder}/local"
-        shutil.copy(box.simgpu / "bin/simjob", self.folder / "bin")  # for submit's own check
         line = f"{mounts} && exec {GPUQ} daemon start --lab"
         started = box.popen("ip", "netns", "exec", f"{self._hub}-{box.name}", "sh", "-c", line)
         errors = started.communicate()[1]
@@ -101,9 +110,11 @@ class Site:
 
     def run(self, names, cards=(), **settings):
         """Starts these hosts, and waits until each sees all."""
-        boxes = [self.start(self.join(self.add(name, cards, **settings))) for name in names]
+        boxes = [self.join(self.add(name, cards, **settings)) for name in names]
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(self.start, boxes))
         for box in boxes:
-            until(lambda box=box: {gpu.host for gpu in box.status().gpus} >= set(names), "the hosts to meet")
+            until(lambda box=box: {host.name for host in glance(box).hosts} >= set(names), "the hosts to meet")
         return boxes
 
     def link(self, box, up):

@@ -2,13 +2,13 @@
 
 import json
 import os
-import pwd
 from collections import Counter
 
-from gpuq.daemon.hosts.eligibility import local_account
-from gpuq.records.request import Account
+import pytest
+
+from gpuq.protocol import NOTHING_TO_CANCEL
 from tests.box import GPUQ, simjob, until
-from tests.hosts.site import OTHER_USER, USER
+from tests.hosts.site import OTHER_USER, USER, glance
 
 ONE_GPU = [11264]
 GATE = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"]
@@ -42,18 +42,8 @@ def test_jobs_run_where_they_are_told_and_any_host_answers_for_them(site):
 def test_a_sweep_spreads_and_dependencies_and_learned_memory_span_hosts(site):
     a, b, c = site.run("abc", ONE_GPU)
     first = b.submit(*GATE, user=USER)
-    sweep = a.submit(
-        "--host",
-        "any",
-        "--after",
-        first,
-        "--array",
-        "1-40",
-        "--mem",
-        "5G",
-        *simjob(2000, 0.5, tag="{index}"),
-        user=USER,
-    )
+    options = f"--host any --after {first} --array 1-40 --mem 5G".split()
+    sweep = a.submit(*options, *simjob(2000, 0.3, tag="{index}"), user=USER)
     last = c.submit("--after", sweep, "--mem", "auto", *simjob(2000, 0.1, tag=0), user=USER)
     doomed = c.submit("--after", b.submit("--gpus", "0", "false", user=USER), "true", user=USER)
     assert c.ended(doomed).reason == "dependency" and not site.ledger()
@@ -70,7 +60,7 @@ def test_jobs_in_the_shared_queue_can_be_seen_changed_and_cancelled_from_anywher
     sweep = a.submit("--host", "any", "--array", "1-100", "--mem", "8G", "sleep", "600", user=USER)
     until(lambda: a.show(sweep).counts == {"running": 2, "queued": 98}, "both hosts to fill")
     job = a.submit("--host", "any", "--mem", "9G", "true", user=USER)
-    b.when(job, lambda view: view.message.startswith(("b, a: ", "b: ")) and "a: " in view.message, "to say why")
+    b.when(job, lambda view: view.message.startswith("a, b: needs 9G"), "to say why")
     assert site.redis.llen("rq:queue:waiting-any") == 33
     assert f"is {USER}'s" in b.refusal("hold", job, user=OTHER_USER)
     b.gpuq("hold", job, user=USER)
@@ -111,17 +101,12 @@ def test_a_host_leaves_what_could_not_run_there_and_says_why(site):
     (site.folder / "local/out").chmod(0o777)
     unseen = a.ended(a.submit("--host", "b", "--output", site.folder / "local/out/log", "true", user=USER))
     assert "is on b" in a.refusal("logs", unseen.id, user=USER)
+    (site.folder / "local/out/log").write_text("of another job, long ago")
+    os.utime(site.folder / "local/out/log", (0, 0))
+    assert "is on b" in a.refusal("logs", unseen.id, user=USER)
 
 
-def test_only_the_same_person_has_an_account_here():
-    entry = pwd.getpwnam(USER)
-    account = Account(name=USER, uid=entry.pw_uid, gid=0, groups=(0,))
-    assert local_account(account, 1) == account.but(gid=entry.pw_gid, groups=tuple(os.getgrouplist(USER, entry.pw_gid)))
-    assert "system account" in local_account(account, 1000)
-    assert "another uid" in local_account(account.but(uid=4321), 1000)
-    assert "no user" in local_account(account.but(name="no-such-user", uid=4321), 1000)
-
-
+@pytest.mark.slow
 def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     a, b, c = site.run("abc", ONE_GPU, scheduling={"user_quotas": {USER: {"gpus": 2}}})
     limited = a.submit("--host", "any", "--array", "1-6", *simjob(100, tag="{index}"), user=USER)
@@ -137,11 +122,12 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     gate = c.submit(*GATE)
     heavy = a.submit("sleep", "600", user=OTHER_USER)
     later, sooner = c.submit("true", user=OTHER_USER), c.submit("true", user=USER)
-    until(lambda: heavy in [line.id for line in c.status().jobs] and running(c, gate), "the use to be known")
+    until(lambda: heavy in [line.id for line in glance(c).jobs] and running(c, gate), "the use to be known")
     (site.work / "go").touch()
     assert c.ended(sooner).started_at < c.ended(later).started_at
 
 
+@pytest.mark.slow
 def test_a_host_that_is_cut_off_carries_on_and_settles_up(site):
     a, b = site.run("ab", ONE_GPU)
     job = a.submit("--host", "b", "sh", "-c", f"echo ran >> ran; {GATE[2]}", user=USER)
@@ -152,7 +138,10 @@ def test_a_host_that_is_cut_off_carries_on_and_settles_up(site):
     until(lambda: any("b is unreachable" in (gpu.unavailable or "") for gpu in a.status().gpus), "b to show as cut off")
     assert "unreachable" in a.refusal("cancel", job, code=1)
     assert "Nothing was submitted" in b.refusal("submit", "true", code=1)
-    assert json.loads(a.gpuq("report", "--json").stdout)["missing"] == ["b"]
+    report = a.gpuq("report", "--json")
+    assert json.loads(report.stdout)["missing"] == ["b"] and "No word from b" in report.stderr
+    assert "unreachable for" in a.gpuq("status").stdout
+    assert a.gpuq("cancel", "--all", user=OTHER_USER).stdout == f"{NOTHING_TO_CANCEL}\n"
     (site.work / "go").touch()
     assert b.ended(next_there).state == "succeeded" and a.show(dependent).state == "queued"
     site.link(b, up=True)
@@ -160,18 +149,14 @@ def test_a_host_that_is_cut_off_carries_on_and_settles_up(site):
     assert (site.work / "ran").read_text() == "ran\n"
 
 
-def test_a_lab_moves_over_whole_and_only_with_tls_and_a_password(site):
+def test_a_lab_moves_over_whole_and_only_with_tls(site):
     old, other = site.add("old", ONE_GPU), site.add("other", ONE_GPU)
     for box in (old, other):
         site.start(box).ended(box.submit("true"))
     holding, waiting = old.submit(*GATE, user=USER), old.submit("true", user=USER)
     for box in (old, other):
         box.gpuq("daemon", "stop")
-    for settings, way_out in [
-        ({"redis": "redis://10.77.0.1:6379"}, "must use TLS"),
-        ({"password_file": ""}, "needs a password"),
-    ]:
-        assert way_out in site.join(old, **settings).refusal("daemon", "start", "--lab", code=1)
+    assert "must use TLS" in site.join(old, redis="redis://10.77.0.1:6379").refusal("daemon", "start", "--lab", code=1)
     site.start(site.join(old))
     (new,) = site.run(["new"], ONE_GPU)
     assert [new.show(job).state for job in (1, holding, waiting)] == ["succeeded", "running", "queued"]

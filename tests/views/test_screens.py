@@ -92,5 +92,5 @@ def test_the_selection_stays_on_its_job_and_in_sight():
 
 def test_a_time_when_nobody_watched_is_a_gap_in_the_curve():
     pulses = [Pulse(NOW - 60, (70,), (1,)), Pulse(NOW - 1, (30,), (1,))]
-    curve = board_of(crowded(1), pulses).update.picture.util_curve(0, 32)
+    curve = board_of(crowded(1), pulses).update.picture.util_curve(crowded(1).gpus[0], 32)
     assert (curve[0], curve[15], curve[-1]) == (70, None, 30)

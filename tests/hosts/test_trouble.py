@@ -1,0 +1,89 @@
+"""Other versions, odd servers, long queues, and hosts that are away."""
+
+import json
+
+import pytest
+
+from gpuq.store import shared
+from tests.box import GPUQ, until
+from tests.hosts.site import OTHER_USER, USER, glance
+from tests.hosts.test_hosts import ONE_GPU, running
+
+SHARED_QUEUE = "rq:queue:waiting-any"
+
+
+def test_records_of_another_version_and_a_redis_without_config_stop_nothing(site):
+    site.kill_redis()
+    site.start_redis("--rename-command", "CONFIG", "")
+    newer = json.dumps({"format": 99})
+    site.redis.xadd(shared.LESSONS, {"host": "z", "lesson": newer})
+    site.redis.hset(shared.BULLETINS, "z", newer)
+    site.redis.hset(shared.PARCELS, 900, newer)
+    site.redis.rpush(SHARED_QUEUE, "900-1")
+    (a,) = site.run("a", ONE_GPU, hosts={"default": "any"})
+    job = a.ended(a.submit("true", user=USER))
+    assert (job.state, job.resources.host) == ("succeeded", "any")
+    assert "Another version of gpuq runs on z" in a.gpuq("status").stdout
+    assert a.gpuq("run", "echo", "here", user=USER).stdout == "here\n" and a.show(job.id + 1).resources.host is None
+
+    site.redis.delete(shared.LAST_ID)
+    assert int(until(lambda: a.gpuq("submit", "--quiet", "true", code=None).stdout, "a submit")) == job.id + 2
+
+
+@pytest.mark.slow
+def test_the_tail_of_a_long_queue_waits_at_home_and_holds_up_nobody(site):
+    a, b = site.run("ab", ONE_GPU, limits={"requests_a_second": 10_000})
+    request = a.request(["true"])
+    for _ in range(100):  # root's, which b never takes
+        a.queue(["true"], resources=request.resources.but(host="b"))
+    assert a.ended(a.submit("--host", "b", "true", user=USER)).state == "succeeded"
+    assert site.redis.llen(SHARED_QUEUE) == 64
+    until(lambda: glance(b).waiting == 100, "every job to be counted once")
+    assert [host.counts for host in glance(b).hosts] == [{"queued": 100}, {}]
+    b.gpuq("cancel", "--all")
+    until(lambda: not glance(a).counts and not site.redis.llen(SHARED_QUEUE), "all to be cancelled")
+
+
+@pytest.mark.slow
+def test_a_waiter_follows_a_job_to_another_host_and_here_is_where_it_is_typed(site):
+    a, b = site.run("ab", ONE_GPU)
+    a.gpuq("drain")
+    job = a.submit("sh", "-c", "exit 7", user=USER)
+    follower = a.popen(GPUQ, "logs", "--follow", job, user=USER)
+    waiter = a.popen(GPUQ, "wait", job)
+    assert "has not started" in follower.stderr.readline()
+    a.gpuq("status")  # by when the waiter has connected too
+    b.gpuq("edit", job, "--host", "here", user=USER)
+    assert waiter.wait(20) == 7 and follower.wait(20) == 0 and a.show(job).host == "b"
+
+
+@pytest.mark.slow
+def test_a_cancel_does_all_it_can_while_a_host_or_redis_is_away(site):
+    a, b, c = site.run("abc", ONE_GPU)
+    sweep = a.submit("--host", "any", "--array", "1-50", "sleep", "600", user=USER)
+    a.when(sweep, lambda view: view.counts.get("running") == 3, "to fill every host")
+    until(lambda: len(glance(a).jobs) == 3, "a to hear of it")
+    site.link(b, up=False)
+    until(lambda: any(host.silence for host in glance(a).hosts), "b to be missed")
+    assert "on b, which is unreachable" in a.refusal("cancel", "--all", user=USER, code=1)
+    a.when(sweep, lambda view: view.counts == {"running": 1, "cancelled": 49}, "to end everywhere but on b")
+
+    others = c.submit("--host", "any", "--array", "1-50", "sleep", "600", user=OTHER_USER)
+    until(lambda: (jobs := glance(c).jobs) and [j for j in jobs if j.host == "c" and j.sweep == others], "c to fill")
+    site.kill_redis()
+    assert "try again later" in c.refusal("cancel", others, user=OTHER_USER, code=1)
+    until(lambda: not glance(c).here.counts.get("running"), "the member on c to end")
+    site.start_redis()
+
+
+@pytest.mark.slow
+def test_a_job_that_was_taken_and_not_stored_runs_once_its_host_is_back(site):
+    a, b = site.run("ab", ONE_GPU)
+    b.kill("daemon")
+    job = a.submit("--host", "b", "sh", "-c", "echo $TOKEN >> ran; sleep 600", user=USER, env={"TOKEN": "kept"})
+    until(lambda: site.redis.llen(SHARED_QUEUE), "the job to be posted")
+    assert site.redis.eval(shared._TAKE, 0, "b", job, 1, USER, 0, "")  # as if b had died of the answer
+    site.start(b)
+    running(b, job)
+    assert until(lambda: (ran := site.work / "ran").exists() and ran.read_text()) == "kept\n"
+    until(lambda: not site.redis.hlen(shared.ENVIRONMENTS), "the environment to be erased")
