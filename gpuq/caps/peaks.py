@@ -5,12 +5,12 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from gpuq.records.base import Record
-from gpuq.records.peaks import FrameworkPeak
+from gpuq.records.peaks import Framework, FrameworkPeak
 from gpuq.units import MAX_MIB, MIB
 
 MAX_FILES = 10_000
@@ -22,7 +22,7 @@ Bytes = Annotated[int, Field(ge=0, le=MAX_MIB * MIB)]
 class _ProcessPeaks(Record):
     """One file of hook/peak_writer.py. Times are on the machine's monotonic clock."""
 
-    framework: Literal["PyTorch", "TensorFlow", "JAX"]
+    framework: Framework
     first_s: float
     last_s: float
     tensors: dict[str, Bytes]  # by GPU

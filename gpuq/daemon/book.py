@@ -1,8 +1,10 @@
 """The jobs and sweeps that have not ended, in memory. Every change to a record goes through here."""
 
 import time
+from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import TypeVar
 
 from gpuq.daemon.dependencies import Dependencies
@@ -101,14 +103,15 @@ class Book:
         sweep = self.sweeps.get(sweep_id)
         if not sweep or not sweep.unmade or sweep.template.state.ended:
             return
-        room = WINDOW - sum(state_of(job) is sweep.template.state for job in self.members_of(sweep_id))
-        made, early, ids = sweep.made, set(sweep.made_early), list[int]()
+        alike = (job_id for job_id in self.members[sweep_id] if state_of(self.jobs[job_id]) is sweep.template.state)
+        room = WINDOW - len(list(islice(alike, WINDOW)))
+        made, ids = sweep.made, list[int]()
         while len(ids) < room and made < sweep.size:
-            if made not in early:
+            if not sweep.has_record(sweep.member_ids[made]):
                 ids.append(sweep.member_ids[made])
             made += 1
         if ids:
-            self.put_sweep(sweep.but(made=made, made_early=tuple(place for place in early if place >= made)))
+            self.put_sweep(sweep.but(made=made, made_early=sweep.made_early[bisect_left(sweep.made_early, made) :]))
             for job_id in ids:
                 self.put(sweep.member(self.grids[sweep_id], job_id))
 
@@ -122,13 +125,18 @@ class Book:
                 return sweep.member(self.grids[sweep.id], job_id)
         return None
 
-    def single_out(self, job_id: int) -> Job | None:
-        """The open job with this id, given a record ahead of its turn if need be."""
-        if job_id not in self.jobs and (job := self.unmade(job_id)) and job.sweep and not job.ended_at:
-            sweep = self.sweeps[job.sweep]
-            self.put_sweep(sweep.but(made_early=(*sweep.made_early, sweep.member_ids.index(job_id))))
-            self.put(job)
-        return self.jobs.get(job_id)
+    def single_out(self, ids: Iterable[int]) -> None:
+        """Gives records ahead of their turn to those that are waiting members with none."""
+        early: dict[int, list[Job]] = defaultdict(list)
+        for job_id in ids:
+            if job_id not in self.jobs and (job := self.unmade(job_id)) and job.sweep and not job.ended_at:
+                early[job.sweep].append(job)
+        for sweep_id, members in early.items():
+            sweep = self.sweeps[sweep_id]
+            positions = {*sweep.made_early, *(sweep.member_ids.index(job.id) for job in members)}
+            self.put_sweep(sweep.but(made_early=tuple(sorted(positions))))
+            for job in members:
+                self.put(job)
 
     def withdraw(self, any_id: int, result: Result) -> None:
         """Ends whatever still waits under this id."""
@@ -143,6 +151,7 @@ class Book:
         """After Redis has lost its latest writes."""
         changes = self._journal.changes
         changes.jobs |= {job.id: (None, job) for job in (*self.recent_jobs.values(), *self.jobs.values())}
+        changes.environments |= self._journal.environments
         changes.sweeps |= self.sweeps
         changes.grids |= self.grids
 

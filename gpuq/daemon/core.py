@@ -28,6 +28,7 @@ from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
 from gpuq.store.server import RedisServer
+from gpuq.units import MIB
 
 if TYPE_CHECKING:
     from gpuq.daemon.hosts.exchange import Exchange
@@ -160,7 +161,7 @@ class Daemon:
     async def _forget_old(self) -> None:
         history, now = self.settings.history, time.time()
         while jobs := await self.journal.between_commits(
-            lambda store: store.prune(now - history.keep_s, history.keep_jobs)
+            lambda store: store.prune(now - history.keep_s, history.keep_jobs, history.keep_mib * MIB)
         ):
             for job in jobs:
                 self.samples.remove(job.id)
@@ -169,6 +170,8 @@ class Daemon:
                 self.book.recent_jobs.pop(job.id, None)
                 self.book.recent_sweeps.pop(job.sweep or 0, None)
         await self.chronicle.forget_old(now - history.keep_s)
+        for unused in self.journal.environments.keys() - self.book.tally.environments.keys():
+            del self.journal.environments[unused]
         before = now - history.keep_environments_s
         await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
         self.journal.server.remove_backups(before)

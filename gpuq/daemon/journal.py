@@ -31,6 +31,8 @@ class Journal:
         self._after_writing: list[Callable[[], None]] = []
         self._dirty = asyncio.Event()
         self._writing_since: float | None = None
+        # Those that this daemon has stored and that jobs may still need, in case Redis loses them.
+        self.environments: dict[str, bytes] = {}
         self._failure: str | None = None
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
 
@@ -89,6 +91,7 @@ class Journal:
             self._writing, self._pending = self._pending, Changes()
             self._after_writing, self._after_pending = self._after_pending, []
             self._writing_since = time.monotonic()
+            self.environments |= self._writing.environments
             try:
                 await self.between_commits(lambda store: store.commit(self._writing))
             except RedisError as error:

@@ -77,7 +77,8 @@ class Runs:
 
     def _restore(self, launched: Job, last_stored_id: int) -> None:
         """A damaged Redis file can lose the record of a start, and the job must not run twice."""
-        known = self._book.single_out(launched.id)
+        self._book.single_out([launched.id])
+        known = self._book.jobs.get(launched.id)
         if len(known.attempts) < len(launched.attempts) if known else launched.id > last_stored_id:
             self._book.put(launched)
 
@@ -252,7 +253,9 @@ class Runs:
             self._journal.changes.lessons.append(lesson)
             self.on_lesson(lesson)
         if result.again:
-            self._book.put(job.but(state=State.QUEUED, front=result.reason is Reason.CROWDED_OUT))
+            sweep = self._book.sweeps.get(job.sweep or 0)
+            state = State.HELD if sweep and sweep.template.state is State.HELD else State.QUEUED
+            self._book.put(job.but(state=state, front=result.reason is Reason.CROWDED_OUT))
         else:
             self._book.put(job.but(state=result.state, result=result, ended_at=outcome.ended_at))
         self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))

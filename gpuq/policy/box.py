@@ -14,6 +14,8 @@ from gpuq.policy.snapshot import Card, Running, Snapshot, Waiting
 
 # A desktop redraws now and then, and is still idle.
 IDLE_UTIL = 5
+# However little they ask for: each has a worker and a CUDA context.
+MAX_JOBS_A_CARD = 32
 
 
 @dataclass(slots=True, kw_only=True)
@@ -103,6 +105,8 @@ class Box:
         for index, slot in self.slots.items():
             if index in job.gpus or job.used_mib.get(index):
                 slot.jobs.append(job)
+                if len(slot.jobs) >= MAX_JOBS_A_CARD:
+                    slot.room_mib = 0
 
 
 def as_running(job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float) -> Running:

@@ -93,6 +93,7 @@ class Jobs(Section):
 class History(Section):
     keep_s: Duration = Field(default=365 * 86400, alias="keep", description="How long ended jobs are kept.")
     keep_jobs: Count = Field(default=100_000, description="The most ended jobs that are kept.")
+    keep_mib: Size = Field(default=512, alias="keep_size", description="The most that their records may take.")
     keep_environments_s: Duration = Field(
         default=7 * 86400,
         alias="keep_environments",

@@ -15,6 +15,16 @@ from gpuq.home import Home
 
 ENVIRONMENTS = "gpuq:environments"
 SOCKET_NAME = "redis.sock"
+FEW = 50
+_REMOVE_MANY = """
+local gone, kept = {}, {}
+for _, id in ipairs(ARGV) do gone[id] = true end
+for _, id in ipairs(redis.call('LRANGE', KEYS[1], 0, -1)) do
+    if not gone[id] then kept[#kept + 1] = id end
+end
+redis.call('DEL', KEYS[1])
+for first = 1, #kept, 1000 do redis.call('RPUSH', KEYS[1], unpack(kept, first, math.min(first + 999, #kept))) end
+"""
 
 
 def connect(home: Home) -> Redis:
@@ -37,9 +47,10 @@ class AttemptQueue(rq.Queue):
 
 class Queues:
     def __init__(self, connection: Redis) -> None:
-        host = os.uname().nodename
-        self.waiting = AttemptQueue(f"waiting-{host}", connection, serializer=JSONSerializer)
-        self.run = AttemptQueue(f"run-{host}", connection, serializer=JSONSerializer)
+        # Not named after the host, which can be renamed under a running daemon.
+        self.waiting = AttemptQueue("waiting", connection, serializer=JSONSerializer)
+        self.run = AttemptQueue("run", connection, serializer=JSONSerializer)
+        self._left_waiting: list[str] = []
 
     def enqueue(self, attempt_id: str, pipeline: Pipeline) -> None:
         self._save(attempt_id, self.waiting, pipeline)
@@ -47,13 +58,28 @@ class Queues:
 
     def dispatch(self, attempt_id: str, pipeline: Pipeline, *, was_waiting: bool = False) -> None:
         """Also safe for an attempt that was dispatched before and never claimed."""
-        (self.waiting if was_waiting else self.run).remove(attempt_id, pipeline)
+        if was_waiting:
+            self._left_waiting.append(attempt_id)
+        else:
+            self.run.remove(attempt_id, pipeline)
         self._save(attempt_id, self.run, pipeline)
         self.run.push_job_id(attempt_id, pipeline)
 
     def discard(self, attempt_id: str, pipeline: Pipeline, *, dispatched: bool) -> None:
-        (self.run if dispatched else self.waiting).remove(attempt_id, pipeline)
+        if dispatched:
+            self.run.remove(attempt_id, pipeline)
+        else:
+            self._left_waiting.append(attempt_id)
         pipeline.delete(rq.job.Job.key_for(attempt_id))
+
+    def finish(self, pipeline: Pipeline) -> None:
+        """Ends each transaction. Taking one id off a list walks the list, so many are taken in one pass."""
+        left, self._left_waiting = self._left_waiting, []
+        if len(left) > FEW:
+            pipeline.eval(_REMOVE_MANY, 1, self.waiting.key, *left)
+        else:
+            for attempt_id in left:
+                self.waiting.remove(attempt_id, pipeline)
 
     def _save(self, attempt_id: str, queue: AttemptQueue, pipeline: Pipeline) -> None:
         # The function's name is for people who run `rq info`; workers never look it up.

@@ -1,7 +1,10 @@
 """gpuq's own keys in Redis. Every call blocks, so the daemon makes them from a thread."""
 
 import json
+import logging
+import math
 import uuid
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -26,6 +29,8 @@ GRIDS = "gpuq:grids"  # sweep id -> Grid
 OPEN = "gpuq:open"  # ids of jobs that have not ended
 OPEN_SWEEPS = "gpuq:open-sweeps"
 ENDED = "gpuq:ended"  # job ids, scored by when they ended
+ENDED_BYTES = "gpuq:ended-bytes"
+ENDED_MEMBERS = "gpuq:ended-members"  # sweep id -> how many of its members are in the history
 SWEEP_IDS = "gpuq:sweep-ids"  # scored by id, to find the sweep that a member belongs to
 ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last needed them
 LESSONS = "gpuq:lessons"
@@ -37,6 +42,8 @@ RECENT_JOBS = 200
 CHUNK = 500
 
 Stored = TypeVar("Stored", bound=Record)
+
+log = logging.getLogger(__name__)
 
 
 class Bookmarks(Record):
@@ -88,13 +95,17 @@ class Store:
         if bookmarks.format > FORMAT:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
-        sweeps = zip(self._fetch(SWEEPS, Sweep, sweep_ids), self._fetch(GRIDS, Grid, sweep_ids), strict=True)
+        sweeps = [
+            (sweep, grid)
+            for sweep in self._fetch(SWEEPS, Sweep, sweep_ids)
+            for grid in self._fetch(GRIDS, Grid, [sweep.id])
+        ]
         recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
         ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
         return Saved(
             bookmarks=bookmarks,
             jobs=self.jobs(sorted(map(int, self._redis.smembers(OPEN)))),
-            sweeps=list(sweeps),
+            sweeps=sweeps,
             recent=recent,
             recent_sweeps=list(self._fetch(SWEEPS, Sweep, sorted(ended_sweeps))),
             lessons=[Lesson.decode(text) for text in self._redis.lrange(LESSONS, 0, -1)],
@@ -121,7 +132,13 @@ class Store:
 
     def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
-            yield from map(kind.decode, filter(None, self._redis.hmget(key, list(ids[start : start + CHUNK]))))
+            chunk = list(ids[start : start + CHUNK])
+            for any_id, text in zip(chunk, self._redis.hmget(key, chunk), strict=True):
+                try:
+                    if text:
+                        yield kind.decode(text)
+                except ValueError as error:  # one bad record must not keep the daemon from starting
+                    log.error("Record %d of %s cannot be read, and is left as it is: %s", int(any_id), key, error)
 
     def has_committed(self, changes: Changes) -> bool:
         """A transaction whose answer never came may have been applied all the same."""
@@ -147,16 +164,20 @@ class Store:
                 self._queues.dispatch(attempt_id, pipeline)
             for name in changes.gone_workers:
                 self._queues.forget_worker(name, pipeline)
+            self._queues.finish(pipeline)
             changes.history.write(pipeline)
             pipeline.set(LAST_COMMIT, changes.token).execute()
 
     def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:
         """The record, and the RQ job in the queue that the record implies."""
-        key = str(job.id)
-        pipeline.hset(JOBS, key, job.encode())
+        key, text = str(job.id), job.encode()
+        pipeline.hset(JOBS, key, text)
         if job.ended_at:
             pipeline.srem(OPEN, key)
             pipeline.zadd(ENDED, {key: job.ended_at})
+            pipeline.incrby(ENDED_BYTES, len(text))
+            if job.sweep:
+                pipeline.hincrby(ENDED_MEMBERS, str(job.sweep))
             pipeline.zadd(ENVIRONMENT_USE, {job.environment: job.ended_at})
         elif not stored:
             pipeline.sadd(OPEN, key)
@@ -170,23 +191,39 @@ class Store:
         if job.state is State.RUNNING and not (same_attempt and stored and stored.state is State.RUNNING):
             self._queues.dispatch(job.attempt_id, pipeline, was_waiting=same_attempt)
 
-    def prune(self, before: float, keep: int) -> list[Job]:
-        """Removes one chunk of the oldest jobs past either limit. An open sweep keeps its members."""
-        excess = max(self._redis.zcount(ENDED, 0, before), self._redis.zcard(ENDED) - keep)
-        open_sweeps = set(map(int, self._redis.smembers(OPEN_SWEEPS)))
-        jobs: list[Job] = []
-        for start in range(0, excess, CHUNK):
-            oldest = self.jobs(self._redis.zrange(ENDED, start, min(start + CHUNK, excess) - 1))
-            if jobs := [job for job in oldest if job.sweep not in open_sweeps]:
-                break
-        if jobs:
-            ids = [job.id for job in jobs]
-            with self._redis.pipeline() as pipeline:
-                pipeline.hdel(JOBS, *ids).zrem(ENDED, *ids)
-                if sweeps := {job.sweep for job in jobs if job.sweep}:
-                    pipeline.hdel(SWEEPS, *sweeps).hdel(GRIDS, *sweeps).zrem(SWEEP_IDS, *sweeps)
-                pipeline.execute()
+    def prune(self, before: float, keep: int, keep_bytes: int) -> list[Job]:
+        """Removes one chunk of the oldest jobs past any limit. An open sweep keeps its members."""
+        ended = self._redis.zcard(ENDED)
+        excess = max(self._redis.zcount(ENDED, 0, before), ended - keep)
+        if (size := int(self._redis.get(ENDED_BYTES) or 0)) > keep_bytes:
+            excess = max(excess, math.ceil(ended * (1 - keep_bytes / size) / 10))  # in steps, as sizes differ
+        if not (ids := self._oldest_outside_open_sweeps(excess)):
+            return []
+        jobs = self.jobs(ids)
+        with self._redis.pipeline(transaction=False) as pipeline:
+            for job_id in ids:
+                pipeline.hstrlen(JOBS, job_id)
+            freed = sum(pipeline.execute())
+        with self._redis.pipeline() as pipeline:
+            pipeline.hdel(JOBS, *ids).zrem(ENDED, *ids).decrby(ENDED_BYTES, freed if len(ids) < ended else size)
+            for sweep_id, members in Counter(job.sweep for job in jobs if job.sweep).items():
+                if int(self._redis.hget(ENDED_MEMBERS, sweep_id) or 0) > members:
+                    pipeline.hincrby(ENDED_MEMBERS, sweep_id, -members)
+                else:
+                    pipeline.hdel(ENDED_MEMBERS, sweep_id).hdel(SWEEPS, sweep_id).hdel(GRIDS, sweep_id)
+                    pipeline.zrem(SWEEP_IDS, sweep_id)
+            pipeline.execute()
         return jobs
+
+    def _oldest_outside_open_sweeps(self, among: int) -> list[int]:
+        if among <= 0:
+            return []
+        kept = [sweep.member_ids for sweep in self._fetch(SWEEPS, Sweep, list(self._redis.smembers(OPEN_SWEEPS)))]
+        for start in range(0, among, 10 * CHUNK):
+            oldest = map(int, self._redis.zrange(ENDED, start, min(start + 10 * CHUNK, among) - 1))
+            if ids := [job_id for job_id in oldest if not any(job_id in members for members in kept)]:
+                return ids[:CHUNK]
+        return []
 
     def erase_environments(self, before: float, needed: Collection[str]) -> None:
         stale = [digest.decode() for digest in self._redis.zrangebyscore(ENVIRONMENT_USE, 0, before)]

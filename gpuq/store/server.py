@@ -116,13 +116,15 @@ class RedisServer:
 
     def _repair(self) -> str | None:
         """None if the file is sound, and something else is wrong."""
-        # Redis 7 keeps a folder of files under a manifest; Redis 6 keeps one file.
-        manifest = self.folder / "appendonlydir" / "appendonly.aof.manifest"
-        target = manifest if manifest.exists() else self.folder / "appendonly.aof"
+        # Redis 7 keeps a folder, in which only the newest file can be cut; Redis 6 keeps one file. Valkey's
+        # checker, given the folder's manifest, fails on a sound snapshot.
+        parts = self.folder / "appendonlydir"
+        appended = parts.glob("*.incr.aof")
+        target = max(appended, key=lambda path: int(path.name.split(".")[2]), default=self.folder / "appendonly.aof")
         checker = find_checker()
         if not target.exists() or not subprocess.run([checker, target], capture_output=True).returncode:
             return None
-        files = list(manifest.parent.iterdir()) if manifest.exists() else [target]
+        files = list(parts.iterdir()) if parts.exists() else [target]
         backup = self.folder / time.strftime("damaged-%Y%m%d-%H%M%S")
         backup.mkdir()
         for file in files:

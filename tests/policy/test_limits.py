@@ -96,3 +96,10 @@ def test_a_time_limit_is_the_jobs_own_or_the_default_within_quota() -> None:
     assert time_limit(Resources(), "ann", (), rules) == DAY
     assert time_limit(Resources(), "prof", (), rules) == 3 * DAY
     assert time_limit(Resources(), "ann", (), Lab().rules) is None
+
+
+def test_tiny_jobs_cannot_crowd_a_card_without_end() -> None:
+    lab = Lab(gpus=1)
+    for _ in range(100):
+        lab.submit(mem_mib=8)
+    assert len(lab.step()) == 32 and not lab.step()

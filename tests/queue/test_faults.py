@@ -1,7 +1,5 @@
 """What dies or stalls, and what must come through."""
 
-import json
-import os
 import signal
 import subprocess
 
@@ -164,18 +162,16 @@ def test_a_bad_setting_is_named_with_the_nearest_key_and_stops_no_job(box):
     box.gpuq("wait", job)
 
 
-def test_history_and_environments_are_kept_only_as_long_as_configured(make_box):
-    box = make_box(history={"keep_jobs": 2, "keep_environments": "1s"}).start()
-    show = ["sh", "-c", "echo $TOKEN"]
-    jobs = [box.ended(box.submit("--output", os.devnull, *show, env={"TOKEN": "hunter2"})).id for _ in range(2)]
-    jobs.append(box.ended(box.submit(*show, env={"TOKEN": "hunter2"})).id)
-
-    def erased():
-        return (
-            subprocess.run(["grep", "-rqD", "skip", "hunter2", box.home.private], capture_output=True).returncode == 1
-        )
-
-    until(erased, "the token to leave every file")
-    assert "no longer in the history" in box.refusal("show", jobs[0])
-    again = json.loads(box.gpuq("rerun", jobs[2], "--json", env={"TOKEN": "fresh"}).stdout)["id"]
-    box.printed(again, "fresh")
+def test_jobs_keep_their_environments_through_a_repair_under_a_live_daemon(make_box):
+    box = make_box([11264]).start()
+    box.gpuq("drain")
+    file = next(path for path in box.home.redis.rglob("*.aof") if "base" not in path.name)
+    sound = file.stat().st_size
+    job = box.submit("sh", "-c", "echo $TOKEN", env={"TOKEN": "kept"})
+    with file.open("r+b") as damaged:
+        damaged.seek(sound)
+        damaged.write(b"\0" * 64)
+    box.kill("redis")
+    until(lambda: any("stored again" in notice for notice in box.status().notices), "the repair")
+    box.gpuq("resume")
+    box.printed(job, "kept")

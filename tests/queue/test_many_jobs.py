@@ -148,3 +148,17 @@ def test_cards_kept_for_a_large_job_are_free_once_it_is_cancelled(box):
     assert f"kept for job {large}" in box.show(small).message
     box.gpuq("cancel", large)
     until(lambda: box.show(small).state == "running", "the cards to be freed")
+
+
+def test_a_held_sweep_holds_its_retries_too(box):
+    sweep = box.submit("--array", "1-1", "--retries", "3", "sh", "-c", GATE[2] + "; false")
+    box.gpuq("hold", sweep)
+    (box.work / "go").touch()
+    assert box.when(sweep + 1, lambda view: view.state == "held", "to be held").attempt == 1
+
+
+def test_a_new_name_does_not_bring_a_new_time_limit(box):
+    job = box.queue(GATE)
+    box.configure(scheduling={"default_time": "1s"})
+    box.gpuq("edit", job, "--name", "renamed")
+    assert (box.show(job).name, box.show(job).resources.time_s) == ("renamed", None)

@@ -1,7 +1,8 @@
 """Cancelling, holding and editing."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
@@ -14,14 +15,32 @@ from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
 
 LISTED_IDS = 8
+CHUNK = 500
 
 
-async def _own(daemon: Daemon, caller: Caller, ids: Iterable[int]) -> list[Job | Sweep]:
-    """Nothing is changed unless all of them may be."""
-    subjects = list((await find_all(daemon, ids)).values())
-    for subject in subjects:
-        caller.must_own(job_of(subject))
-    return subjects
+async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> dict[int, State | None]:
+    """Nothing is changed unless all of them may be. Returns their states, or None for those that have ended."""
+    states: dict[int, State | None] = {}
+    for start in range(0, len(ids), CHUNK):
+        for any_id, subject in (await find_all(daemon, ids[start : start + CHUNK])).items():
+            caller.must_own(job_of(subject))
+            states[any_id] = None if subject.ended_at else job_of(subject).state
+        await asyncio.sleep(0)
+    return states
+
+
+async def _change_each(daemon: Daemon, ids: Sequence[int], change: Callable[[int], None]) -> None:
+    """A transaction at a time, so that others' requests are not held up behind a long list."""
+    book = daemon.book
+    for start in range(0, len(ids) or 1, CHUNK):
+        chunk = ids[start : start + CHUNK]
+        book.single_out(chunk)
+        sweeps = {job.sweep or 0 if (job := book.jobs.get(any_id)) else any_id for any_id in chunk}
+        for any_id in chunk:
+            change(any_id)
+        for sweep_id in sweeps:
+            book.fill(sweep_id)
+        await acknowledge(daemon)
 
 
 def _name(ids: Sequence[int]) -> str:
@@ -32,13 +51,10 @@ def _name(ids: Sequence[int]) -> str:
 
 def end(daemon: Daemon, any_id: int, why: str) -> None:
     book = daemon.book
-    job = book.single_out(any_id)
     for job_id in sorted(book.members.get(any_id, [any_id])):
         if run := daemon.runs.by_job.get(job_id):
             daemon.runs.stop(run, Stop(reason=Reason.CANCELLED, message=why))
     book.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
-    if job and job.sweep:
-        book.fill(job.sweep)
 
 
 async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
@@ -46,13 +62,13 @@ async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
     if request.all_mine:
         templates = [sweep.template for sweep in book.sweeps.values()]
         ids += [job.id for job in (*templates, *book.jobs.values()) if caller.owns(job) and not job.sweep]
-    subjects = await _own(daemon, caller, ids)
-    cancelled = [subject.id for subject in subjects if not subject.ended_at]
-    for any_id in cancelled:
-        end(daemon, any_id, f"cancelled by {caller.account.name}")
-    await acknowledge(daemon)
+    states = await _own(daemon, caller, ids)
+    # Running ones last, or their places would go to jobs that are about to be cancelled.
+    cancelled = [any_id for any_id, state in states.items() if state]
+    in_order = sorted(cancelled, key=lambda any_id: states[any_id] is State.RUNNING)
+    await _change_each(daemon, in_order, lambda any_id: end(daemon, any_id, f"cancelled by {caller.account.name}"))
     sentences = [f"Cancelled {_name(cancelled)}."] if cancelled else []
-    if ended := [subject.id for subject in subjects if subject.ended_at]:
+    if ended := [any_id for any_id, state in states.items() if not state]:
         sentences.append(f"{_name(ended).capitalize()} had already ended.")
     return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
 
@@ -67,20 +83,21 @@ async def release(daemon: Daemon, caller: Caller, request: Release) -> Message:
 
 async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State) -> str:
     book, now = daemon.book, time.time()
-    subjects = await _own(daemon, caller, ids)
-    for subject in subjects:
-        if subject.ended_at or not job_of(subject).state.waiting:
-            way_out = "`gpuq cancel` stops it" if job_of(subject).state is State.RUNNING else "`gpuq rerun` queues it"
-            raise Refused(f"Job {subject.id} is not waiting, so it cannot be held or released: {way_out}.")
-    for subject in subjects:
-        if sweep := book.sweeps.get(subject.id):
+    states = await _own(daemon, caller, ids)
+    for any_id, present in states.items():
+        if not (present and present.waiting):
+            way_out = "`gpuq cancel` stops it" if present is State.RUNNING else "`gpuq rerun` queues it"
+            raise Refused(f"Job {any_id} is not waiting, so it cannot be held or released: {way_out}.")
+
+    def move(any_id: int) -> None:
+        if (sweep := book.sweeps.get(any_id)) and sweep.template.state.waiting:
             book.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
-        for job in book.members_of(sweep.id) if sweep else [book.single_out(subject.id)]:
+        for job in book.members_of(any_id) if sweep else [book.jobs.get(any_id)]:
             if job and job.state.waiting and job.state is not state and not job.away:
                 book.put(job.but(state=state, queued_at=now))
-        book.fill(job_of(subject).sweep or subject.id)
-    await acknowledge(daemon)
-    return _name([subject.id for subject in subjects])
+
+    await _change_each(daemon, list(states), move)
+    return _name(list(states))
 
 
 def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
@@ -114,10 +131,11 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
     elif run := daemon.runs.by_job.get(subject.id):
         if amendment.model_dump(exclude_none=True).keys() - {"time_s", "name", "retries"}:
             raise Refused(f"Job {subject.id} is running: only its --time, --name and --retries can change.")
-        daemon.runs.amend(run, changed(subject))
+        # A time limit that was configured after its start must not reach it through a new name.
+        daemon.runs.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
     else:
         job = changed(subject)
-        book.single_out(job.id)
+        book.single_out([job.id])
         book.put(job)
     await acknowledge(daemon)
     return Message(text=f"Changed job {subject.id}.")

@@ -58,5 +58,8 @@ def _stored(ids: Sequence[int], store: Store) -> dict[int, Job | Sweep]:
         if not (around and around[0].ended_at):
             break
         sweep, grid = around
-        found[any_id] = sweep if any_id == sweep.id else sweep.member(grid, any_id)
+        if any_id == sweep.id:
+            found[any_id] = sweep
+        elif not sweep.has_record(any_id):
+            found[any_id] = sweep.member(grid, any_id)
     return found

@@ -138,8 +138,7 @@ async def _enter(
     book = daemon.book
     if job.environment not in book.tally.environments:
         daemon.journal.changes.environments[job.environment] = text
-    for any_id in needed:
-        book.single_out(any_id)
+    book.single_out(needed)
     if daemon.exchange:
         needed |= daemon.exchange.stubs.watch(elsewhere, job)
     job = job.but(id=daemon.keeper.take_ids(job.account.uid, ids, drawn))
