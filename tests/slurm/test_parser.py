@@ -1,0 +1,149 @@
+"""How a script is read, with no daemon."""
+
+import os
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuq.client.command import has_directives
+from gpuq.client.order import Order
+from gpuq.client.resources import amendment
+from gpuq.errors import Refused
+from gpuq.slurm import sbatch
+from gpuq.slurm.directives import read_header, split_words
+from gpuq.slurm.options import SBATCH
+from gpuq.slurm.script import follow_directives
+from gpuq.slurm.values import parse_time
+from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
+
+quickly = settings(max_examples=150, deadline=None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def scratch(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("scripts"))
+        patch.setattr(sbatch, "_part_of_a_name", lambda _: None)  # it would ask the daemon
+        yield
+
+
+def read(text, environment=None, **flags):
+    Path("job.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
+    order = Order(argv=("job.sh",), asked=amendment(**flags), environment=environment or {})
+    follow_directives(order)
+    return order
+
+
+def figures(order):
+    asked = order.asked
+    cpus, minutes = int(order.batch.variables["SLURM_CPUS_ON_NODE"]), asked.time_s and asked.time_s / 60
+    return {"name": asked.name, "minutes": minutes, "gpus": asked.gpus, "cpus": cpus, "ram_mib": asked.ram_mib}
+
+
+@pytest.mark.parametrize(("directives", "expected"), ACCEPTED)
+def test_each_form_asks_for_what_it_does_on_slurm(directives, expected):
+    order = read(script_with(directives))
+    assert figures(order) == DEFAULTS | expected
+    assert order.asked.mem is None
+
+
+@pytest.mark.parametrize(
+    ("directives", "problem"),
+    [
+        *REFUSED,
+        ("--dependency=singleton", "cannot wait for"),
+        ("--begin=22:00", "set time"),
+        ("hetjob", "several parts"),
+        ("--chdir=/no/such/folder", "no folder"),
+        ("--output=/dev/null/x.out", "not yours to write"),
+    ],
+)
+def test_a_refusal_names_the_line(directives, problem):
+    with pytest.raises(Refused, match=rf"^job.sh, line 3: .*{re.escape(problem)}"):
+        read(script_with(f"--qos=any\n{directives}"))
+
+
+def test_srun_with_several_tasks_is_refused_at_its_line():
+    with pytest.raises(Refused, match=r"line 4: srun would start 4 tasks"):
+        read(script_with("--ntasks=4", "srun -n1 prepare\nsrun python train.py"))
+
+
+def test_flags_override_gpuq_lines_then_variables_then_directives():
+    text = script_with("-J slurm -t 1 --gpus=4 --mem=1G", "#GPUQ --time 3m --gpus 2 --mem 8G\ntrue")
+    order = read(text, {"SBATCH_TIMELIMIT": "2", "SBATCH_JOB_NAME": "variable"}, gpus=1)
+    assert figures(order) == {"name": "variable", "minutes": 3, "gpus": 1, "cpus": 1, "ram_mib": 1024}
+    assert order.asked.mem == 8192
+
+
+def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():
+    lines = ["#!/bin/sh", "##SBATCH -G1", "# SBATCH -G1", " #SBATCH -G1", "#SBACTH -G1", "#sbatch -G1", "#SBATCH", "id"]
+    order = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_PROCID ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
+    assert order.asked.gpus == 0
+    slips, late, no_gpu, unset = order.remarks
+    assert "lines 4, 5, 6" in slips and "line 9" in late and "names no GPU" in no_gpu
+    assert re.findall(r"SLURM_\w+", unset) == ["SLURM_PROCID"]
+
+
+def test_site_options_are_named_in_one_line():
+    order = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,gpumem:16g'))
+    (remark,) = order.remarks
+    assert remark.endswith(": --partition, --account, --constraint, --image, --gres=gpumem:16g, GPU type a100.")
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_script_saved_elsewhere_reads_the_same(ending, encoding):
+    text = script_with("-J name\n--gpus=2")
+    assert read(text.replace("\n", ending).encode(encoding)) == read(text)
+    assert has_directives("job.sh")
+
+
+def test_utf16_is_refused_by_its_cause():
+    with pytest.raises(Refused, match="save it as UTF-8"):
+        read(script_with("--gpus=1").encode("utf-16"))
+    assert has_directives("job.sh")
+
+
+@quickly
+@given(st.lists(st.text(st.characters(exclude_characters="\n"))))
+def test_quoted_words_come_back_as_they_were(words):
+    assert split_words(" ".join(map(shlex.quote, words)) + " # it's a comment") == words
+
+
+@quickly
+@given(st.integers(0, 99), st.integers(0, 23), st.integers(0, 59), st.integers(1, 59))
+def test_every_spelling_of_a_time_agrees(days, hours, minutes, seconds):
+    all_hours = 24 * days + hours
+    all_minutes = 60 * all_hours + minutes
+    spellings = f"{days}-{hours}:{minutes}:{seconds}", f"{all_hours}:{minutes:02}:{seconds}", f"{all_minutes}:{seconds}"
+    assert {parse_time(text) for text in (*spellings, str(all_minutes + 1))} == {60 * (all_minutes + 1)}
+
+
+@quickly
+@given(st.data(), st.dictionaries(st.sampled_from("AJqtGco"), st.from_regex(r"[\w%:][\w%:=-]{0,8}", fullmatch=True)))
+def test_the_syntax_of_an_option_does_not_matter(data, values):
+    text = "#SBATCH"
+    for letter, value in values.items():
+        name = SBATCH.short[letter]
+        text += data.draw(st.sampled_from([" ", "\t", "  # x\n\n#SBATCH ", "\n##SBATCH -N9\n#SBATCH  "]))
+        forms = [f"--{name}={value}", f"--{name} '{value}'", f"-{letter}{value}", f'-{letter} "{value}"']
+        text += data.draw(st.sampled_from(forms))
+    found = read_header(text, "job.sh").sbatch
+    assert {name: each.value for name, each in found.items()} == {SBATCH.short[k]: v for k, v in values.items()}
+
+
+_VALUES = st.text("0123456789:-,%@=gpuGB. '\"\\\u00b2\u0663", max_size=12) | st.text(max_size=8)
+_OPTIONS = st.sampled_from(sorted(sbatch._FOLLOWED))
+
+
+@settings(max_examples=400, deadline=None)
+@given(st.sampled_from(["#SBATCH", "#SBATCH", "#GPUQ"]), st.lists(st.tuples(_OPTIONS, _VALUES), max_size=2))
+def test_any_value_is_read_or_refused(prefix, options):
+    with suppress(Refused):
+        order = read("".join(f"{prefix} --{name}={value}\n" for name, value in options))
+        assert not order.batch or os.path.isabs(order.output)
