@@ -87,6 +87,12 @@ def test_a_host_leaves_what_could_not_run_there_and_says_why(site):
         a.submit("--host", "b", "true", user=USER, cwd=site.folder / "local/project"): "b: its folder is not there",
         a.submit("--host", "b", site.folder / "local/tool", user=USER): "b: its program is not there",
     }
+    (site.work / "script.sh").write_text("#SBATCH --gpus=1\ntrue\n")
+    (site.folder / "local/state").mkdir()
+    (site.folder / "local/state").chmod(0o777)
+    as_user = ["env", f"XDG_STATE_HOME={site.folder}/local/state", GPUQ, "submit", "--quiet", "--host", "b"]
+    copied = int(a.popen(*as_user, "./script.sh", user=USER).communicate()[0])
+    reasons[copied] = "b: its code's copy is not there"
     for job, reason in reasons.items():
         a.when(job, lambda view, reason=reason: view.message == reason, f"to say {reason}")
     anywhere = a.submit("--host", "any", site.folder / "local/tool", user=USER)

@@ -9,18 +9,22 @@ from contextlib import suppress
 
 from gpuq.daemon.hosts.identity import local_account
 from gpuq.records.hosts import Parcel
-from gpuq.records.request import Account
+from gpuq.records.request import Account, Command
 
 PROBES_AT_ONCE = 2
 RECHECK_S = 15
 PROBE_TIMEOUT_S = 10
 # As the user, since root may be squashed on NFS, and must not look into folders for them.
-_PROBE = (
-    'cd -- "$1" || exit 3; found=$(command -v -- "$2") || exit 4; case $found in */*) [ -x "$found" ] || exit 4; esac'
-)
-_FINDINGS = {0: None, 3: "its folder is not there", 4: "its program is not there"}
+_PROBE = """
+cd -- "$1" || exit 3
+found=$(command -v -- "$2") || exit 4
+case $found in */*) [ -x "$found" ] || exit 4; esac
+shift 2
+for copy; do [ -e "$copy" ] || exit 5; done
+"""
+_FINDINGS = {0: None, 3: "its folder is not there", 4: "its program is not there", 5: "its code's copy is not there"}
 
-_Key = tuple[str, int, Account | None, str, str, str]
+_Key = tuple[str, int, Account | None, tuple[str, ...], str]
 
 
 class Eligibility:
@@ -37,7 +41,7 @@ class Eligibility:
         `submitter` is the account of a job that was submitted on this host.
         """
         job = parcel.job
-        key = job.account.name, job.account.uid, submitter, job.command.folder, job.command.argv[0], parcel.search_path
+        key = job.account.name, job.account.uid, submitter, _needs(job.command), parcel.search_path
         at, finding = self._findings.get(key, (None, "it has not looked at the job yet"))
         if (at is None or time.monotonic() - at > RECHECK_S) and key not in self._probes:
             self._probes[key] = asyncio.create_task(self._look(key, parcel, submitter, first_uid))
@@ -60,11 +64,16 @@ class Eligibility:
             self._on_finding()
 
 
+def _needs(command: Command) -> tuple[str, ...]:
+    copies = filter(None, (command.script and command.script.path, command.snapshot))
+    return command.folder, command.argv[0], *copies
+
+
 async def _probe(parcel: Parcel, account: Account) -> str | None:
-    command, unknown = parcel.job.command, "its folder cannot be looked at there"
+    unknown = "its folder cannot be looked at there"
     try:
         probe = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _PROBE, "sh", command.folder, command.argv[0]),
+            *("/bin/sh", "-c", _PROBE, "sh", *_needs(parcel.job.command)),
             stdin=DEVNULL,
             stdout=DEVNULL,
             stderr=DEVNULL,

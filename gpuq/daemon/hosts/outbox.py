@@ -6,17 +6,16 @@ made good by posting again.
 
 import asyncio
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
 from gpuq.records.hosts import Parcel
 from gpuq.records.job import ANY_HOST, UNPOSTED, Job
 from gpuq.records.states import State
-from gpuq.store.records import Store
 from gpuq.store.shared import SharedStore
 
 POSTS_A_ROUND = 16
@@ -80,16 +79,13 @@ class Outbox:
         return len(out) < sweep.max_running
 
     async def _send(self, stub: Job) -> None:
-        environment = await self._daemon.journal.read(partial(_environment, stub.environment))
-        parcel = Parcel(job=stub.at(None), search_path=environment.get("PATH", ""))
-        await self._store.post(parcel, json.dumps(environment, sort_keys=True).encode())
+        environment = await self._daemon.journal.read(lambda store: store.environment(stub.environment))
+        parcel = Parcel(job=stub.at(None), search_path=(environment or {}).get("PATH", os.defpath))
+        # If a repair of the store has lost it, the worker must say so, and not run the job with an empty one.
+        await self._store.post(parcel, b"" if environment is None else json.dumps(environment, sort_keys=True).encode())
         self._book.put(stub.at(ANY_HOST))
 
 
 def _likeness(job: Job) -> Hashable:
     """A job that no host can take holds up only those that none could take either."""
     return job.account.name, job.resources, job.command.folder, job.command.argv[0], job.priority, job.front
-
-
-def _environment(digest: str, store: Store) -> dict[str, str]:
-    return store.environment(digest) or {}

@@ -140,7 +140,8 @@ class SharedQueue:
         self._drop(job_id)
         if not known or _stands_for(known, parcel):
             daemon.keeper.last_id = max(daemon.keeper.last_id, job_id)
-            daemon.journal.changes.environments[job.environment] = environment
+            if environment:
+                daemon.journal.changes.environments[job.environment] = environment
             trip = parcel.trip.but(taken=to_run and account is not None)
             self._book.put(job.but(account=account or job.account, trip=trip))
             daemon.scheduler.step()
