@@ -28,7 +28,7 @@ def current_folder() -> str:
 
 
 def has_directives(program: str, search_path: str | None = None) -> bool:
-    """Whether it names a script with #SBATCH or #GPUQ lines, which needs no ./ before it and no chmod."""
+    """Whether it names a script with #SBATCH or #GPUQ lines."""
     if "\0" in program or not os.path.isfile(program):
         return False
     # `gpuq submit python x.py` means Python, whatever files the folder has.

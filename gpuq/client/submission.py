@@ -39,7 +39,7 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     request = Submit(
         resources=asked.resources(Resources()),
         whole=asked.mem == "whole",
-        command=_with_code(command.but(notify=order.notify), order, grid),
+        command=_with_code(command.but(notify=order.notify), order),
         environment=order.environment,
         name=asked.name,
         priority=asked.priority or 0,
@@ -84,9 +84,8 @@ def _check_notifications(order: Order, grid: Grid | None) -> None:
     check_settings(order.environment)
 
 
-def _with_code(command: Command, order: Order, grid: Grid | None) -> Command:
-    argv = grid.argv_at(0, command.argv) if grid else command.argv
-    watched, script = [], order.script
+def _with_code(command: Command, order: Order) -> Command:
+    argv, watched, script = command.argv, [], order.script
     if script:
         watched = watch(command.folder, [argv[script.at]], copied=True)
         argv = argv[: script.at] + argv[script.at + 1 :]

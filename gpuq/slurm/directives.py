@@ -11,6 +11,7 @@ from gpuq.slurm.options import GPUQ, OLDER_NAMES, SBATCH, Dialect
 
 _DIRECTIVE = re.compile(r"#(SBATCH|GPUQ)(?=\s|-|$)(.*)")
 _NEAR_MISS = re.compile(r"\s*#(?:S[BATCH]{4,6}|GPUQ)\s+-", re.IGNORECASE)
+_OPENS_TEXT = re.compile(r"""[^#]*(?:<<|"{3}|'{3})""")
 _PIECE = re.compile(r"""(?P<space>\s+)|(?P<comment>#.*)|\\(?P<escaped>.?)|(?P<quoted>"[^"]*"|'[^']*')|[^\s"'#\\]+|.""")
 
 
@@ -63,6 +64,8 @@ def read_header(text: str, script: str) -> Header:
                 for name, value in _options(split_words(match[2]), dialect):
                     found.pop(name, None)  # so that the order is that of the lines which hold
                     found[name] = Directive(name, value, place)
+        elif _OPENS_TEXT.match(line):
+            break  # any directives below are of a script that this one writes
         elif in_body:
             continue
         elif line.startswith("#!") and not header.interpreter:

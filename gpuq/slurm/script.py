@@ -23,12 +23,13 @@ def follow_directives(order: Order) -> None:
     path = order.argv[0]
     text = read_script(path)
     header = read_header(text, path)
-    interpreter = header.interpreter or ("bash",)
     order.remarks += header.warnings
     for directive in header.gpuq.values():
         _follow_gpuq(order, directive)
-    if header.for_slurm:
-        follow_sbatch(order, header.sbatch, text)
+    if not header.for_slurm:
+        return  # It runs in place like any program, and so finds the files beside it.
+    follow_sbatch(order, header.sbatch, text)
+    interpreter = header.interpreter or ("bash",)
     order.script = Script(len(interpreter), text)
     order.argv = (*interpreter, os.path.abspath(path) if order.folder else path, *order.argv[1:])
     order.asked = order.asked.but(name=order.asked.name or os.path.basename(path)[:100])

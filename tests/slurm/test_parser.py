@@ -89,6 +89,12 @@ def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():
     assert re.findall(r"SLURM_\w+", unset) == ["SLURM_PROCID"]
 
 
+def test_a_script_that_only_writes_slurm_scripts_stays_an_ordinary_program():
+    order = read("#!/bin/sh\n#GPUQ --mem 2G\ncat >other.sh <<END\n#SBATCH --gpus=8\nEND\n")
+    assert (order.argv, order.batch, order.remarks) == (("job.sh",), None, [])
+    assert (order.asked.mem, order.asked.gpus) == (2048, None)
+
+
 def test_site_options_are_named_in_one_line():
     order = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,gpumem:16g'))
     (remark,) = order.remarks
