@@ -15,12 +15,15 @@ _RUN_MODULE = (
 
 def in_snapshot(path: str, command: Command) -> str | None:
     """The copy of a file or a folder, if it has one."""
-    if not command.snapshot or not path or "\0" in path:
+    if not command.snapshot or not path:
         return None
     inside = os.path.relpath(os.path.join(command.folder, path), command.folder)
     copy = os.path.normpath(os.path.join(command.snapshot, inside))
+    # First, since it is the one call that takes a word which cannot be a path.
+    if inside.split("/")[0] == ".." or not os.path.exists(copy):
+        return None
     is_link = os.path.realpath(copy) != os.path.normpath(os.path.join(os.path.realpath(command.snapshot), inside))
-    return None if inside.split("/")[0] == ".." or is_link or not os.path.exists(copy) else copy
+    return None if is_link else copy
 
 
 def argv_to_run(command: Command) -> tuple[str, ...]:

@@ -60,6 +60,11 @@ def test_a_snapshot_says_what_a_shell_will_read_in_place(box, project):
     assert '"$GPUQ_SNAPSHOT/train.py"' in done.stderr
 
 
+def test_a_word_that_cannot_be_a_path_fails_the_job_and_not_its_worker(box):
+    command = box.request(["echo", "\ud800", "a\0b"]).command.but(snapshot=str(box.work))
+    assert box.ended(box.queue(["echo"], gpus=0, command=command)).reason == "not-started"
+
+
 def test_a_snapshot_is_bounded(tmp_path):
     write(tmp_path, {f"project/{number}.py": "#" * 2**20 for number in range(snapshots.MAX_MIB + 1)})
     with pytest.raises(Refused, match="too much for --snapshot"):
