@@ -15,7 +15,6 @@ from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.protocol import Show, Submit, Submitted
 from gpuq.records.request import MAX_WATCHED, Command, Grid, Resources, ScriptCopy
-from gpuq.records.views import Shown
 
 MAX_NOTIFYING_JOBS = 25
 
@@ -161,6 +160,8 @@ def _with_snapshot(command: Command, order: Order, named: list[str], by_shell: l
 
 
 def _is_open(any_id: int) -> bool:
+    from gpuq.records.views import Shown
+
     with suppress(Refused):  # gone from the history
         return not ask(Show(id=any_id, brief=True), Shown).subject.ended_at
     return False

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
 
-from gpuq.records.job import Job
 from gpuq.records.request import MAX_WATCHED, Watched
 
 MAX_BYTES = 1024 * 1024
@@ -55,8 +54,8 @@ def watch(folder: str, names: Iterable[str], copied: bool = False) -> list[Watch
     return list(watched.values())
 
 
-def find_changed(job: Job) -> tuple[int, ...]:
-    return tuple(place for place, file in enumerate(job.command.watched) if _differs(file, job.submitted_at))
+def find_changed(watched: Sequence[Watched], submitted_at: float) -> tuple[int, ...]:
+    return tuple(place for place, file in enumerate(watched) if _differs(file, submitted_at))
 
 
 def _differs(file: Watched, submitted_at: float) -> bool:

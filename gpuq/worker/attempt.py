@@ -92,7 +92,7 @@ class _Run:
             with self._as_user():
                 for path in filter(None, (job.log, job.error_log)):
                     self._logs.append(Log(job, path))
-                self._changed = find_changed(job)
+                self._changed = find_changed(job.command.watched, job.submitted_at)
                 self._logs[0].add(opening_lines(job, self._changed))
                 with suppress(OSError):  # the job then has no framework figure
                     os.mkdir(self._peaks_folder, 0o700)
