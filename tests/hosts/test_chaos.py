@@ -22,7 +22,7 @@ ALL_KINDS = ["cut", "redis", "daemon", "daemon", "redis", "power"]
     ("blows", "size"),
     [
         pytest.param(["daemon", "redis", "power"], 12, id="short"),
-        pytest.param(ALL_KINDS * 6, 40, id="long", marks=SLOW),
+        pytest.param(ALL_KINDS * 10, 40, id="long", marks=SLOW),
     ],
 )
 def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):

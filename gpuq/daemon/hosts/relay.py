@@ -65,7 +65,8 @@ class Relay:
         try:
             silence = self._roster.silence(host) if host in self._roster.bulletins else None
             if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
-                raise Unavailable(f"That is on {host}, which is {silence or 'unreachable'}: try again later.")
+                state = silence or "unreachable"
+                raise Unavailable(f"Jobs on {host}, which is {state}, cannot be seen or changed: try again later.")
             response = await asyncio.wait_for(answered, patience_s)
         except (RedisError, OSError):
             raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
