@@ -13,7 +13,7 @@ from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
 from gpuq.records.peaks import FrameworkPeak
-from gpuq.records.request import Command, Grid, Resources, Seconds, Size
+from gpuq.records.request import Command, GpuType, Grid, HostName, Resources, Seconds, Size
 from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
@@ -23,6 +23,7 @@ MAX_LISTED = 200
 
 Id = Annotated[int, Field(ge=1, lt=2**53)]
 Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
+Needs = Annotated[tuple[Id, ...], Field(max_length=10_000)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 Priority = Annotated[int, Field(ge=-1000, le=1000)]
 Retries = Annotated[int, Field(ge=0, le=100)]
@@ -58,8 +59,8 @@ class Submit(Record):
     name: Name | None = None
     priority: Priority = 0
     retries: Retries = 0
-    after: Ids = ()
-    after_any: Ids = ()
+    after: Needs = ()
+    after_any: Needs = ()
     grid: Grid | None = None
     max_running: Annotated[int, Field(ge=1)] | None = None
     held: bool = False
@@ -83,9 +84,9 @@ class Amendment(Record):
     mem: Size | Annotated[str, Field(pattern="^(auto|whole)$")] | None = None
     ram_mib: Size | None = None
     time_s: Seconds | None = None
-    gpu_type: Name | None = None
+    gpu_type: GpuType | None = None
     gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None
-    host: Name | None = None
+    host: HostName | None = None
     name: Name | None = None
     priority: Priority | None = None
     retries: Retries | None = None
@@ -93,10 +94,12 @@ class Amendment(Record):
     front: bool | None = None
 
     def resources(self, old: Resources) -> Resources:
-        new = old.but(**self.model_dump(include=set(Resources.model_fields), exclude_none=True))
+        changes = self.model_dump(include=set(Resources.model_fields), exclude_none=True)
         if self.mem is not None:
-            return new.but(mem_mib=None if isinstance(self.mem, str) else self.mem, auto_mem=self.mem == "auto")
-        return new if new.gpus else new.but(mem_mib=None, auto_mem=False)
+            changes |= {"mem_mib": None if isinstance(self.mem, str) else self.mem, "auto_mem": self.mem == "auto"}
+        # With no GPU, what the old request said about GPUs falls away.
+        kept = old.model_dump(include={"ram_mib", "time_s", "host"} if self.gpus == 0 else None)
+        return Resources.model_validate(kept | changes)
 
 
 class Edit(Record):

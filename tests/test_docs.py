@@ -18,7 +18,7 @@ STAND_INS = {
     "debug.py": "print('debugged')\n",
     "examples/train_pytorch.py": "print('trained')\n",
     "commands.txt": "python train.py\n",
-    "job.sh": "#!/bin/sh\n#SBATCH --gpus=1\n",
+    "job.sbatch": "#!/bin/sh\n#SBATCH --gpus=1\n",
 }
 
 

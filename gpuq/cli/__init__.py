@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 from pydantic import ValidationError
 
+from gpuq.cli.help import tidy
 from gpuq.errors import GpuqError, Refused
 from gpuq.records.base import first_problem
 from gpuq.text import printable
@@ -72,7 +73,7 @@ def build(only: str | None = None) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
-        add_completion=not known,
+        add_completion=not known or "_GPUQ_COMPLETE" in os.environ,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
@@ -97,6 +98,11 @@ def _fail(problem: str, code: int) -> int:
 
 def _run(arguments: list[str]) -> int:
     name = arguments[0] if arguments else None
+    if not arguments and "_GPUQ_COMPLETE" in os.environ:
+        # The Tab key, too, should load only the command that has been typed.
+        typed = (os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")).split()
+        name = typed[1] if len(typed) > 1 else None
+    tidy()
     try:
         return build(name)(arguments, prog_name="gpuq", standalone_mode=False) or 0
     except typer.TyperException as error:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.records.request import Command, Grid
 
-_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 _BOM = b"\xef\xbb\xbf"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _HEAD_BYTES = 64 * 1024
@@ -46,12 +44,10 @@ def capture(argv: Sequence[str], output: str | None, home: Home) -> Command:
     folder = current_folder()
     umask = os.umask(0o077)
     os.umask(umask)
-    kinds = [getattr(resource, f"RLIMIT_{name}") for name in _LIMITS]
     return Command(
         argv=tuple(argv),
         folder=folder,
         umask=umask,
-        limits={kind: resource.getrlimit(kind) for kind in kinds},
         log_folder=str(home.log_folder),
         output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
     )

@@ -109,6 +109,11 @@ def make_grid(
     output: str | None,
 ) -> Grid | None:
     """None for a single job."""
+    for name in (*parameters, *([ARRAY_PARAMETER] if indices else [])):
+        if any(f"${{{name}}}" in word for words in commands or [argv] for word in words):
+            raise Refused(
+                f"${{{name}}} would become a $ and then the value: write {{{name}}}, or $GPUQ_SWEEP_{name.upper()}."
+            )
     for name in parameters:
         uses = f"{{{name}}}", f"GPUQ_SWEEP_{name.upper()}"
         if not any(use in word for words in commands or [argv] for word in words for use in uses):

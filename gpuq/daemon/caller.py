@@ -31,6 +31,7 @@ class Caller:
     pid: int
     admin_group: str | None
     vouched_admin: bool = False  # by another host
+    limits: dict[int, tuple[int, int]] | None = None
 
     @property
     def is_admin(self) -> bool:

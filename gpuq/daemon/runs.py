@@ -69,7 +69,7 @@ class Runs:
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
             else:
-                self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s)
+                self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s, retries=job.retries)
                 if run.claim.stage is Stage.OFFERED:
                     self._journal.changes.offers_to_repeat.append(run.claim.id)
         for claim in claims.values():
@@ -113,7 +113,7 @@ class Runs:
     def amend(self, run: Run, job: Job) -> None:
         run.job = job
         self._book.put(job)
-        self.tell(run, time_s=job.resources.time_s, stop=run.brief.stop or job.attempt.stop)
+        self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=run.brief.stop or job.attempt.stop)
 
     def stop(self, run: Run, stop: Stop) -> None:
         """A cancel overrides an earlier stop, so that the job is not queued again."""

@@ -19,6 +19,7 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests import HANDLERS, answer_here
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import short_path
+from gpuq.machine.processes import resource_limits
 from gpuq.protocol import HEADER, Answer, Message, Wait, frame, peer_of
 from gpuq.records.base import FORMAT, Record, first_problem
 from gpuq.units import MIB, format_size
@@ -74,6 +75,7 @@ class Server:
         task, connection = asyncio.current_task(), writer.get_extra_info("socket")
         assert task
         account, pid = account_of(connection), peer_of(connection)[0]
+        limits = resource_limits(pid)
         user = self._users[account.uid]
         user.connections += 1
         self._connections[task] = False
@@ -82,7 +84,7 @@ class Server:
             while True:
                 header = await reader.readexactly(HEADER.size)
                 self._daemon.configuration.refresh()
-                caller = Caller(account, pid, self._daemon.settings.host.admin_group)
+                caller = Caller(account, pid, self._daemon.settings.host.admin_group, limits=limits)
                 try:
                     request = await self._receive(header, reader, user)
                     self._connections[task] = not isinstance(request, Wait)

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import pwd
+import resource
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -86,6 +87,18 @@ def owner_of(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
+
+
+def resource_limits(pid: int) -> dict[int, tuple[int, int]] | None:
+    """Soft and hard, by RLIMIT number. From /proc, since prlimit takes a right that containers deny root."""
+    try:
+        rows = Path(f"/proc/{pid}/limits").read_text().splitlines()[1:]
+    except OSError:
+        return None
+    pairs = (
+        [resource.RLIM_INFINITY if word == "unlimited" else int(word) for word in row[26:].split()[:2]] for row in rows
+    )
+    return {kind: (soft, hard) for kind, (soft, hard) in enumerate(pairs)} or None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -60,6 +60,7 @@ def diagnose(log_tail: str) -> Reason | None:
 
 
 def conclude(job: Job, exit: Exit, brief: Brief, usage: Usage) -> Result:
+    job = job if brief.retries is None else job.but(retries=brief.retries)
     code = exit.code if exit.code >= 0 else 128 - exit.code
     if exit.stop:
         return _failure(job, exit.stop.reason, exit.stop.message, exit.seconds).but(exit_code=code)

@@ -14,6 +14,8 @@ FORMAT = 1
 def first_problem(error: ValidationError) -> str:
     first = error.errors()[0]
     place = printable(".".join(map(str, first["loc"]))[:100]) or "request"
+    if first["type"] == "string_unicode":
+        return f"The {place} is not UTF-8 text: type it again, or check the terminal's encoding."
     return f"The {place} is not valid: {first['msg'].lower()}."
 
 

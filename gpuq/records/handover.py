@@ -20,6 +20,7 @@ class Brief(Record):
 
     format: int = FORMAT
     time_s: float | None = None
+    retries: int | None = None  # once they have been edited
     stop: Stop | None = None
     usage: Usage = Field(default_factory=Usage)
     notes: tuple[str, ...] = ()

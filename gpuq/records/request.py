@@ -11,6 +11,8 @@ from gpuq.records.base import Record
 from gpuq.units import MAX_MIB, MAX_SECONDS
 
 Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
+GpuType = Annotated[str, Field(min_length=1, max_length=96)]
+HostName = Annotated[str, Field(min_length=1, max_length=63)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Occasion = Literal["end", "fail", "idle"]
 
@@ -26,9 +28,9 @@ class Resources(Record):
     auto_mem: bool = False
     ram_mib: Size | None = None
     time_s: Seconds | None = None
-    gpu_type: Annotated[str, Field(max_length=96)] | None = None  # part of the card's name, in any case
+    gpu_type: GpuType | None = None  # part of the card's name, in any case
     gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None  # choose among these only
-    host: Annotated[str, Field(max_length=63)] | None = None  # another host's name, or "any"
+    host: HostName | None = None  # another host's name, or "any"
 
 
 class Watched(Record):
@@ -67,7 +69,7 @@ class Command(Record):
     argv: Annotated[tuple[str, ...], Field(min_length=1)]
     folder: str
     umask: Annotated[int, Field(ge=0, le=0o777)]
-    limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*: soft, hard
+    limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*, by the daemon
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
     # No worker runs these: the client starts the command in its own terminal, or is itself the job.

@@ -1,5 +1,7 @@
 """Many jobs under one id. Its members take the ids that follow its own."""
 
+from bisect import bisect_left
+
 from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
@@ -17,7 +19,7 @@ class Sweep(Record):
     size: int
     max_running: int | None = None
     made: int = 0  # members before this position have records
-    made_early: tuple[int, ...] = ()  # and so do these later ones, which were changed one by one
+    made_early: tuple[int, ...] = ()  # and so do these later ones, in order, which were changed one by one
     ended: dict[State, int] = Field(default_factory=dict)  # among members with records
     ended_at: float | None = None
 
@@ -31,7 +33,8 @@ class Sweep(Record):
 
     def has_record(self, job_id: int) -> bool:
         position = job_id - self.id - 1
-        return position < self.made or position in self.made_early
+        place = bisect_left(self.made_early, position)
+        return position < self.made or self.made_early[place : place + 1] == (position,)
 
     def count(self, state: State) -> int:
         """Of members that ended so."""

@@ -74,7 +74,7 @@ def _become_job(
 
 
 def _set_limits(limits: Mapping[int, tuple[int, int]]) -> None:
-    """Never above the worker's own, since these figures are the client's word."""
+    """Never above the worker's own, which it has no right to raise by now."""
     for kind, wanted in limits.items():
         ceiling = resource.getrlimit(kind)[1]
         soft, hard = (

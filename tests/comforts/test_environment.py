@@ -56,3 +56,27 @@ def test_tab_offers_the_ids_that_fit_the_command(box, command):
 def test_tab_starts_no_daemon(make_box):
     box = make_box()
     assert tab(box, "gpuq logs ") == [] and not box.processes()
+
+
+def test_launchers_that_read_no_variable_get_the_port_too(box, project):
+    stand_ins = {
+        "deepspeed/constants.py": "TORCH_DISTRIBUTED_DEFAULT_PORT = 29500",
+        "torch/distributed/run.py": "def run(args): print(args.master_port)",
+    }
+    for name, text in stand_ins.items():
+        (project / name).parent.mkdir(parents=True)
+        (project / name).write_text(text)
+    code = """
+import argparse, os, deepspeed.constants, torch.distributed.run
+print(os.environ["MASTER_PORT"], deepspeed.constants.TORCH_DISTRIBUTED_DEFAULT_PORT)
+for port, nodes in (("29500", "1:1"), ("29500", "2"), ("29501", "1:1")):
+    torch.distributed.run.run(argparse.Namespace(master_port=port, nnodes=nodes))
+"""
+    job = box.ended(box.submit("--mem", "1G", sys.executable, "-c", code, cwd=project)).id
+    own, *ports_used = box.log(job).split()[:5]
+    assert ports_used == [own, own, "29500", "29501"]
+
+
+def test_help_shows_no_python_types(box):
+    text = box.gpuq("submit", "--help").stdout
+    assert "--dry-run" in text and "<" not in text and "x>=" not in text

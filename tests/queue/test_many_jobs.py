@@ -162,3 +162,11 @@ def test_a_new_name_does_not_bring_a_new_time_limit(box):
     box.configure(scheduling={"default_time": "1s"})
     box.gpuq("edit", job, "--name", "renamed")
     assert (box.show(job).name, box.show(job).resources.time_s) == ("renamed", None)
+
+
+def test_a_running_jobs_retries_can_be_changed(box):
+    more, fewer = (box.queue(["sh", "-c", GATE[2] + "; false"], retries=retries) for retries in (0, 2))
+    box.gpuq("edit", more, "--retries", "2")
+    box.gpuq("edit", fewer, "--retries", "0")
+    (box.work / "go").touch()
+    assert (box.ended(more).attempt, box.ended(fewer).attempt) == (3, 1)

@@ -13,6 +13,8 @@ CAPS = {
     "tensorflow.python.client.device_lib": ("cap_tensorflow", "patch_device_lib"),
     "jaxlib.xla_client": ("cap_jax", "patch_options"),
     "jax._src.xla_bridge": ("cap_jax", "patch_backends"),
+    "torch.distributed.run": ("own_port", "patch_torchrun"),
+    "deepspeed.constants": ("own_port", "patch_deepspeed"),
 }
 
 _being_found: "set[str]" = set()

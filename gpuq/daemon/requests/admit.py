@@ -22,6 +22,8 @@ def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
     """Returns the request with the time limit that will hold."""
     if not resources.gpus and (resources.mem_mib or resources.auto_mem):
         raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.")
+    if not resources.gpus and (resources.gpu_type or resources.gpu_ids):
+        raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.")
     survey, rules, groups = daemon.monitor.survey, daemon.settings.scheduling, group_names(account)
     # If the cards have never answered, the job waits for them.
     checked = resources if survey.cards else resources.but(gpus=0)

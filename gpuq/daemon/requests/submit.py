@@ -28,6 +28,8 @@ READING_AGE_S = 0.1
 
 
 async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
+    if caller.limits is None and daemon.home.is_lab:
+        raise Refused("The daemon cannot see this process, and so not its resource limits: submit from the host.")
     resources, now = request.resources, time.time()
     unsized = resources.gpus and not (resources.mem_mib or request.whole or request.command.attached)
     if unsized and daemon.settings.scheduling.default_mem == "auto":
@@ -37,7 +39,7 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
         name=check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100],
         account=caller.account,
         resources=resources,
-        command=request.command,
+        command=request.command.but(limits=caller.limits or {}),
         environment="",
         submitted_at=now,
         queued_at=now,
@@ -102,14 +104,15 @@ def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:
     sweep, grid = found
     if not failed_only:
         return grid
-    states = store.states(sweep.member_ids)
-    return grid.but(
-        only=tuple(
-            grid.combination(position)
-            for position, job_id in enumerate(sweep.member_ids)
-            if states.get(job_id, sweep.template.state) in (State.FAILED, State.CANCELLED)
-        )
+    states, unsuccessful = store.states(sweep.member_ids), (State.FAILED, State.CANCELLED)
+    only = tuple(
+        grid.combination(position)
+        for position, job_id in enumerate(sweep.member_ids)
+        if (states.get(job_id) if sweep.has_record(job_id) else sweep.template.state) in unsuccessful
     )
+    if len(only) < sum(map(sweep.count, unsuccessful)):
+        raise Refused(f"Some failed jobs of sweep {sweep_id} are no longer in the history: leave out --failed.")
+    return grid.but(only=only)
 
 
 async def _enter(
@@ -136,7 +139,7 @@ async def _enter(
         return Submitted(size=grid.size if grid else None)
 
     book = daemon.book
-    if job.environment not in book.tally.environments:
+    if job.environment not in book.tally.environments or job.environment not in daemon.journal.environments:
         daemon.journal.changes.environments[job.environment] = text
     book.single_out(needed)
     if daemon.exchange:
