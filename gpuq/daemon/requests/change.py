@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
@@ -32,8 +34,11 @@ async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> dict[int, 
 async def _change_each(daemon: Daemon, ids: Sequence[int], change: Callable[[int], None]) -> None:
     """A transaction at a time, so that others' requests are not held up behind a long list."""
     book = daemon.book
-    for start in range(0, len(ids) or 1, CHUNK):
-        chunk = ids[start : start + CHUNK]
+    records = accumulate(1 + len(book.members.get(any_id, ())) for any_id in ids)
+    chunks: dict[int, list[int]] = defaultdict(list, {0: []})
+    for any_id, so_far in zip(ids, records, strict=True):
+        chunks[so_far // CHUNK].append(any_id)
+    for chunk in chunks.values():
         book.single_out(chunk)
         sweeps = {job.sweep or 0 if (job := book.jobs.get(any_id)) else any_id for any_id in chunk}
         for any_id in chunk:
