@@ -3,16 +3,18 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import redis
 
 from gpuq.protocol import Look
 from gpuq.records.views import Status
-from tests.box import GPUQ, Box, until
+from tests.box import GPUQ, Box, alive, until
 
 REDIS_ADDRESS = "10.77.0.1"  # inside the namespaces only
 USER, OTHER_USER = "daemon", "bin"
@@ -119,6 +121,20 @@ class Site:
 
     def link(self, box, up):
         ip("-n", self._hub, "link", "set", f"to-{box.name}", "up" if up else "down")
+
+    def cut_power(self, box):
+        """By namespace, since a job's environment names the host that it came from."""
+
+        def signal_all(number):
+            listed = subprocess.check_output(["ip", "netns", "pids", f"{self._hub}-{box.name}"])
+            pids = [pid for pid in map(int, listed.split()) if alive(pid)]
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            return pids
+
+        signal_all(signal.SIGSTOP)
+        until(lambda: not signal_all(signal.SIGKILL), "the host to die")
 
     def ledger(self):
         return [line | {"host": name} for name, box in self.hosts.items() for line in box.ledger()]

@@ -5,9 +5,7 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.box import CAPACITY_MIB, simjob, until
@@ -48,7 +46,7 @@ def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):
             site.start(victim)
         else:
             began = time.time()
-            cut_power(victim)
+            site.cut_power(victim)
             site.start(victim)
             outages.append((victim.name, began, time.time()))
     for sweep in sweeps.values():
@@ -67,13 +65,6 @@ def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):
         for index, view in enumerate(views):
             succeeded = view.state == "succeeded" and f"{blow}-{index}" in finished
             assert succeeded or (was_killed(view) and any(fell_in(view, *outage) for outage in outages)), repr(view)
-
-
-def cut_power(box):
-    for process in box.processes():
-        with suppress(psutil.NoSuchProcess):
-            process.suspend()
-    box.kill(None)
 
 
 def was_killed(view):

@@ -65,7 +65,7 @@ class Eligibility:
 
 
 def _needs(command: Command) -> tuple[str, ...]:
-    copies = filter(None, (command.script and command.script.path, command.snapshot))
+    copies = filter(None, (command.script.path if command.script else None, command.snapshot))
     return command.folder, command.argv[0], *copies
 
 
