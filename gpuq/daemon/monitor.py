@@ -29,6 +29,7 @@ TROUBLED_EVERY_S = 2
 # A process that has the driver open cannot tell that a new one would fail to open it.
 AFRESH_EVERY_S = 60
 SLOW_S = 0.5
+JUST_READ_S = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,8 @@ class Monitor:
     async def fresh(self, max_age_s: float) -> None:
         """Waits for a recent reading, but not for a driver that hangs."""
         now = time.monotonic()
+        if self._vacated:  # the card's own utilisation still includes the job that has left
+            max_age_s = min(max_age_s, JUST_READ_S)
         if now - self._read_at <= max_age_s or now - (self._reading_since or now) > SLOW_S:
             return
         if not self._reading_since:

@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.monitor import JUST_READ_S
 from gpuq.daemon.notices import notices
 from gpuq.daemon.policy_inputs import group_names
 from gpuq.daemon.requests.lookup import find, named_or_latest
@@ -128,7 +129,7 @@ async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> 
 
 
 async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:
-    await daemon.monitor.fresh(0.1)
+    await daemon.monitor.fresh(JUST_READ_S)
     account, problem = caller.account, daemon.monitor.survey.reading.problem
     snapshot = daemon.scheduler.snapshot()
     return fit(request.resources, account.name, group_names(account), snapshot, time.time(), problem)

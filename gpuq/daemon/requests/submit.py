@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from gpuq.daemon.book import never_runs
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.monitor import JUST_READ_S
 from gpuq.daemon.requests.admit import admit, bound_for_host, check_name, check_room
 from gpuq.daemon.requests.change import amended, end
 from gpuq.daemon.requests.lookup import find, find_all, job_of
@@ -22,9 +23,6 @@ from gpuq.records.states import State
 from gpuq.records.sweep import Sweep
 from gpuq.store.records import Store
 from gpuq.text import printable
-
-# A job is placed by a reading no older than this, if the driver gives one quickly.
-READING_AGE_S = 0.1
 
 
 async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
@@ -125,7 +123,7 @@ async def _enter(
     dry_run: bool = False,
 ) -> Submitted:
     if job.resources.gpus:
-        await daemon.monitor.fresh(READING_AGE_S)
+        await daemon.monitor.fresh(JUST_READ_S)
     text = json.dumps(environment, sort_keys=True).encode()
     job = bound_for_host(daemon, job.but(id=0, trip=None, environment=environment_key(job.account.uid, text)))
     job = job.but(resources=admit(daemon, job.account, job.resources))
