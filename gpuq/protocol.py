@@ -72,6 +72,7 @@ class Submitted(Record):
     state: State | None = None
     size: int | None = None  # of a sweep
     gpus: tuple[int, ...] | None = None  # if it has started
+    host: str | None = None  # in a lab with several, once it has one
     message: str | None = None  # what it waits for, or how it ended
     log: str | None = None
     snapshot: str | None = None
@@ -211,6 +212,10 @@ class Drain(Record):
 
 class Resume(Record):
     gpus: Annotated[tuple[int, ...], Field(max_length=64)] = ()
+
+
+class Retire(Record):
+    host: Name
 
 
 class Shutdown(Record):

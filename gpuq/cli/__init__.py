@@ -43,8 +43,11 @@ COMMANDS = {
         "doctor": "doctor",
         "drain": "drain",
         "resume": "drain",
+        "retire": "drain",
     },
 }
+# A lab with one machine need not know of these.
+_HIDDEN = {"retire"}
 # gpuq's options end at the first word that is not one.
 _TAKE_A_COMMAND = {"submit", "run"}
 
@@ -86,7 +89,7 @@ def build(only: str | None = None) -> typer.Typer:
                 app.add_typer(command, name=name, rich_help_panel=panel)
             else:
                 settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
-                app.command(name, rich_help_panel=panel, context_settings=settings)(command)
+                app.command(name, rich_help_panel=panel, context_settings=settings, hidden=name in _HIDDEN)(command)
     return app
 
 

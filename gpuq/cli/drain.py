@@ -1,4 +1,4 @@
-"""`gpuq drain` and `gpuq resume`."""
+"""`gpuq drain`, `gpuq resume` and `gpuq retire`."""
 
 from typing import Annotated
 
@@ -7,7 +7,8 @@ from typer import Argument, Option
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.client.resources import parse_numbers
-from gpuq.protocol import Drain, Message, Resume
+from gpuq.errors import Refused
+from gpuq.protocol import Drain, Message, Resume, Retire
 
 Indices = Annotated[list[str] | None, Argument(metavar="[GPU]...", help="By default, the whole machine.")]
 
@@ -28,3 +29,10 @@ def drain(
 def resume(gpus: Indices = None) -> None:
     """Start jobs again after a drain."""
     say(ask(Resume(gpus=parse_numbers(gpus or (), "GPU")), Message).text)
+
+
+def retire(host: Annotated[str, Argument(metavar="HOST")]) -> None:
+    """Give up a host that will not return, and the jobs that it had."""
+    if not 0 < len(name := host.strip().lower()) <= 63:
+        raise Refused("That is no host's name: `gpuq status` lists the hosts.")
+    say(ask(Retire(host=name), Message).text)

@@ -155,6 +155,8 @@ def _describe(submitted: Submitted) -> str:
         subject = f"Sweep {submitted.id} ({count(size, 'job')}, from id {submitted.id + 1})"
     if submitted.gpus is not None:
         where = f"on {name_gpus(submitted.gpus)}" if submitted.gpus else "with no GPU"
+        if submitted.host:
+            where = f"{where} of {submitted.host}" if submitted.gpus else f"on {submitted.host}, {where}"
         return f"{subject} started {where}. Follow it with `gpuq logs -f {submitted.id}`."
     if submitted.state is State.QUEUED:
         return f"{subject} is queued: {submitted.message}."

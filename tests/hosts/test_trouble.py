@@ -87,3 +87,31 @@ def test_a_job_that_was_taken_and_not_stored_runs_once_its_host_is_back(site):
     running(b, job)
     assert until(lambda: (ran := site.work / "ran").exists() and ran.read_text()) == "kept\n"
     until(lambda: not site.redis.hlen(shared.ENVIRONMENTS), "the environment to be erased")
+
+
+@pytest.mark.slow
+def test_a_host_that_will_not_return_is_retired_and_its_name_is_free_again(site):
+    a, b = site.run("ab", ONE_GPU)
+    job = a.submit("--host", "b", "sleep", "600", user=USER)
+    running(a, job)
+    after, next_there = a.submit("--after-any", job, "true"), a.submit("--host", "b", "true", user=USER)
+    assert "still answers" in a.refusal("retire", "b")
+    assert "Only an administrator" in a.refusal("retire", "b", user=USER)
+    assert "no host z" in a.refusal("retire", "z")
+    b.kill(None)
+    until(lambda: any(host.silence for host in glance(a).hosts), "b to be missed")
+    a.gpuq("retire", " B")
+    assert a.ended(after).state == "succeeded" and "retired" in a.refusal("wait", job)
+    a.when(next_there, lambda view: "b is retired" in view.message, "to say why it waits")
+    until(lambda: [host.name for host in glance(a).hosts] == ["a"], "b to leave the status")
+    site.start(site.join(site.add("new", ONE_GPU), name="b"))
+    assert a.ended(next_there).host == "b"
+    assert " of b. " in a.gpuq("rerun", next_there, user=USER).stdout
+
+
+@pytest.mark.slow
+def test_a_cancel_of_all_claims_no_job_that_it_could_not_reach(site):
+    a, b = site.run("ab", ONE_GPU)
+    running(a, a.submit("--host", "b", "sleep", "600", user=USER))
+    b.kill("daemon")
+    assert a.refusal("cancel", "--all", user=USER, code=1).startswith("gpuq: Jobs on b")

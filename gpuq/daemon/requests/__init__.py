@@ -33,6 +33,7 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Check: look.check,
     protocol.Drain: operate.drain,
     protocol.Resume: operate.resume,
+    protocol.Retire: operate.retire,
     protocol.Shutdown: operate.shut_down,
 }
 HANDLERS = {request.__name__: (request, handler) for request, handler in _BY_REQUEST.items()}

@@ -66,7 +66,7 @@ async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
     book, ids = daemon.book, list(request.ids)
     if request.all_mine:
         templates = [sweep.template for sweep in book.sweeps.values()]
-        ids += [job.id for job in (*templates, *book.jobs.values()) if caller.owns(job) and not job.sweep]
+        ids += [job.id for job in (*templates, *book.jobs.values()) if caller.owns(job) and not (job.sweep or job.away)]
     states = await _own(daemon, caller, ids)
     # Running ones last, or their places would go to jobs that are about to be cancelled.
     cancelled = [any_id for any_id, state in states.items() if state]

@@ -6,7 +6,7 @@ from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
 from gpuq.errors import Refused
-from gpuq.protocol import Drain, Message, Resume, Shutdown
+from gpuq.protocol import Drain, Message, Resume, Retire, Shutdown
 from gpuq.text import count, name_gpus, printable
 
 WHOLE_MACHINE = ""
@@ -44,6 +44,14 @@ async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
         drains.pop(uuid, None)
     await _store(daemon)
     return Message(text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again.")
+
+
+async def retire(daemon: Daemon, caller: Caller, request: Retire) -> Message:
+    caller.must_be_admin("retire a host")
+    if not daemon.exchange:
+        raise Refused("This queue serves one machine, so there is no host to retire: see `gpuq drain --help`.")
+    await daemon.exchange.retire(request.host)
+    return Message(text=f"Retired {request.host}: the jobs that it had count as lost.")
 
 
 async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:

@@ -169,6 +169,7 @@ def _describe(daemon: Daemon, caller: Caller, subject: Job | Sweep) -> Submitted
         state=view.state,
         size=shown.sweep.size if shown.sweep else None,
         gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
+        host=shown.job.host if shown.job else None,
         message=view.message,
         log=shown.job.log if shown.job else None,
         snapshot=job_of(subject).command.snapshot,
