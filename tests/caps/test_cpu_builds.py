@@ -60,9 +60,7 @@ def test_the_example_learns(tmp_path: Path, framework: str, example: str) -> Non
     ("script", "printed"),
     [
         pytest.param([GROWTH, INITIALISE, GROWTH], "[[4000.0], [4000.0]] 0.0", id="growth"),
-        pytest.param(
-            ["tf.config.set_visible_devices(gpus[1], 'GPU')", INITIALISE], "[[4000.0]] 0.0", id="one"
-        ),
+        pytest.param(["tf.config.set_visible_devices(gpus[1], 'GPU')", INITIALISE], "[[4000.0]] 0.0", id="one"),
         pytest.param(["tf.config.set_visible_devices([], 'GPU')", INITIALISE], "[] 0.0", id="none"),
         pytest.param([SPLIT, INITIALISE], "[[3000.0, 1000.0], [4000.0]] 0.0", id="split"),
         pytest.param(["tf.compat.v1.Session()"], "[[4000.0], [4000.0]] 0.0", id="session"),

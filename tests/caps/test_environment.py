@@ -84,8 +84,6 @@ def test_a_nested_submit_keeps_what_the_outer_script_set() -> None:
     assert outside_job(outer) == {"CUPY_GPU_MEMORY_LIMIT": "10%", "PYTHONPATH": "/src"}
 
 
-@pytest.mark.parametrize(
-    "junk", ["", "[]", '{"A": 1}', '{"A": [1, null]}', pytest.param("[" * 5000, id="deep")]
-)
+@pytest.mark.parametrize("junk", ["", "[]", '{"A": 1}', '{"A": [1, null]}', pytest.param("[" * 5000, id="deep")])
 def test_a_damaged_record_of_changes_is_ignored(junk: str) -> None:
     assert environment_for({"GPUQ_JOB_CHANGES": junk}) == environment_for({})

@@ -106,9 +106,7 @@ def test_a_card_that_may_be_shared_is_uncapped_and_has_a_peak(tmp_path: Path, fr
     ],
 )
 def test_the_scripts_own_settings_leave_the_cap(tmp_path: Path, framework: str, attempt: str) -> None:
-    done = job_with(framework, tmp_path).run(
-        "import os", attempt, ALLOCATE[framework], "allocate(5000)", code=1
-    )
+    done = job_with(framework, tmp_path).run("import os", attempt, ALLOCATE[framework], "allocate(5000)", code=1)
     assert OUT_OF_MEMORY[framework] in done.stderr
 
 
