@@ -147,6 +147,7 @@ def test_a_full_disk_refuses_submits_and_loses_nothing(make_box):
         box.start()
         assert [box.ended(job).exit_code for job in (first, second)] == [5, 6] and runs(box) == [first, second]
     finally:
+        box.kill(None)  # afterwards, its Redis could not be told from any other
         subprocess.run(["umount", "--lazy", box.home.private], check=True)
 
 

@@ -50,7 +50,9 @@ def bound_for_host(daemon: Daemon, job: Job) -> Job:
     if host not in (HERE, exchange.name) and job.holder:
         raise Refused("A command in a terminal runs on this host: leave out --host.")
     if host in (HERE, exchange.name) and trip.origin == exchange.name:
-        return job.but(resources=job.resources.but(host=None), trip=job.trip and trip.but(taken=True))
+        # By name if it was asked for, so that a rerun stays here too.
+        named = job.resources.host and exchange.name
+        return job.but(resources=job.resources.but(host=named), trip=job.trip and trip.but(taken=True))
     return job.but(resources=job.resources.but(host=trip.origin if host == HERE else host), trip=trip.but(taken=False))
 
 
