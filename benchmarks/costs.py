@@ -96,16 +96,30 @@ def wall_ms(box, commands, runs=15):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def time_commands(box, when, names=("submit", "status", "show", "logs", "check")):
+def time_commands(box, when, names=None):
     (box.work / "floor.py").write_text(FLOOR)
     job = str(wait(box, box.queue(["true"], gpus=0)).id)
+    waiting = str(box.queue(["true"], 8192))
     every = {
         "submit": ["submit", "--mem", "8G", "true"],
         "status": ["status"],
-        "show": ["show"],
+        "show": ["show", waiting],
         "logs": ["logs", job],
         "check": ["check", "--mem", "1G"],
+        "wait": ["wait", job],
+        "hold": ["hold", waiting],
+        "release": ["release", waiting],
+        "edit": ["edit", waiting, "--time", "1h"],
+        "rerun": ["rerun", job],
+        "cancel": ["cancel", job],
+        "run": ["run", "--gpus", "0", "true"],
+        "usage": ["usage", "1"],
+        "report": ["report"],
+        "resume": ["resume"],
+        "doctor": ["doctor"],
+        "status --json": ["status", "--json"],
     }
+    names = names or every
     commands = {"floor": [sys.executable, "floor.py", "word"]} | {name: [GPUQ, *every[name]] for name in names}
     times = wall_ms(box, commands)
     floor = report("A one-command typer program", times.pop("floor"), "ms")
