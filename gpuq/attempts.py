@@ -46,6 +46,10 @@ class Claim:
         return ".".join([self.id, self.stage, *map(str, numbers)])
 
 
+class _Edits(Record):
+    changed: tuple[int, ...]
+
+
 class AttemptFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = str(folder)
@@ -97,6 +101,15 @@ class AttemptFiles:
 
     def write_outcome(self, claim: Claim, outcome: Outcome) -> None:
         self._write(claim.file_name, outcome.encode())
+
+    def write_edits(self, claim: Claim, changed: tuple[int, ...]) -> None:
+        """Which of a job's files had changed by its start. They wait in the room for the outcome, and are none."""
+        with suppress(OSError):
+            self._write(claim.file_name, _Edits(changed=changed).encode())
+
+    def read_edits(self, claim: Claim) -> tuple[int, ...]:
+        edits = self._read(claim.file_name, _Edits)
+        return edits.changed if edits else ()
 
     def sync(self, claim: Claim) -> None:
         """Unless the daemon has already stored the outcome, and removed it."""

@@ -78,6 +78,15 @@ class Home:
 
 
 @contextmanager
+def under_umask(umask: int) -> Iterator[None]:
+    before = os.umask(umask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+@contextmanager
 def short_path(socket: Path) -> Iterator[str]:
     """A name for a socket that fits the kernel's 107 bytes, however deep its folder is."""
     folder = os.open(socket.parent, os.O_PATH | os.O_DIRECTORY)

@@ -4,15 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 
-from gpuq.caps.environment import job_environment, outside_job
+from gpuq.caps.environment import CHANGES, job_environment, outside_job
 from gpuq.comforts.redirection import search_path
 from gpuq.records.handover import Launch
 from gpuq.records.job import Job
 from gpuq.slurm.variables import slurm_variables
 
 MOST_THREADS = 8
-# The record by which outside_job undoes a job's variables, so that a job submitted from it gets its own.
-_CHANGES = "GPUQ_JOB_CHANGES"
 
 
 def environment_for(
@@ -37,9 +35,10 @@ def environment_for(
         added |= slurm_variables(job, own)
     if job.command.snapshot:
         added["GPUQ_SNAPSHOT"] = job.command.snapshot
-    changes = json.loads(environment[_CHANGES]) | {name: [own.get(name), value] for name, value in added.items()}
+    # So that outside_job undoes these too, and a job submitted from this one gets its own.
+    changes = json.loads(environment[CHANGES]) | {name: [own.get(name), value] for name, value in added.items()}
     identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
-    return environment | added | job.variables | identity | {_CHANGES: json.dumps(changes)}
+    return environment | added | job.variables | identity | {CHANGES: json.dumps(changes)}
 
 
 def _defaults(job: Job, own: Mapping[str, str], port: int | None) -> dict[str, str]:

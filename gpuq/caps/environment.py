@@ -9,7 +9,7 @@ from gpuq.units import MIB
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 # JSON, {name: [the submitter's value, ours]}: what it takes to undo a job's environment.
-_CHANGES = "GPUQ_JOB_CHANGES"
+CHANGES = "GPUQ_JOB_CHANGES"
 _OWN_PREFIX = "GPUQ_JOB_"
 # JAX refuses to start with both names set, and only the old one works in every version.
 _JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -54,7 +54,7 @@ def job_environment(
             own["GPUQ_JOB_CAP_MIB"] = str(limit_mib)
             changes[_CUPY_LIMIT] = str(_cupy_limit(environment, limit_mib, capacity_mib))
 
-    own[_CHANGES] = json.dumps({name: [environment.get(name), value] for name, value in changes.items()})
+    own[CHANGES] = json.dumps({name: [environment.get(name), value] for name, value in changes.items()})
     # An empty entry would put the working directory on the path.
     search_path = os.pathsep.join(filter(None, [HOOK_FOLDER, environment.get("PYTHONPATH")]))
     kept = {name: value for name, value in environment.items() if name not in changes}
@@ -66,9 +66,9 @@ def job_environment(
 def outside_job(environment: Mapping[str, str]) -> dict[str, str]:
     """An environment without what an enclosing job was given. What its script set itself is kept."""
     outside = dict(environment)
-    if _CHANGES not in environment:
+    if CHANGES not in environment:
         return outside
-    for name, (before, ours) in _recorded_changes(environment[_CHANGES]).items():
+    for name, (before, ours) in _recorded_changes(environment[CHANGES]).items():
         if outside.get(name) == ours:
             outside.pop(name, None)
             if before is not None:

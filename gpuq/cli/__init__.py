@@ -131,5 +131,5 @@ def main() -> NoReturn:
     except OSError as error:
         code = _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", 1)
     sys.stderr.flush()
-    # Tearing the interpreter down takes a tenth of a command's time, and does nothing for it.
+    # Tearing the interpreter down takes time, and does nothing for a command that has ended.
     os._exit(code)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home, short_path
-from gpuq.protocol import HEADER, Answer, Message, frame, peer_of
+from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, frame, peer_of
 from gpuq.records.base import FORMAT, Record
 
 # The daemon answers, or says that it is still waiting, well within this.
@@ -93,7 +93,7 @@ class Client:
         """The next part of the answer, or None after the last."""
         version, label_length, body_length = HEADER.unpack(self._read(HEADER.size))
         if version != FORMAT:
-            raise Unavailable("The daemon is of another gpuq version: restart it, or use the gpuq that it runs.")
+            raise Unavailable(OTHER_VERSION)
         label, body = self._read(label_length).decode(), self._read(body_length)
         if label == Answer.REPLY:
             return reply.decode(body)

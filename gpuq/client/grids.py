@@ -8,7 +8,7 @@ from typing import TextIO
 
 from gpuq.client.command import SHELL_SYNTAX
 from gpuq.errors import Refused
-from gpuq.records.request import ARRAY_PARAMETER, Grid
+from gpuq.records.request import ARRAY_PARAMETER, Grid, sweep_variable
 
 MAX_VALUES = 1_000_000
 MAX_PARAMETERS = 31
@@ -112,10 +112,10 @@ def make_grid(
     for name in (*parameters, *([ARRAY_PARAMETER] if indices else [])):
         if any(f"${{{name}}}" in word for words in commands or [argv] for word in words):
             raise Refused(
-                f"${{{name}}} would become a $ and then the value: write {{{name}}}, or $GPUQ_SWEEP_{name.upper()}."
+                f"${{{name}}} would become a $ and then the value: write {{{name}}}, or ${sweep_variable(name)}."
             )
     for name in parameters:
-        uses = f"{{{name}}}", f"GPUQ_SWEEP_{name.upper()}"
+        uses = f"{{{name}}}", sweep_variable(name)
         if not any(use in word for words in commands or [argv] for word in words for use in uses):
             raise Refused(
                 f"--sweep {name} changes nothing, so every job would be the same: put {{{name}}} in the command."
@@ -123,8 +123,7 @@ def make_grid(
         in_a_shell = any(words[:2] == _SHELL and f"{{{name}}}" in words[-1] for words in commands)
         if in_a_shell and (unsafe := [value for value in parameters[name] if shlex.quote(value) != value]):
             raise Refused(
-                f'The shell would take {unsafe[0]!r} apart: in --file, write "$GPUQ_SWEEP_{name.upper()}" '
-                f"for {{{name}}}."
+                f'The shell would take {unsafe[0]!r} apart: in --file, write "${sweep_variable(name)}" for {{{name}}}.'
             )
     if indices:
         if ARRAY_PARAMETER in parameters:

@@ -3,20 +3,16 @@
 import asyncio
 import signal
 from contextlib import suppress
-from dataclasses import replace
 
 import psutil
 
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.machine.picture import gpu_views
+from gpuq.machine.picture import gpu_views, without_jobs
 from gpuq.machine.reading import Reading
 from gpuq.machine.sampler import Sampler
 from gpuq.machine.survey import Surveyor, fallback_size
-from gpuq.policy.backlog import Backlog
-from gpuq.policy.experience import Experience
-from gpuq.policy.snapshot import Snapshot
 from gpuq.records.settings import Settings
 from gpuq.records.views import GpuView
 from gpuq.units import MIB
@@ -28,23 +24,12 @@ class Lookout:
         with suppress(GpuqError, OSError):  # the daemon reports a bad file
             self._settings = read_settings(home.config)
         self._loop, self._sampler, self._surveyor = asyncio.new_event_loop(), Sampler(), Surveyor()
-        rules = self._settings.scheduling
-        self._no_jobs = Snapshot(
-            cards=(),
-            running=(),
-            backlog=Backlog(),
-            experience=Experience(),
-            recent_use={},
-            rules=rules,
-            cores=0,
-            ram_mib=0,
-        )
 
     def look(self) -> tuple[list[GpuView], Reading]:
         reading = self._read()
         fallback = fallback_size(self._settings.host.gpu_memory_mib, psutil.virtual_memory().total // MIB)
         cards = self._surveyor.survey(reading, (), (), fallback).cards
-        return gpu_views(replace(self._no_jobs, cards=cards), reading), reading
+        return gpu_views(without_jobs(cards, self._settings, 0), reading), reading
 
     def _read(self) -> Reading:
         # Ctrl-C reaches the sampler too, which would print a traceback. It inherits this mask.

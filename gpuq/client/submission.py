@@ -12,7 +12,7 @@ from gpuq.client.grids import make_grid
 from gpuq.client.order import Order, Script
 from gpuq.comforts.edits import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
 from gpuq.errors import Refused
-from gpuq.home import Home
+from gpuq.home import Home, under_umask
 from gpuq.protocol import Show, Submit, Submitted
 from gpuq.records.request import MAX_WATCHED, Command, Grid, Resources, ScriptCopy
 
@@ -109,14 +109,12 @@ def _named_by_scripts(script: Script | None, named: Sequence[str], folder: str) 
 def _own_folder(command: Command, name: str) -> Iterator[Path]:
     """Beside the logs, where any host that shares the home folder finds it."""
     folder = Path(command.log_folder, name)
-    umask = os.umask(0o077)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield folder
+        with under_umask(0o077):
+            folder.mkdir(parents=True, exist_ok=True)
+            yield folder
     except OSError as error:
         raise Refused(f"No copy of the code can be made in {folder} ({error.strerror}): make room there.") from None
-    finally:
-        os.umask(umask)
 
 
 def _copy_script(script: Script, command: Command) -> str:

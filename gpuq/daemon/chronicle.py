@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.inspection import LONGEST_GAP_S
+from gpuq.daemon.inspection import watched_s
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import Run
 from gpuq.machine.survey import Survey
@@ -40,8 +40,7 @@ class Chronicle:
 
     def note_sample(self, survey: Survey, runs: Sequence[Run]) -> None:
         now, tick = time.time(), time.monotonic()
-        longest_s = LONGEST_GAP_S + self._configuration.settings.host.sample_every_s
-        seconds, self._sampled_at = min(tick - self._sampled_at, longest_s), tick
+        seconds, self._sampled_at = watched_s(tick - self._sampled_at, self._configuration), tick
         self.copy_totals(runs, now)
         self._note_idleness(runs, seconds, now)
         if not survey.reading.problem:

@@ -22,6 +22,11 @@ LONGEST_GAP_S = 10
 BLAME_LASTS_S = 15
 
 
+def watched_s(gap_s: float, configuration: Configuration) -> float:
+    """How much of the time since the last sample the next one stands for."""
+    return min(gap_s, LONGEST_GAP_S + configuration.settings.host.sample_every_s)
+
+
 class Inspector:
     def __init__(self, runs: Runs, configuration: Configuration, samples: SampleFiles) -> None:
         self._runs, self._configuration, self._samples = runs, configuration, samples
@@ -50,8 +55,7 @@ class Inspector:
                 self._runs.tell(run, examined=True, gpu_fault=_gpu_fault(run, survey))
 
     def _meter(self, run: Run, survey: Survey, now: float, culprit: str | None) -> None:
-        longest_s = LONGEST_GAP_S + self._configuration.settings.host.sample_every_s
-        seconds, run.sampled_at = min(now - run.sampled_at, longest_s), now
+        seconds, run.sampled_at = watched_s(now - run.sampled_at, self._configuration), now
         cpu_s = sum(process.cpu_s for process in run.members)
         usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram_mib, cpu_s)
         self._runs.brief(run, usage=usage, crowded_by=culprit)

@@ -69,7 +69,7 @@ class Runs:
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
             else:
-                self.tell(run, stop=brief.stop or job.attempt.stop, time_s=job.resources.time_s, retries=job.retries)
+                self._tell_terms(run)
                 if run.claim.stage is Stage.OFFERED:
                     self._journal.changes.offers_to_repeat.append(run.claim.id)
         for claim in claims.values():
@@ -110,9 +110,16 @@ class Runs:
     def launch_of(self, run: Run) -> Launch | None:
         return self._files.read_launch(run.claim.id)
 
+    def edits_of(self, run: Run) -> tuple[int, ...]:
+        return self._files.read_edits(run.claim)
+
     def amend(self, run: Run, job: Job) -> None:
         run.job = job
         self._book.put(job)
+        self._tell_terms(run)
+
+    def _tell_terms(self, run: Run) -> None:
+        job = run.job
         self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=run.brief.stop or job.attempt.stop)
 
     def stop(self, run: Run, stop: Stop) -> None:

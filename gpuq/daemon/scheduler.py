@@ -21,6 +21,7 @@ from gpuq.machine.survey import with_neighbours
 from gpuq.policy.experience import Experience
 from gpuq.policy.plan import plan
 from gpuq.policy.snapshot import Card, Running, Snapshot, Start
+from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
 # Anyone can take the shared folder's lock and keep it, so it is only waited for this long.
@@ -156,7 +157,7 @@ class Scheduler:
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
             ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),
-            paused=stopping or self.storage_problem or self._keeper.drains.get(""),
+            paused=stopping or self.storage_problem or self._keeper.drains.get(WHOLE_MACHINE),
         )
 
     def close(self) -> None:

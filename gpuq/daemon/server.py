@@ -20,7 +20,7 @@ from gpuq.daemon.requests import HANDLERS, answer_here
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import short_path
 from gpuq.machine.processes import resource_limits
-from gpuq.protocol import HEADER, Answer, Message, Wait, frame, peer_of
+from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, Wait, frame, peer_of
 from gpuq.records.base import FORMAT, Record, first_problem
 from gpuq.units import MIB, format_size
 
@@ -124,7 +124,7 @@ class Server:
         version, label_length, body_length = HEADER.unpack(header)
         limits = self._daemon.settings.limits
         if version != FORMAT:
-            raise _Unreadable("The daemon is of another gpuq version: restart it, or use the gpuq that it runs.")
+            raise _Unreadable(OTHER_VERSION)
         if body_length > limits.request_mib * MIB:
             raise _Unreadable(f"The request is over the limit of {format_size(limits.request_mib)}: send it in parts.")
         # One at a time for each user, so that many connections buy neither more turns nor more memory.

@@ -20,7 +20,6 @@ from gpuq.records.sweep import Sweep
 from gpuq.records.views import GpuView, JobLine, JobView, Shown, SweepView
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration
-from gpuq.worker.edits_found import FilesWithEdits
 
 
 class Viewer:
@@ -154,7 +153,7 @@ class Viewer:
             return []
         changed = job.attempt.result.changed if job.attempt.result else ()
         if job.command.watched and (run := self._daemon.runs.by_job.get(job.id)):
-            changed = FilesWithEdits(self._daemon.home.attempts).read_edits(run.claim)
+            changed = self._daemon.runs.edits_of(run)
         notes = edit_notes(job, changed)
         if job.command.snapshot:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from gpuq.errors import Refused
+from gpuq.home import under_umask
 from gpuq.machine.systemd import DAEMON_UNIT
 
 SYSTEM_UNITS = Path("/etc/systemd/system")
@@ -40,11 +41,8 @@ def render(name: str, home: Path, redis: Path) -> str:
 
 def write(path: Path, text: str) -> None:
     """In one step, and readable by all whatever the umask."""
-    umask = os.umask(0o022)
-    try:
+    with under_umask(0o022):
         path.parent.mkdir(parents=True, exist_ok=True)
         written = path.with_name(f".{path.name}.new")
         written.write_text(text)
         written.replace(path)
-    finally:
-        os.umask(umask)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,7 +15,7 @@ from gpuq.machine.survey import Surveyor, fallback_size, with_neighbours
 from gpuq.policy.backlog import Backlog
 from gpuq.policy.experience import Experience
 from gpuq.policy.room import card_loads
-from gpuq.policy.snapshot import Snapshot
+from gpuq.policy.snapshot import Card, Snapshot
 from gpuq.records.settings import Settings
 from gpuq.records.views import GpuView, OutsiderView
 from gpuq.units import MIB
@@ -57,7 +58,11 @@ def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
     table.refresh()
     cards = with_neighbours(survey.cards, neighbours.read(), table)
     neighbours.close()
-    snapshot = Snapshot(
+    return without_jobs(cards, settings, memory.available // MIB), reading
+
+
+def without_jobs(cards: Sequence[Card], settings: Settings, ram_mib: int) -> Snapshot:
+    return Snapshot(
         cards=cards,
         running=(),
         backlog=Backlog(),
@@ -65,9 +70,8 @@ def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
         recent_use={},
         rules=settings.scheduling,
         cores=len(os.sched_getaffinity(0)),
-        ram_mib=memory.available // MIB,
+        ram_mib=ram_mib,
     )
-    return snapshot, reading
 
 
 async def _read_once(timeout_s: float) -> Reading:

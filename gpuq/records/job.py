@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
-from gpuq.records.request import ARRAY_PARAMETER, Account, Command, Resources
+from gpuq.records.request import ARRAY_PARAMETER, Account, Command, Resources, sweep_variable
 from gpuq.records.states import Reason, State
 from gpuq.records.usage import Usage
 
@@ -112,7 +112,7 @@ class Job(Record):
 
     @property
     def array_index(self) -> str | None:
-        index = self.variables.get(f"GPUQ_SWEEP_{ARRAY_PARAMETER.upper()}", "")
+        index = self.variables.get(sweep_variable(ARRAY_PARAMETER), "")
         return index if re.fullmatch("[0-9]{1,18}", index) else None
 
     def _fill(self, path: str) -> str:

@@ -81,6 +81,11 @@ class Command(Record):
     notify: Annotated[tuple[Occasion, ...], Field(max_length=3)] = ()
 
 
+def sweep_variable(parameter: str) -> str:
+    """Where a member of a sweep finds that parameter's value."""
+    return f"GPUQ_SWEEP_{parameter.upper()}"
+
+
 class Grid(Record):
     """The members of a sweep: each command, with every combination of the parameters' values."""
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from gpuq.records.base import FORMAT, Record
 from gpuq.records.job import Job
-from gpuq.records.request import Grid
+from gpuq.records.request import Grid, sweep_variable
 from gpuq.records.states import State
 
 
@@ -51,7 +51,7 @@ class Sweep(Record):
         command = self.template.command
         argv = grid.argv_at(job_id - self.id - 1, command.argv)
         output = command.output and grid.fill(command.output, values)
-        variables = {f"GPUQ_SWEEP_{name.upper()}": value for name, value in values.items()}
+        variables = {sweep_variable(name): value for name, value in values.items()}
         return self.template.but(
             id=job_id,
             name=grid.fill(self.template.name, values)[:100],

@@ -37,6 +37,7 @@ LESSONS = "gpuq:lessons"
 BOOKMARKS = "gpuq:bookmarks"
 LAST_COMMIT = "gpuq:last-commit"
 
+WHOLE_MACHINE = ""
 KEPT_LESSONS = 5000
 RECENT_JOBS = 200
 CHUNK = 500
@@ -52,7 +53,7 @@ class Bookmarks(Record):
     format: int = FORMAT
     last_id: int = 0
     latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
-    drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under "" for the machine
+    drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under WHOLE_MACHINE
     recent_use: dict[str, float] = Field(default_factory=dict)
     recent_use_at: float = 0
 

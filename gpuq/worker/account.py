@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gpuq.home import under_umask
 from gpuq.records.request import Account
 
 
@@ -14,16 +15,15 @@ def _must_switch(account: Account) -> bool:
 @contextmanager
 def acting_as(account: Account, umask: int) -> Iterator[None]:
     """Files are opened with the user's rights alone: root may be squashed on NFS, or led by a symlink."""
-    own_umask = os.umask(umask)
     own_gid, own_groups, switching = os.getegid(), os.getgroups(), _must_switch(account)
     try:
         if switching:
             os.setgroups(account.groups)
             os.setegid(account.gid)
             os.seteuid(account.uid)
-        yield
+        with under_umask(umask):
+            yield
     finally:
-        os.umask(own_umask)
         if switching:
             os.seteuid(os.getuid())
             os.setegid(own_gid)

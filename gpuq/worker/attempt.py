@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from gpuq.attempts import Claim, Stage
+from gpuq.attempts import AttemptFiles, Claim, Stage
 from gpuq.caps.peaks import read_peaks
 from gpuq.comforts.edits import find_changed
 from gpuq.comforts.ports import own_port
@@ -23,7 +23,6 @@ from gpuq.records.states import Reason
 from gpuq.records.usage import Usage
 from gpuq.worker.account import acting_as
 from gpuq.worker.cgroup import JobCgroup
-from gpuq.worker.edits_found import FilesWithEdits
 from gpuq.worker.launch import NotStarted, launch
 from gpuq.worker.link import NEWS, Link
 from gpuq.worker.log import Log
@@ -33,7 +32,7 @@ from gpuq.worker.supervision import Forewarning, Supervisor
 EXAMINATION_S = 3
 
 
-def run_attempt(files: FilesWithEdits, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
+def run_attempt(files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
     """Returns whether the worker may take another."""
     offered = Claim(order.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
@@ -46,9 +45,7 @@ def run_attempt(files: FilesWithEdits, order: Launch, environment: Mapping[str, 
 
 
 class _Run:
-    def __init__(
-        self, files: FilesWithEdits, order: Launch, claim: Claim, link: Link, cgroup: JobCgroup | None
-    ) -> None:
+    def __init__(self, files: AttemptFiles, order: Launch, claim: Claim, link: Link, cgroup: JobCgroup | None) -> None:
         self._files, self._order, self._claim, self._link = files, order, claim, link
         self._job, self._cgroup = order.job, cgroup
         self._brief = Brief()

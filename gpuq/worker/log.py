@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
+from gpuq.home import under_umask
 from gpuq.records.job import Job
 from gpuq.text import printable
 
@@ -17,11 +18,8 @@ class Log:
         if batch:
             os.makedirs(os.path.dirname(path), exist_ok=True)
         elif not job.command.output:
-            umask = os.umask(0o077)
-            try:
+            with under_umask(0o077):
                 os.makedirs(job.command.log_folder, exist_ok=True)
-            finally:
-                os.umask(umask)
         # Later attempts add to the log. O_NONBLOCK keeps a FIFO or a device from holding the worker up.
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
         flags |= os.O_TRUNC if len(job.attempts) == 1 and not (batch and batch.append) else 0

@@ -14,11 +14,11 @@ from rq.exceptions import StopRequested
 from rq.serializers import JSONSerializer
 from rq.worker import WorkerStatus
 
+from gpuq.attempts import AttemptFiles
 from gpuq.home import Home
 from gpuq.machine.processes import collect_orphans
 from gpuq.store.attempt_queue import ENVIRONMENTS, AttemptQueue, Queues, connect
 from gpuq.worker.attempt import run_attempt
-from gpuq.worker.edits_found import FilesWithEdits
 from gpuq.worker.link import BUSY, IDLE, Link
 from gpuq.worker.supervision import SIGNALS
 
@@ -44,7 +44,7 @@ class AttemptWorker(rq.SimpleWorker):
     def __init__(self, home: Home, name: str, link: Link) -> None:
         connection = connect(home)
         super().__init__(Queues(connection).run, name, connection=connection, serializer=JSONSerializer)
-        self._files = FilesWithEdits(home.attempts)
+        self._files = AttemptFiles(home.attempts)
         self._link = link
 
     def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:

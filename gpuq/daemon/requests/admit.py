@@ -45,7 +45,7 @@ def bound_for_host(daemon: Daemon, job: Job) -> Job:
             raise Refused(f"There is no host {host}, as this queue serves one machine: leave out --host.")
         return job.but(resources=job.resources.but(host=None), trip=None)
     if host is None:
-        host = HERE if job.holder or job.id else daemon.settings.hosts.default
+        host = HERE if job.holder else daemon.settings.hosts.default
     trip = job.trip or Trip(origin=exchange.name)
     if host not in (HERE, exchange.name) and job.holder:
         raise Refused("A command in a terminal runs on this host: leave out --host.")

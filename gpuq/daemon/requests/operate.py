@@ -7,9 +7,8 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
 from gpuq.errors import Refused
 from gpuq.protocol import Drain, Message, Resume, Retire, Shutdown
+from gpuq.store.records import WHOLE_MACHINE
 from gpuq.text import count, name_gpus, printable
-
-WHOLE_MACHINE = ""
 
 
 def _uuids(daemon: Daemon, indices: Sequence[int]) -> list[str]:
@@ -57,10 +56,8 @@ async def retire(daemon: Daemon, caller: Caller, request: Retire) -> Message:
 async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:
     caller.must_be_admin("stop the daemon")
     daemon.stop_asked.set()
-    running, waiting = (
-        len(daemon.runs.by_job),
-        sum(daemon.book.tally.totals(None).values()) - len(daemon.runs.by_job),
-    )
+    running = len(daemon.runs.by_job)
+    waiting = sum(daemon.book.tally.totals(None).values()) - running
     left = [f"{count(running, 'job')} will run on"] * bool(running)
     left += [f"{count(waiting, 'job')} will wait for its next start"] * bool(waiting)
     return Message(text="; ".join(["Stopped the daemon", *left]) + ".")
