@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gpuq.errors import Refused
-from gpuq.slurm.options import GPUQ, OLDER_NAMES, SBATCH, Dialect
+from gpuq.slurm.options import ALIASES, GPUQ, SBATCH, Dialect
 
 _DIRECTIVE = re.compile(r"#(SBATCH|GPUQ)(?=\s|-|$)(.*)")
 _NEAR_MISS = re.compile(r"\s*#(?:S[BATCH]{4,6}|GPUQ)\s+-", re.IGNORECASE)
@@ -129,7 +129,7 @@ def _options(words: list[str], dialect: Dialect) -> Iterator[tuple[str, str]]:
             value = pending.pop()
         if value == "=" and pending:
             raise Refused(f"--{name} has spaces around its =: take them out.")
-        yield OLDER_NAMES.get(name, name), value or ""
+        yield ALIASES.get(name, name), value or ""
 
 
 def _stray(word: str) -> str:

@@ -17,14 +17,14 @@ def _names(text: str) -> frozenset[str]:
 
 SBATCH = Dialect(
     valued=_names("""
-        account acctg-freq array batch bb bbf begin chdir cluster-constraint clusters comment constraint container
-        core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution
-        error exclude export export-file extra-node-info gid gpu-bind gpu-freq gpus gpus-per-node gpus-per-socket
-        gpus-per-task gres gres-flags hint input job-name kill-on-invalid-dep licenses mail-type mail-user mcs-label
-        mem mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist nodes ntasks ntasks-per-core
-        ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition power prefer priority profile qos
-        reservation signal sockets-per-node switches tasks-per-node thread-spec threads-per-core time time-min tmp uid
-        wait-all-nodes wckey workdir wrap
+        account acctg-freq array batch bb bbf begin chdir cluster cluster-constraint clusters comment constraint
+        container container-image core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot
+        dependency distribution error exclude export export-file extra-node-info gid gpu-bind gpu-freq gpus
+        gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint input job-name kill-on-invalid-dep licenses
+        mail-type mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist nodes
+        ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition power prefer
+        priority profile qos reservation signal sockets-per-node switches tasks-per-node thread-spec threads-per-core
+        time time-min tmp uid wait-all-nodes wckey workdir wrap
     """),
     flags=_names("""
         contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe parsable
@@ -47,7 +47,7 @@ GPUQ = Dialect(
     short={},
     has_site_options=False,
 )
-OLDER_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir"}
+ALIASES = {"container-image": "container", "tasks-per-node": "ntasks-per-node", "workdir": "chdir"}
 # These override the script, as they do for sbatch.
 VARIABLES = {
     "SBATCH_ARRAY_INX": "array",

@@ -138,19 +138,19 @@ def _batch(order: Order, found: Allocation, directives: Mapping[str, Directive])
     name = order.asked.name or os.path.basename(order.argv[0])
 
     def pattern(text: str, folder: str) -> str:
-        return os.path.join(values.literal(folder), values.file_pattern(text, name, user_name(os.getuid()), host))
+        # sbatch leaves ~ as it is, but here a folder of that name would be made.
+        path = values.file_pattern(os.path.expanduser(text), name, user_name(os.getuid()), host)
+        return os.path.join(values.literal(folder), path)
 
     def stated(option: str) -> str | None:
         if not (directive := directives.get(option)) or not directive.value:
             return None
         path = pattern(os.devnull if directive.value.lower() == "none" else directive.value, order.folder or here)
         with directive.blamed():
-            _check_place(path)
-        return path
+            return _check_place(path)
 
     if order.output is not None:
-        order.output, error = pattern(os.path.expanduser(order.output), here), None
-        _check_place(order.output)
+        order.output, error = _check_place(pattern(order.output, here)), None
     else:
         default = "slurm-%A_%a.out" if order.array and not order.parameters else "slurm-%j.out"
         order.output, error = stated("output") or _check_place(pattern(default, order.folder or here)), stated("error")

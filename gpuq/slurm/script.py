@@ -11,6 +11,7 @@ from gpuq.client.resources import amendment, parse_occasions
 from gpuq.errors import Refused
 from gpuq.records.base import first_problem
 from gpuq.slurm.directives import Directive, read_header
+from gpuq.slurm.options import GPUQ
 from gpuq.slurm.sbatch import follow_sbatch
 from gpuq.slurm.values import parse_count
 
@@ -24,7 +25,8 @@ def follow_directives(order: Order) -> None:
     text = read_script(path)
     header = read_header(text, path)
     order.remarks += header.warnings
-    for directive in header.gpuq.values():
+    # --notify-on narrows --notify, wherever it stands.
+    for directive in sorted(header.gpuq.values(), key=lambda directive: directive.name == "notify"):
         _follow_gpuq(order, directive)
     if not header.for_slurm:
         return  # It runs in place like any program, and so finds the files beside it.
@@ -50,6 +52,8 @@ def read_script(path: str) -> str:
 def _follow_gpuq(order: Order, directive: Directive) -> None:
     name = directive.name
     with directive.blamed() as text:
+        if text and name in GPUQ.flags:
+            raise Refused(f"--{name} takes no value: take ={text} out.")
         if name == "snapshot":
             order.snapshot = True
         elif name in ("notify", "notify-on"):

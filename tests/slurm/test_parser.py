@@ -59,6 +59,8 @@ def test_each_form_asks_for_what_it_does_on_slurm(directives, expected):
         ("--dependency=singleton", "cannot wait for"),
         ("--begin=22:00", "set time"),
         ("hetjob", "several parts"),
+        ("--container-image=ubuntu", "starts no container"),
+        ("--GRES=gpu:1", "write --gres"),
         ("--chdir=/no/such/folder", "no folder"),
         ("--output=/dev/null/x.out", "not yours to write"),
     ],
@@ -78,6 +80,11 @@ def test_flags_override_gpuq_lines_then_variables_then_directives():
     order = read(text, {"SBATCH_TIMELIMIT": "2", "SBATCH_JOB_NAME": "variable"}, gpus=1)
     assert figures(order) == {"name": "variable", "minutes": 3, "gpus": 1, "cpus": 1, "ram_mib": 1024}
     assert order.asked.mem == 8192
+
+
+@pytest.mark.parametrize("options", ["--notify --notify-on fail", "--notify-on fail --notify"])
+def test_notify_on_narrows_notify(options):
+    assert read(f"#GPUQ {options}").notify == ("fail",)
 
 
 def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():

@@ -4,6 +4,7 @@ import os
 import pwd
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -89,6 +90,32 @@ def test_the_stand_ins_work_in_a_login_shell_and_stay_out_of_other_jobs(box):
     outer = submit(box, "-J outer", f"{GPUQ} submit -q --gpus 0 sh -c '{inner}'")
     box.ended(outer)
     box.printed(int(box.log(outer).split()[0]), f"inner {box.environment['PATH']}\n")
+
+
+def test_srun_hands_on_the_whole_environment(box):
+    body = "greet() { echo $output $error $item $A; }; export -f greet; export output=o error=e item=i\n"
+    job = submit(box, "--cluster=any", body + "srun --x11 -c2 --export=ALL,A=b bash -c greet")
+    assert box.ended(job).state == "succeeded" and box.log(job).startswith("o e i b\n")
+
+
+def test_a_tilde_in_the_output_is_the_home_folder(box):
+    job = submit(box, "-o ~/logs/%j.out", "true", env={"HOME": str(box.work / "home")})
+    assert box.ended(job).log == f"{box.work}/home/logs/{job}.out"
+
+
+def test_like_scripts_share_a_copy_and_a_submit_restores_one_that_was_deleted(box):
+    first, second = (submit(box, "-J shared", 'echo "$0"', *flags) for flags in ((), ("--name", "other")))
+    (copy,) = {box.printed(job, "\n").partition("\n")[0] for job in (first, second)}
+    assert Path(copy).parent == box.home.log_folder / "scripts" and box.ended(first) and box.ended(second)
+    os.remove(copy)
+    assert "is gone: submit it again" in box.ended(int(box.gpuq("rerun", "-q", first).stdout)).message
+    submit(box, "-J shared", 'echo "$0"')
+    assert box.ended(int(box.gpuq("rerun", "-q", first).stdout)).state == "succeeded"
+
+
+def test_a_value_for_a_gpuq_flag_is_refused(box):
+    (box.work / "job.sh").write_text("#!/bin/sh\n#GPUQ --snapshot=false\n")
+    assert "line 2: --snapshot takes no value" in box.refusal("submit", "job.sh")
 
 
 def test_what_the_machine_lacks_is_refused_with_its_line(box):
