@@ -1,9 +1,8 @@
-"""Measures the views on four simulated GPUs, with 10,000 waiting and 100,000 ended jobs.
+"""Measures what live views cost, on four simulated GPUs, with 10,000 waiting and 100,000 ended jobs.
 
 Usage: python -m benchmarks.views [PATH_OF_NVITOP]    it queues jobs as twenty users, which takes root
 """
 
-import asyncio
 import compileall
 import select
 import shutil
@@ -17,67 +16,13 @@ from itertools import pairwise
 
 import psutil
 
-from benchmarks.costs import STAMP, new_box, occupy, report, stamps, wall_ms
-from benchmarks.history import fill_history, fill_queue
-from gpuq.daemon.chronicle import Chronicle
-from gpuq.daemon.configuration import Configuration
-from gpuq.store.attempt_queue import connect
-from gpuq.store.records import CHUNK, Store
-from gpuq.store.server import RedisServer
-from tests.box import GPUQ, ROOT
-from tests.views.past import PlainJournal, write_month_of_samples
+from benchmarks.costs import STAMP, new_box, report, stamps
+from benchmarks.history import fill_queue, fill_store
+from tests.box import GPUQ, ROOT, simjob
+from tests.views.past import write_month_of_samples
 from tests.views.viewers import Dashboard, Terminal
 
 WAITING, ENDED, VIEWERS = 10_000, 100_000, 20
-MONTH_LONG_JOB = 1
-
-
-def fill_chronicle(box):
-    """Passes the stored jobs through the daemon's own bookkeeping, in the order in which they ended."""
-    connection = connect(box.home)
-    server, journal = RedisServer(box.home, connection), PlainJournal(Store(connection))
-    server.ensure()
-    connection.delete("gpuq:accounts", *connection.keys("gpuq:totals:*"))  # of the real job, which came last
-    chronicle = Chronicle(journal, Configuration(box.home.config))
-    for first in range(2, ENDED + 2, CHUNK):
-        for job in journal.store.jobs(range(first, first + CHUNK)):
-            chronicle.copy_totals([], job.ended_at)
-            chronicle.note_attempt(job)
-        journal.commit()
-    asyncio.run(chronicle.forget_old(0))
-    journal.commit()
-    keys = ["gpuq:accounts", "gpuq:stints", *connection.keys("gpuq:totals:*")]
-    report("Reports and timelines in Redis", sum(connection.memory_usage(key, 0) for key in keys) / 2**20, "MiB")
-    server.stop()
-
-
-def commands(box):
-    size = write_month_of_samples(box.home, MONTH_LONG_JOB, every_s=1)
-    report("A 30-day job's samples, at their largest", size / 1000, "kB")
-    lines = ["report --since 365d", "usage 1", "usage 1 --plot month.png", "usage 1 --csv", "status", "status --all"]
-    for line, ms in wall_ms(box, {line: [GPUQ, *line.split()] for line in lines}, runs=5).items():
-        report(f"gpuq {line}", ms, "ms")
-
-
-def pages(dashboard):
-    """Each page's first answer, which no cache has yet, and then answers past the cache's time."""
-    for path in ("/", "/timeline?last=week", "/people?last=year", f"/jobs/{MONTH_LONG_JOB}", "/metrics"):
-        times = []
-        for _ in range(3):
-            started = time.perf_counter()
-            assert dashboard.get(path)[0] == 200
-            times.append(1000 * (time.perf_counter() - started))
-            time.sleep(10.1 if "timeline" in path else 1.1)
-        report(f"GET {path}, first", times[0], "ms")
-        report("  later", statistics.mean(times[1:]), "ms")
-
-
-def first_frame_ms(box):
-    with Terminal(box, GPUQ, "top") as top:
-        while b"waiting" not in top.written:
-            assert top.process.poll() is None, top.text
-            top.drain(0.005)
-        return 1000 * (time.monotonic() - top.started_at)
 
 
 def discard_output(terminals, seconds):
@@ -146,14 +91,12 @@ def hand_over(box, dashboard, rounds=12, seconds=2):
 def main(nvitop):
     compileall.compile_dir(ROOT / "gpuq", quiet=1)  # as in an installed copy
     with new_box(lab=True, history={"keep_jobs": 2 * ENDED}) as box:
-        fill_history(box, ENDED)
-        fill_chronicle(box)
-        occupy(box.start())
+        size = write_month_of_samples(box.home, fill_store(box, ENDED), every_s=1)
+        report("A 30-day job's samples, at their largest", size / 1000, "kB")
+        for job in [box.queue(simjob(7000), 8192) for _ in box.start().status().gpus]:
+            box.on_gpu(job)
         fill_queue(box, STAMP, WAITING, users=20)
-        commands(box)
-        report("gpuq top's first frame", statistics.median(first_frame_ms(box) for _ in range(7)), "ms")
         dashboard = Dashboard(box)
-        pages(dashboard)
         cpu(box, nvitop)
         hand_over(box, dashboard)
 

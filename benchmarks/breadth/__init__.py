@@ -1,0 +1,1 @@
+"""Every command, API call and page, on small and large queues."""

@@ -1,0 +1,101 @@
+"""One turn of each command, API call and page on one queue."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.history import fill_store
+from tests.box import GPUQ, simjob
+from tests.views.past import write_month_of_samples
+from tests.views.viewers import Dashboard, Terminal
+
+HERE = Path(__file__).parent
+SAMPLED_JOB = 1
+SCRIPT = "#!/bin/sh\n#SBATCH --gres=gpu:1\n#SBATCH --time=1:00:00\ntrue\n"
+
+
+def milliseconds(call, *arguments, **options):
+    started = time.perf_counter()
+    call(*arguments, **options)
+    return 1000 * (time.perf_counter() - started)
+
+
+class Trials:
+    """Each method yields a name, its milliseconds, and those of its floor if it has one."""
+
+    def __init__(self, box, waiting, ended):
+        self._box = box
+        self._ended = fill_store(box, ended, waiting)
+        write_month_of_samples(box.home, SAMPLED_JOB, every_s=60)
+        (box.work / "job.sbatch").write_text(SCRIPT)
+        self.start_ms = milliseconds(box.start)
+        self._samples = box.gpuq("usage", SAMPLED_JOB, "--csv").stdout.count("\n")
+        self._dashboard = Dashboard(box)
+
+    def _run(self, *argv):
+        options = {"env": self._box.environment, "cwd": self._box.work, "stderr": subprocess.DEVNULL}
+        return milliseconds(subprocess.run, list(map(str, argv)), stdout=subprocess.DEVNULL, check=True, **options)
+
+    def commands(self):
+        box, ended = self._box, self._ended
+        job = box.queue(simjob(7000), 8192)
+        listed = box.status().waiting + min(200, ended)
+        plain = ["word"]
+        for name, arguments, floor in [
+            ("--help", "", ["--help"]),
+            ("submit", "--mem 8G true", plain),
+            ("submit --array", "1-10000 --mem 8G true", plain),
+            ("submit job.sbatch", "", plain),
+            ("rerun", f"{ended} --mem 8G", plain),
+            ("run", "--gpus 0 true", plain),
+            ("hold", job, plain),
+            ("release", job, plain),
+            ("edit", f"{job} --time 1h", plain),
+            ("show", job, plain),
+            ("cancel", " ".join(map(str, [job, job + 1, job + 2, job + 10_003, job + 10_004])), plain),
+            ("wait", ended, plain),
+            ("logs", ended, plain),
+            ("status", "", plain),
+            ("status --all", "", ["rows", "--number", listed]),
+            ("status --json", "", ["json", "--number", listed]),
+            ("usage", SAMPLED_JOB, plain),
+            ("usage --csv", SAMPLED_JOB, ["rows", "--number", self._samples]),
+            ("usage --plot", f"month.png {SAMPLED_JOB}", ["picture"]),
+            ("report", "--since 365d", plain),
+            ("check", "--mem 1G", plain),
+            ("drain", "0", plain),
+            ("resume", "", plain),
+            ("daemon start", "", plain),
+            ("doctor", "", ["driver"]),
+        ]:
+            took_ms = self._run(GPUQ, *name.split(), *str(arguments).split())
+            yield f"gpuq {name}", took_ms, self._run(sys.executable, HERE / "floors.py", *floor)
+        yield (
+            "gpuq top",
+            self._first_frame(GPUQ, "top"),
+            self._first_frame(sys.executable, HERE / "floors.py", "screen"),
+        )
+
+    def _first_frame(self, *argv):
+        with Terminal(self._box, *argv) as terminal:
+            while b"waiting" not in terminal.written:
+                assert terminal.process.poll() is None, terminal.text
+                terminal.drain(0.005)
+            return 1000 * (time.monotonic() - terminal.started_at)
+
+    def calls(self):
+        output, errors = self._box.popen(sys.executable, HERE / "api_calls.py", self._ended).communicate()
+        assert output, errors
+        for name, took_ms in json.loads(output).items():
+            yield f"gpuq.{name}", took_ms, None
+
+    def pages(self):
+        """A round takes longer than the dashboard keeps an answer."""
+        for path in ("/", "/timeline?last=week", "/people?last=year", f"/jobs/{SAMPLED_JOB}", "/metrics"):
+            yield f"GET {path}", milliseconds(self._get, path), None
+
+    def _get(self, path):
+        status, page = self._dashboard.get(path)
+        assert status == 200, page
