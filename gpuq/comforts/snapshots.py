@@ -4,18 +4,17 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 from filelock import FileLock
 
 from gpuq.comforts.edits import CODE_SUFFIXES, read_small
-from gpuq.errors import Refused
+from gpuq.errors import Refused, Unavailable
 from gpuq.units import MIB
 
 MAX_MIB = 32
@@ -27,6 +26,8 @@ KEEP_S = 7 * 86400
 KEEP_UNUSED = 10
 # A snapshot is made before its job has an id to mark it with.
 UNMARKED_S = 600
+# What gpuq put in a snapshot: each file's checksum, and None for each link.
+_CONTENTS = "contents.json"
 _NOT_PROJECT_CODE = {"__pycache__", "node_modules", "site-packages", "wandb"}
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
@@ -84,17 +85,31 @@ class _Tree:
         self.size += len(content)
         return True
 
-    def digest(self) -> str:
-        files = {name: (hashlib.sha256(content).hexdigest(), mode) for name, (content, mode) in self.files.items()}
-        return hashlib.sha256(json.dumps([self.root, files, self.links]).encode()).hexdigest()[:20]
-
     def write(self, code: Path) -> None:
         for name, (content, mode) in self.files.items():
-            (code / name).parent.mkdir(parents=True, exist_ok=True)
-            (code / name).write_bytes(content)
-            (code / name).chmod(mode)
+            _write(code / name, content, mode)
         for name in self.links:
             (code / name).symlink_to(os.path.join(self.root, name))
+
+
+def _write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fchmod(file.fileno(), mode)
+        os.fsync(file.fileno())  # a job outlives a power cut, and would succeed on an empty script
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+def _is_intact(path: Path, checksum: str | None) -> bool:
+    """A job can write beside its code, and over it."""
+    if path.is_symlink():
+        return checksum is None
+    return (content := read_small(str(path))) is not None and _checksum(content) == checksum
 
 
 def take(root: str, named: frozenset[str], store: Path) -> str:
@@ -102,15 +117,21 @@ def take(root: str, named: frozenset[str], store: Path) -> str:
     tree = _Tree(root, named, str(store))
     if not tree.add():
         raise Refused(f"--snapshot found no code under {root}: submit from the project's folder, or leave it out.")
-    entry = store / tree.digest()
+    contents = {name: _checksum(content) for name, (content, _) in tree.files.items()} | dict.fromkeys(tree.links)
+    digest = _checksum(json.dumps([root, contents, [mode for _, mode in tree.files.values()]]).encode())
+
+    def is_usable(entry: Path) -> bool:
+        return (entry / _CONTENTS).exists() and all(_is_intact(entry / "code" / n, c) for n, c in contents.items())
+
     with FileLock(store / "lock"):
-        if not (entry / "manifest").exists():
-            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=store))
+        entries = (store / f"{digest}-{number}" for number in count(1))
+        entry = next(entry for entry in entries if not entry.exists() or is_usable(entry))
+        if not entry.exists():
+            draft = store / "draft"
+            shutil.rmtree(draft, ignore_errors=True)  # of a submit that was killed
             try:
                 tree.write(draft / "code")
-                (draft / "manifest").write_text(json.dumps([*tree.files, *tree.links]))
-                while entry.exists():  # it holds what an earlier job wrote
-                    entry = entry.with_name(f"{entry.name}+")
+                _write(draft / _CONTENTS, json.dumps(contents).encode())
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -127,13 +148,14 @@ def clean_up(store: Path, is_open: Callable[[int], bool]) -> None:
     """Of the snapshots that no job needs, the latest stay a while for `gpuq rerun`."""
     with FileLock(store / "lock"):
         entries = sorted(
-            ((each.parent.stat().st_mtime, each.parent) for each in store.glob("*/manifest")), reverse=True
+            ((each.parent.stat().st_mtime, each.parent) for each in store.glob(f"*-*/{_CONTENTS}")), reverse=True
         )
         for place, (used_at, entry) in enumerate(entries):
             age_s, jobs = time.time() - used_at, list(_jobs_of(entry))
             stale = age_s > KEEP_S or (place >= KEEP_UNUSED and (jobs or age_s > UNMARKED_S))
-            if stale and not any(map(is_open, jobs)):
-                _remove(entry)
+            with suppress(Unavailable):  # its job may still run on a host that is away
+                if stale and not any(map(is_open, jobs)):
+                    _remove(entry)
 
 
 def _jobs_of(entry: Path) -> Iterator[int]:
@@ -141,9 +163,10 @@ def _jobs_of(entry: Path) -> Iterator[int]:
 
 
 def _remove(entry: Path) -> None:
-    """Only what gpuq put there: a job may have written its results beside its code."""
-    names = json.loads((entry / "manifest").read_text())
-    for path in (entry / "manifest", *entry.glob("job-*"), *(entry / "code" / name for name in names)):
+    """Only what gpuq put there: the rest may be a job's results."""
+    contents = json.loads((entry / _CONTENTS).read_text())
+    copies = [path for name, checksum in contents.items() if _is_intact(path := entry / "code" / name, checksum)]
+    for path in (entry / _CONTENTS, *entry.glob("job-*"), *copies):
         with suppress(OSError):
             path.unlink()
     for folder, _, _ in os.walk(entry, topdown=False):

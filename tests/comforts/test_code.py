@@ -54,6 +54,18 @@ def test_a_snapshot_runs_the_old_code_on_the_present_data(box, project, program)
     assert (project / "result").exists()
 
 
+def test_a_copy_that_a_job_has_changed_is_not_used_again(box, project):
+    write(project, {"run.sh": 'cd "$GPUQ_SNAPSHOT"; cat a.yaml; pwd; echo more >>"$FILE"', "a.yaml": "a: 1\n"})
+
+    def run(written):
+        job = box.submit("--gpus", "0", "--snapshot", "sh", "run.sh", cwd=project, env={"FILE": written})
+        box.ended(job)
+        return box.log(job).splitlines()[:2]
+
+    first, second, third = run("a.yaml"), run("result"), run("result")
+    assert second[0] == "a: 1" and second[1].endswith("/code") and second[1] != first[1] and third == second
+
+
 def test_a_snapshot_says_what_a_shell_will_read_in_place(box, project):
     write(project, {"train.py": "", "run.sh": "python3 train.py"})
     done = box.gpuq("submit", "--gpus", "0", "--snapshot", "bash", "run.sh", cwd=project)
@@ -79,8 +91,10 @@ def test_cleaning_up_spares_open_jobs_and_whatever_a_job_wrote(tmp_path):
         copies[job] = Path(snapshots.take(str(project), frozenset(), store))
         snapshots.mark_used(str(copies[job]), job)
     (copies[2] / "result").write_text("precious")
+    (copies[2] / "draft").write_text("saved over the link")
+    (copies[2] / "draft").replace(copies[2] / "weights.bin")
     for job in (1, 2, 3):
         os.utime(copies[job].parent, (0, time.time() - snapshots.KEEP_S - 1))
     snapshots.clean_up(store, lambda job: job == 3)
-    assert not copies[1].parent.exists() and os.listdir(copies[2]) == ["result"]
+    assert not copies[1].parent.exists() and sorted(os.listdir(copies[2])) == ["result", "weights.bin"]
     assert all((copies[job] / "weights.bin").read_text() == "kept" for job in (3, 4))
