@@ -129,6 +129,7 @@ return 1
 @dataclass(frozen=True)
 class News:
     now: float
+    token: str  # under which this host's name has joined; empty if it has not
     last_id: int
     version: int
     retired: set[str]
@@ -177,12 +178,14 @@ class SharedStore:
     async def news(self) -> News:
         pipeline = self.redis.pipeline(transaction=False).time().mget(LAST_ID, VERSION).smembers(RETIRED)
         pipeline.smembers(WANTED + self.host).smembers(TAKEN + self.host).xread({LESSONS: self._last_lesson})
-        (seconds, micros), (last_id, version), retired, wanted, taken, streams = await pipeline.execute()
+        pipeline.hget(MEMBERS, self.host)
+        (seconds, micros), (last_id, version), retired, wanted, taken, streams, token = await pipeline.execute()
         entries = streams[0][1] if streams else []
         self._last_lesson = entries[-1][0] if entries else self._last_lesson
         theirs = (fields.get(b"lesson") for _, fields in entries if fields.get(b"host") != self.host.encode())
         return News(
             now=seconds + micros / 1e6,
+            token=(token or b"").decode(),
             last_id=int(last_id or 0),
             version=int(version or 0),
             retired={host.decode() for host in retired},

@@ -12,8 +12,10 @@ from gpuq.records.job import Job
 from gpuq.records.request import Account
 from gpuq.records.settings import Hosts
 from gpuq.store.shared_connection import connect_shared
-from tests.hosts.site import USER
+from tests.hosts import site
 
+# Not whoever runs the tests, since a daemon's own account is an administrator.
+USER = next(name for name in (site.USER, site.OTHER_USER) if pwd.getpwnam(name).pw_uid != os.getuid())
 ENTRY = pwd.getpwnam(USER)
 ACCOUNT = Account(name=USER, uid=ENTRY.pw_uid, gid=0, groups=(0,))
 

@@ -4,10 +4,13 @@ import json
 
 import pytest
 
+from gpuq.protocol import Cancel
+from gpuq.records.hosts import Question, Response
+from gpuq.records.request import Account
 from gpuq.store import shared
 from tests.box import GPUQ, until
 from tests.hosts.site import OTHER_USER, USER, glance
-from tests.hosts.test_hosts import ONE_GPU, running
+from tests.hosts.test_hosts import GATE, ONE_GPU, running
 
 SHARED_QUEUE = "rq:queue:waiting-any"
 
@@ -28,6 +31,55 @@ def test_records_of_another_version_and_a_redis_without_config_stop_nothing(site
 
     site.redis.delete(shared.LAST_ID)
     assert int(until(lambda: a.gpuq("submit", "--quiet", "true", code=None).stdout, "a submit")) == job.id + 2
+
+
+def test_hosts_join_an_emptied_redis_again_and_still_wait_for_each_others_jobs(site):
+    a, b = site.run("ab", ONE_GPU)
+    first = b.submit(*GATE, user=USER)
+    second = a.submit("--after", first, "true", user=USER)
+    until(lambda: site.redis.scard(shared.WANTED + "b"), "a to ask for the ending")
+    # As a host finds it after a quick restart, if another has joined again first.
+    site.redis.pipeline().flushall().set(shared.LAST_ID, second).execute()
+    until(lambda: site.redis.hlen(shared.MEMBERS) == site.redis.hlen(shared.BULLETINS) == 2, "both to join again")
+    (site.work / "go").touch()
+    assert a.ended(second).state == "succeeded"
+
+
+def test_a_restart_of_the_daemon_passes_no_quota(site):
+    a, b = site.run("ab", ONE_GPU, scheduling={"user_quotas": {USER: {"gpus": 1}}})
+    first = b.submit(*GATE, user=USER)
+    until(lambda: any(line.id == first and line.started_at for line in glance(a).jobs), "a to hear of it")
+    second = a.submit("true", user=USER)
+    a.gpuq("daemon", "stop")
+    assert "quota" in (site.start(a).show(second).message or "")
+
+    a.gpuq("daemon", "stop")
+    site.kill_redis()
+    assert site.start(a).ended(second).state == "succeeded"  # cut off, it carries on
+    assert "shared Redis" in a.refusal("submit", "--host", "b", "true", code=1)
+    site.start_redis()
+
+
+def test_a_job_that_has_left_this_hosts_history_cannot_be_waited_for(site):
+    a, b = site.run("ab", ONE_GPU)
+    b.configure(history={"keep": "1s"})
+    b.gpuq("daemon", "stop")
+    site.start(b)
+    job = a.submit("--host", "b", "true", user=USER)
+    until(lambda: "no longer in the history" in b.gpuq("show", job, code=None).stderr, "b to forget it")
+    assert "no longer in the history" in b.refusal("submit", "--after", job, "true")
+
+
+def test_a_host_claims_no_change_to_a_job_that_has_just_left_it(site):
+    a, _ = site.run("ab", ONE_GPU)
+    job = running(a, a.submit("--host", "b", "sleep", "600", user=USER)).id
+    root, body = Account(name="root", uid=0, gid=0, groups=()), Cancel(ids=(job,)).encode().decode()
+    late = Question(token="t", sender="c", account=root, is_admin=True, label="Cancel", body=body)
+    with site.redis.pubsub() as channel:
+        channel.subscribe(shared.RESPONSES + "c")
+        until(channel.get_message)
+        site.redis.publish(shared.QUESTIONS + "a", late.encode())
+        assert "has moved" in (Response.decode(until(channel.get_message)["data"]).failure or "")
 
 
 @pytest.mark.slow

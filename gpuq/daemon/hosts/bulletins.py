@@ -27,11 +27,10 @@ class Bulletins:
         self._cards_told = None
 
     async def swap(self) -> None:
-        own, scheduler = await self._compose(), self._daemon.scheduler
+        own = await self._compose()
         self._roster.update(await self._store.swap_bulletins(own, self._users_to_recount(own.cards)))
         self._cards_told = own.cards
         self._queue.quota_users.clear()
-        scheduler.use_elsewhere, scheduler.cards_elsewhere = self._roster.standings, self._roster.cards
 
     async def _compose(self) -> Bulletin:
         daemon = self._daemon

@@ -72,7 +72,9 @@ class Changes:
         with self._exchange.outbox.holding_back(concerns):
             groups = _by_host(await self._recall(caller, ids))
             await outcome.note(recall_implied())
-            if relayed:  # so that no request can go round in a circle
+            if relayed:  # it is not passed on, so that no request can go round in a circle
+                if moved := [there[0] for host, there in groups.items() if host != self._name]:
+                    raise Unavailable(f"Job {moved[0]} has moved to another host: try again.")
                 groups = {self._name: ids}
             elif all_mine:
                 groups = {host: [] for host in self._hosts_to_clear(caller)} | groups

@@ -5,9 +5,11 @@ import logging
 import os
 import re
 import secrets
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from redis import RedisError
 from redis import TimeoutError as RedisTimeout
@@ -47,10 +49,11 @@ class Exchange:
         self._eligibility = Eligibility(self._on_finding)
         self.outbox = Outbox(daemon, self.store, moving, self.wake)
         self.queue = SharedQueue(daemon, self.store, moving, self._eligibility)
-        self.stubs = Stubs(daemon, self.store, self.roster)
+        self.stubs = Stubs(daemon, self.store, self.roster, self.queue)
         self.relay = Relay(self.store, self.roster, self.wake)
         self._bulletins = Bulletins(daemon, self.store, self.roster, self.queue)
         self.problem: str | None = "the shared Redis has not answered yet"
+        self._token = _own_token(daemon.home.private / "host-token")
         self._joined_file = daemon.home.private / "joined"
         self._lessons = [] if self._joined_file.exists() else list(lessons)
         self._forgotten: list[int] = []
@@ -58,6 +61,8 @@ class Exchange:
         self._findings_changed = False
         self._bulletin_due_at, self._rewritten_at = 0.0, time.monotonic()
         daemon.runs.on_lesson = self._lessons.append
+        # Jobs can start before the first round, when any quota may be used up on the other hosts.
+        daemon.scheduler.cards_elsewhere = {job.account.name: sys.maxsize for job in daemon.book.jobs.values()}
 
     def wake(self) -> None:
         self._woken.set()
@@ -82,6 +87,7 @@ class Exchange:
         await self._tried.wait()
 
     async def run(self) -> None:
+        scheduler = self._daemon.scheduler
         while True:
             self._woken.clear()
             try:
@@ -89,6 +95,7 @@ class Exchange:
                 await self._round()
             except Exception as error:  # whatever the others have stored, this host's own queue must go on
                 self._lose_touch(error)
+            scheduler.use_elsewhere, scheduler.cards_elsewhere = self.roster.standings, self.roster.cards
             self._tried.set()
             await asyncio.sleep(BULLETIN_EVERY_S if self.problem else ROUND_GAP_S)
             with suppress(TimeoutError):
@@ -105,10 +112,7 @@ class Exchange:
         self.queue.clear()
 
     async def _join(self) -> None:
-        token_file = self._daemon.home.private / "host-token"
-        if not token_file.exists():
-            token_file.write_text(secrets.token_hex(16))
-        await self.store.join(token_file.read_text(), self._daemon.keeper.last_id, not self._joined_file.exists())
+        await self.store.join(self._token, self._daemon.keeper.last_id, not self._joined_file.exists())
         self._joined_file.touch()
         self.stubs.ask_again()
         self._bulletins.tell_all_again()
@@ -131,7 +135,7 @@ class Exchange:
         if due or self._findings_changed:
             self._findings_changed = False
             self.queue.offer(self.queue.parcels)
-        await self.stubs.follow(self.queue.parcels)
+        await self.stubs.follow()
         await self._announce(news.wanted)
         if due:
             await self._bulletins.swap()
@@ -141,7 +145,8 @@ class Exchange:
     async def _read_news(self) -> News:
         daemon, last_id = self._daemon, self._daemon.keeper.last_id
         news = await self.store.news()
-        if news.last_id < last_id:
+        # A closed connection is reopened without an error, so this may be the only sign of a restart.
+        if news.token != self._token or news.last_id < last_id:
             raise Unavailable(LOST_WRITES)
         daemon.keeper.last_id = max(daemon.keeper.last_id, news.last_id)
         self.roster.set_clock(news.now)
@@ -183,6 +188,8 @@ class Exchange:
         """Why no host that the request allows could ever run it. `here` is this host's own objection."""
         others = self.roster.bulletins
         if resources.host != ANY_HOST and resources.host not in others:
+            if self.problem:
+                raise Unavailable(f"{resources.host} cannot be found, because {self.problem}: try again later.")
             return f"There is no host {resources.host}: choose among {', '.join([self.name, *others])}, or any."
         causes = [here] * (resources.host == ANY_HOST)
         causes += self.roster.refusals(account, resources, self._daemon.settings.scheduling)
@@ -209,6 +216,17 @@ class Exchange:
 
 def _unusable(cause: str) -> str:
     return f"the shared Redis cannot be used ({cause})"
+
+
+def _own_token(path: Path) -> str:
+    """Tells this machine from another of its name, so a power cut must not lose it."""
+    with path.open("a+") as file:
+        file.seek(0)
+        if not (token := file.read()):
+            file.write(token := secrets.token_hex(16))
+            file.flush()
+            os.fsync(file.fileno())
+    return token
 
 
 def _own_name(daemon: Daemon) -> str:

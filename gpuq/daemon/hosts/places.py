@@ -17,10 +17,7 @@ async def places_of(daemon: Daemon, exchange: Exchange, ids: Iterable[int]) -> d
     places = {any_id: await _by_own_records(daemon, exchange.name, any_id) for any_id in ids}
     if unknown := [any_id for any_id, place in places.items() if not place]:
         with needing_redis(exchange, unknown):
-            located = await exchange.store.locate(unknown)
-            places |= {any_id: place for any_id, (place, _) in located.items()}
-            # This host may be between taking a job and storing it.
-            await exchange.queue.recover([any_id for any_id in located if located[any_id] == (exchange.name, True)])
+            places |= await exchange.queue.locate(unknown)
     return {any_id: place or exchange.name for any_id, place in places.items()}
 
 

@@ -12,7 +12,7 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.changes import Change, Changes
 from gpuq.daemon.hosts.exchange import Exchange
 from gpuq.daemon.hosts.identity import local_account, toward, visitor
-from gpuq.daemon.hosts.overview import Overview
+from gpuq.daemon.hosts.overview import Overview, Parts
 from gpuq.daemon.hosts.places import needing_redis, places_of
 from gpuq.daemon.requests import HANDLERS, answer_here, look
 from gpuq.daemon.requests.admit import HERE
@@ -28,7 +28,6 @@ from gpuq.records.views import JobView, Samples, Shown
 
 WAIT_POLL_S = 0.25
 
-Parts = AsyncGenerator[Record, None]
 _ABOUT_ONE: dict[type[Record], type[Record]] = {
     protocol.Show: Shown,
     protocol.ReadSamples: Samples,
@@ -103,6 +102,8 @@ class Router:
             raise Unavailable(f"Job {job_id} is between hosts, or of another version of gpuq: try again.")
         else:
             for part in await self._relay.ask(place, caller, request, _ABOUT_ONE[type(request)]):
+                if isinstance(part, protocol.Submitted) and part.id:
+                    self._daemon.keeper.latest[caller.account.uid] = part.id
                 yield part.but(job=part.job.but(elsewhere=True)) if isinstance(part, Shown) and part.job else part
 
     async def _find(self, job_id: int) -> tuple[str, Job | None]:

@@ -121,6 +121,12 @@ class SharedQueue:
             await self._keep(parcel.job.id, to_run=False)
             return True
 
+    async def locate(self, ids: Sequence[int]) -> dict[int, str]:
+        """The host that has each, or ANY_HOST. This one has by then stored any that it had only just taken."""
+        located = await self._store.locate(ids)
+        await self.recover([any_id for any_id in located if located[any_id] == (self._name, True)])
+        return {any_id: place for any_id, (place, _) in located.items()}
+
     async def recover(self, taken: Sequence[int]) -> None:
         """Stores jobs that this host took without hearing Redis's answer, or just before it died."""
         for job_id in taken:

@@ -1,12 +1,13 @@
 """Stubs stand for jobs that other hosts have, so that sweeps and dependencies here can wait for them."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from redis import RedisError
 
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.roster import Roster
+from gpuq.daemon.hosts.shared_queue import SharedQueue
 from gpuq.daemon.requests.lookup import find
 from gpuq.errors import Refused, Unavailable
 from gpuq.records.job import ANY_HOST, UNPOSTED, Job, Result, Trip
@@ -18,9 +19,9 @@ _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or s
 
 
 class Stubs:
-    def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster) -> None:
+    def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster, queue: SharedQueue) -> None:
         self._daemon, self._book, self._store, self._name = daemon, daemon.book, store, store.host
-        self._roster = roster
+        self._roster, self._queue = roster, queue
         self._asked: dict[int, tuple[str, float]] = {}  # whom for its ending, and when
         self.are_new = False
 
@@ -33,10 +34,10 @@ class Stubs:
             except Refused:
                 unknown.append(any_id)
         try:
-            located = await self._store.locate(unknown) if unknown else {}
+            located = await self._queue.locate(unknown) if unknown else {}
         except (RedisError, OSError):
             raise Unavailable("Nothing was submitted, because the shared Redis does not answer: try again.") from None
-        return {any_id: place for any_id, (place, posted) in located.items() if posted or place != self._name}
+        return {any_id: place for any_id, place in located.items() if place != self._name}
 
     def watch(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
         """Makes a stub for each, of which only the id and the ending will matter."""
@@ -49,8 +50,8 @@ class Stubs:
             watched[any_id] = known
         return watched
 
-    async def follow(self, queued: Collection[int]) -> None:
-        self.are_new = False
+    async def follow(self) -> None:
+        self.are_new, queued = False, self._queue.parcels
         stubs = [job for job in self._book.stubs.values() if job.away != UNPOSTED and job.id not in queued]
         self._asked = {job.id: self._asked[job.id] for job in stubs if job.id in self._asked}
         if not stubs:
@@ -62,8 +63,9 @@ class Stubs:
             if self._book.jobs.get(stub.id) is not stub:
                 continue
             place, posted = places.get(stub.id, (None, False))
-            if not posted and stub.trip and stub.trip.number:
-                # Redis has lost its data. The job may have been taken, so it is never posted again.
+            if not posted:
+                # It has never left its host, or else Redis has lost its data. One that was in the shared queue
+                # may have been taken, so it is never posted again.
                 place = None if stub.away == ANY_HOST else stub.away
             if result := results.get(stub.id) or self._loss(place):
                 self._book.put(stub.but(state=result.state, result=result, ended_at=time.time()))
