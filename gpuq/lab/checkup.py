@@ -21,7 +21,7 @@ from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.protocol import Look
 from gpuq.records.settings import Settings
 from gpuq.records.views import Status
-from gpuq.store.server import find_checker, find_server
+from gpuq.store.server import find_server
 from gpuq.text import count, name_gpus
 from gpuq.units import MIB, format_size
 from gpuq.worker.cgroup import ROOT as CGROUPS
@@ -129,8 +129,6 @@ def _check_program() -> Finding:
         return problem("redis", f"{program} does not run.", install)
     if int(version[2]) < OLDEST_REDIS:
         return problem("redis", f"{program} is version {version[1]}, which is too old.", install)
-    if not os.path.exists(find_checker()):
-        return warning("redis", f"There is no {find_checker()}, so a damaged file cannot be repaired.", install)
     return ok("redis", f"{program} is version {version[1]}.")
 
 

@@ -20,7 +20,7 @@ from gpuq.lab.default_config import default_config
 from gpuq.lab.findings import Level
 from gpuq.lab.trust import code_in_use, require_trusted
 from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
-from gpuq.store.server import configure, find_checker, find_server
+from gpuq.store.server import configure, find_server
 from gpuq.text import count
 
 FIRST_WORKER_TIMEOUT_S = 60
@@ -74,8 +74,7 @@ class Installation:
         """Whatever can be refused is refused before a working install is touched."""
         require_trusted(code_in_use(), readable=True)
         # Redis's folder comes first on the service's PATH, so the last two would be taken from there too.
-        programs = [redis, Path(find_checker()).absolute(), redis.with_name("systemctl"), redis.with_name("busctl")]
-        require_trusted(programs, readable=False)
+        require_trusted([redis, redis.with_name("systemctl"), redis.with_name("busctl")], readable=False)
         read_settings(self.home.config)
         if not Manager.SYSTEM.is_on_bus():
             raise Refused("Workers reach systemd through D-Bus, which is not running: install `dbus`.")

@@ -33,18 +33,18 @@ def check_logout(lab: bool, daemon_pid: int | None) -> Iterator[Finding]:
 
 def judge_logout(*, lab: bool, cgroup: str, removes_ipc: bool, kills: bool, lingering: bool) -> Finding:
     """`cgroup` is the daemon's, or the one that a daemon started from here would have."""
-    linger = f"`loginctl enable-linger {user_name(os.getuid())}`"
+    linger = f"Run `loginctl enable-linger {user_name(os.getuid())}`, with sudo if it is refused."
     service = "Run `sudo gpuq install`." if lab else "Run `gpuq install --user`, and submit long jobs after that."
     if kills and "/session-" in cgroup:
         return problem("logind", "A logout kills the daemon and its jobs, as KillUserProcesses is on.", service)
     if "/user@" in cgroup and (lab or not lingering):
         text = "The last logout stops your own systemd, and with it the daemon and its jobs."
-        return problem("logind", text, service if lab else f"Run {linger}, with sudo if it is refused.")
+        return problem("logind", text, service if lab else linger)
     # logind counts a user as present for as long as a process of one of their sessions lives.
     if removes_ipc and (lab or not (lingering or "/session-" in cgroup)):
         text = "A user's last logout deletes their shared memory, which kills PyTorch's data loaders."
         for_lab = "Run `sudo gpuq install`, which sets RemoveIPC=no, and see that no other logind drop-in sets it."
-        return warning("logind", text, for_lab if lab else f"Run {linger}, with sudo if it is refused.")
+        return warning("logind", text, for_lab if lab else linger)
     return ok("logind", "Logging out harms no job.")
 
 

@@ -16,14 +16,17 @@ from gpuq.units import MIB
 
 LIBRARY = "libnvidia-ml.so.1"
 UTILISATION_WINDOW_S = 2
-_GPU_IS_DEAD = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN)
+_PROBLEMS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost by the driver",
+    pynvml.NVML_ERROR_UNKNOWN: "lost by the driver",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "in need of a reset",
+}
 
 
 def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
-    # The second, raised for a missing symbol, is no NVMLError.
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
+    except pynvml.NVMLError:
         return None
 
 
@@ -53,12 +56,13 @@ class Driver:
                 self._identities[index] = _identify(handle, index, count)
             return self._measure(handle, self._identities[index])
         except pynvml.NVMLError as error:
-            problem = "lost by the driver" if error.value in _GPU_IS_DEAD else f"unreadable: {error}"
+            problem = _PROBLEMS.get(error.value) or f"unreadable: {error}"
             return replace(self._identities.get(index, GpuReading(index=index)), problem=problem)
 
     def _measure(self, handle: Any, gpu: GpuReading) -> GpuReading:
         if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
             return replace(gpu, problem="split by MIG, which gpuq does not schedule")
+        _raise_if_wedged(handle)
         before = _memory(handle)
         processes = _processes(handle) if self._sound_lists else None
         after = _memory(handle)
@@ -125,6 +129,15 @@ def _identify(handle: Any, index: int, count: int) -> GpuReading:
     return GpuReading(index=index, uuid=uuid, name=name, distances=distances, persistent=persistent)
 
 
+def _raise_if_wedged(handle: Any) -> None:
+    """A card whose firmware has crashed still gives its memory, and would pass for an idle one."""
+    try:
+        pynvml.nvmlDeviceGetPerformanceState(handle)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_RESET_REQUIRED:
+            raise
+
+
 def _memory(handle: Any) -> Any:
     """None on a device that shares the host's memory. Raises if the GPU is dead."""
     try:
@@ -138,7 +151,7 @@ def _memory(handle: Any) -> Any:
 
 
 def _list(kind: str, handle: Any) -> Any:
-    """Drivers before 510 have no _v3, and the binding does not fall back."""
+    """Drivers before 510 have no _v3. The unversioned function does not fall back, and raises no NVMLError."""
     for version in ("v3", "v2"):
         listed = _optional(getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}"), handle)
         if listed is not None:

@@ -42,11 +42,14 @@ class Manager(StrEnum):
     def systemctl(self, *arguments: str) -> str:
         return call("systemctl", f"--{self}", *arguments)
 
+    def busctl(self, verb: str, *arguments: str) -> str:
+        systemd = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
+        return call("busctl", f"--{self}", verb, *systemd, *arguments)
+
     def is_on_bus(self) -> bool:
         """A request, unlike `busctl status`, waits for a systemd that joins the bus only at its first use."""
-        systemd = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
         try:
-            return bool(call("busctl", f"--{self}", "get-property", *systemd, "Version"))
+            return bool(self.busctl("get-property", "Version"))
         except Unavailable:
             return False
 

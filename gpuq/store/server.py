@@ -44,10 +44,6 @@ def find_server() -> str:
     )
 
 
-def find_checker() -> str:
-    return find_server().removesuffix("server") + "check-aof"
-
-
 def configure(folder: Path) -> None:
     """A file that is right is left alone, so that Redis can start on a full disk."""
     configuration = folder / "redis.conf"
@@ -99,6 +95,8 @@ class RedisServer:
             self._child = subprocess.Popen(
                 [find_server(), "./redis.conf"],
                 cwd=self.folder,
+                # Newer versions exit if the locale is not installed, as one that ssh has brought often is not.
+                env=os.environ | {"LC_ALL": "C"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[lock.fileno()],
@@ -121,8 +119,7 @@ class RedisServer:
         parts = self.folder / "appendonlydir"
         appended = parts.glob("*.incr.aof")
         target = max(appended, key=lambda path: int(path.name.split(".")[2]), default=self.folder / "appendonly.aof")
-        checker = find_checker()
-        if not target.exists() or not subprocess.run([checker, target], capture_output=True).returncode:
+        if not target.exists() or _checker_accepts(target):
             return None
         files = list(parts.iterdir()) if parts.exists() else [target]
         backup = self.folder / time.strftime("damaged-%Y%m%d-%H%M%S")
@@ -130,7 +127,7 @@ class RedisServer:
         for file in files:
             shutil.copy(file, backup)
         size = _total_size(files)
-        if subprocess.run([checker, "--fix", target], input=b"y\n", capture_output=True).returncode:
+        if not _checker_accepts("--fix", target):
             shutil.rmtree(backup)
             raise Unavailable(f"{target} is damaged beyond repair: restore {self.folder}, or move it away.")
         dropped = size - _total_size(files)
@@ -159,6 +156,12 @@ class RedisServer:
                     time.sleep(0.005)
         if self._child:
             self._child.kill()
+
+
+def _checker_accepts(*arguments: str | Path) -> bool:
+    """The checker is the server under another name, so it is there even if only the server is on PATH."""
+    done = subprocess.run(["redis-check-aof", *arguments], executable=find_server(), input=b"y\n", capture_output=True)
+    return not done.returncode
 
 
 def _total_size(files: list[Path]) -> int:

@@ -9,7 +9,7 @@ from gpuq.config import read_settings
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import Home
 from gpuq.machine.processes import ProcessId
-from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call
+from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.worker.cgroup import divide, own_cgroup, scope_name
 
 # systemd signals every process of a scope, in no set order. Jobs ignore this signal, so the worker always knows
@@ -34,13 +34,8 @@ _NEEDED_BY_JOBS = (
 def move_to_own_scope(manager: Manager, home: Home) -> None:
     name = scope_name(ProcessId.own())
     properties = _properties(_grace_s(home))
-    call(
-        *("busctl", f"--{manager}", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"),
-        *("org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail"),
-        str(len(properties)),
-        *(str(word) for words in properties for word in words),
-        "0",
-    )
+    words = [str(word) for each in properties for word in each]
+    manager.busctl("call", "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", str(len(properties)), *words, "0")
     # systemd answers when it has queued the move.
     deadline = time.monotonic() + MOVE_TIMEOUT_S
     while f"/{name}" not in Path("/proc/self/cgroup").read_text():
