@@ -9,7 +9,7 @@ from rich.text import Text
 from gpuq.display import wording
 from gpuq.display.tables import text, wrap
 from gpuq.text import count
-from gpuq.top.cards import draw_cards, ends
+from gpuq.top.cards import draw_cards, ends, fit
 from gpuq.top.detail import draw_detail
 from gpuq.top.jobs import Entry, draw_jobs, entries
 from gpuq.top.poller import Update
@@ -72,7 +72,8 @@ class Board:
             body = draw_detail(update.detail, update.log, self.card, width, room)
         else:
             body = self._overview(update, width, room)
-        return [self._header(update, width), *body[:room], *[Text()] * (room - len(body)), *footer]
+        body = [fit(line, width) if line.cell_len > width else line for line in body[:room]]
+        return [self._header(update, width), *body, *[Text()] * (room - len(body)), *footer]
 
     def _header(self, update: Update, width: int) -> Text:
         picture = update.picture
@@ -106,7 +107,9 @@ class Board:
         if self.question:
             return wrap(text(f"{self.question} Press y for yes.", "bold yellow"), width)
         keys = _DETAIL_KEYS if self.opened else _LIST_KEYS
-        line = Text("  ").join(Text.assemble((key, "bold"), (f" {meaning}", "dim")) for key, meaning in keys)
+        hints = [Text.assemble((key, "bold"), (f" {meaning}", "dim")) for key, meaning in keys]
+        while (line := Text("  ").join(hints)).cell_len > width and len(hints) > 1:
+            del hints[-2]  # the last says how to quit
         if self.remark and time.monotonic() - self.remark[0] < REMARK_S:
             return [*wrap(text(self.remark[1], "yellow"), width), line]
         return [line]

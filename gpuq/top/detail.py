@@ -33,9 +33,12 @@ def log_tail(shown: Shown) -> list[Text]:
         return [text(error, "dim")]
     if not file:
         return [text("There is no log.", "dim")]
-    with file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
-        written = _ESCAPE.sub("", file.read(TAIL_BYTES).decode(errors="replace"))
+    try:
+        with file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+            written = _ESCAPE.sub("", file.read(TAIL_BYTES).decode(errors="replace"))
+    except OSError as error:
+        return [text(f"The log cannot be read ({error.strerror}).", "dim")]
     lines = written.removesuffix("\n").split("\n")[-200:]
     return [text(line.rstrip("\r").rpartition("\r")[2][:LONGEST_LINE].expandtabs()) for line in lines]
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from flask import Flask, Response, abort, render_template, request
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import HTTPException
 
 from gpuq import text, units
@@ -26,6 +25,8 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+# prometheus_client has a name for this only in its newest releases.
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Each one's length, and the time between the marks on its axis.
 TIMELINES = {"hour": (3600, 600), "day": (86400, 4 * 3600), "week": (7 * 86400, 86400)}
 PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400, "year": 365 * 86400}
@@ -38,29 +39,30 @@ def create_app(home: Home, names: Collection[str]) -> Flask:
     app = Flask(__name__)
     _prepare_templates(app)
     _guard(app, {name.strip().lower().removesuffix(".") for name in names})
-    source, pages = Source(home), Memo()
+    # A memo makes one page at a time. Pages of the past can be slow, or wait for Redis, and so have their own.
+    source, present, past = Source(home), Memo(), Memo()
 
     @app.get("/")
     def now() -> str:
-        return pages.get("now", LIVE_S, lambda: _now(source))
+        return present.get("now", LIVE_S, lambda: _now(source))
 
     @app.get("/timeline")
     def who_had_which() -> str:
         span = _choice(TIMELINES, "day")
-        return pages.get(("timeline", span), SLOW_S, lambda: _timeline(source, span))
+        return past.get(("timeline", span), SLOW_S, lambda: _timeline(source, span))
 
     @app.get("/people")
     def people() -> str:
         span = _choice(PERIODS, "week")
-        return pages.get(("people", span), LIVE_S, lambda: _people(source, span))
+        return past.get(("people", span), LIVE_S, lambda: _people(source, span))
 
     @app.get(f"/jobs/<int(min=1, max={2**53 - 1}):any_id>")
     def job(any_id: int) -> str:
-        return pages.get(any_id, LIVE_S, lambda: _job(source, any_id))
+        return past.get(any_id, LIVE_S, lambda: _job(source, any_id))
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(pages.get("metrics", LIVE_S, lambda: exposition(source)), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(present.get("metrics", LIVE_S, lambda: exposition(source)), content_type=METRICS_TYPE)
 
     @app.errorhandler(GpuqError)
     def unanswered(error: GpuqError) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """`gpuq top` and `status --watch` on a terminal."""
 
+import os
 import signal
 
 from tests.box import GPUQ, simjob
@@ -48,6 +49,28 @@ def test_top_filters_by_user_and_cannot_touch_others_jobs(lab):
         top.type(ENTER)
         top.shows("can read its log")
         assert "Command" not in top.text
+
+
+def test_top_stays_live_when_a_log_opens_and_cannot_be_read(box):
+    job = box.queue(["true"], name="first")
+    log = box.ended(job).log
+    os.unlink(log)
+    os.symlink("/proc/self/mem", log)  # reading it fails as on a broken disk
+    with Terminal(box, GPUQ, "top") as top:
+        top.shows("first")
+        top.type(ENTER)
+        top.shows("cannot be read")
+        box.queue(simjob(500))
+        top.shows("1 running")
+
+
+def test_a_narrow_top_marks_what_it_cuts_and_still_says_how_to_quit(make_box):
+    box = make_box([11264]).start()
+    box.queue(simjob(500))
+    box.queue(["true"], name="second")
+    with Terminal(box, GPUQ, "top", columns=50) as top:
+        top.shows(r"(?m)second .* queued +needs .*…$")
+        top.shows("enter open .*q quit")
 
 
 def test_live_views_work_with_no_daemon_and_follow_one_that_comes(make_box):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 
 import psutil
@@ -49,6 +50,17 @@ def test_the_dashboard_keeps_to_loopback_and_its_own_names_and_needs_no_daemon(m
     assert "already in use" in box.refusal("web", "--port", dashboard.port)
     os.killpg(dashboard.process.pid, signal.SIGINT)  # as Ctrl-C does
     assert dashboard.process.communicate(timeout=20) == ("", "")
+
+
+def test_a_page_that_waits_for_redis_holds_up_neither_the_front_page_nor_the_metrics(box):
+    dashboard = Dashboard(box)
+    box.kill("redis", signal.SIGSTOP)
+    with socket.create_connection(("127.0.0.1", dashboard.port)) as waiting:
+        waiting.sendall(b"GET /people HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        for _ in range(3):  # the first could overtake it
+            assert "GPU 3" in dashboard.words("/") and dashboard.metrics()["gpuq_up",] == 1
+        box.kill("redis", signal.SIGCONT)
+        assert b" 200 " in waiting.recv(100), "it had given up before the others were answered"
 
 
 @pytest.mark.slow
