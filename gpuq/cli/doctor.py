@@ -1,14 +1,11 @@
 """`gpuq doctor`."""
 
-from typing import Annotated
-
-import typer
-
+from gpuq.cli import options
 from gpuq.cli.output import print_json, say
 from gpuq.home import Home
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def doctor(json: options.Json = False) -> int:
     """Check this machine and its queue, and give the remedy for each finding.
 
     It starts no daemon and changes nothing. It exits with 1 if it finds a problem, and 0 after warnings alone.
@@ -16,11 +13,11 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
     from gpuq.lab.checkup import examine
 
     checkup = examine(Home.find())
-    if as_json:
+    if json:
         print_json(checkup)
     else:
         for finding in checkup.findings:
             say(f"{finding.level:8} {finding.check:12} {finding.text}")
             if finding.remedy:
                 say(f"{'':21} {finding.remedy}")
-    raise typer.Exit(0 if checkup.healthy else 1)
+    return int(not checkup.healthy)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-_RESOURCES = "Resources"
+_RESOURCES, MANY = "Resources", "Many jobs"
 
 
 def _own_ids(ctx: Context) -> list[tuple[str, str]]:
@@ -62,7 +62,12 @@ Retries = Annotated[
     Option("--retries", min=0, max=100, metavar="N", help="Run it again up to N times if it fails."),
 ]
 MaxRunning = Annotated[
-    int | None, Option("--max-running", min=1, metavar="N", help="Run at most N of a sweep's jobs at once.")
+    int | None,
+    Option("--max-running", min=1, metavar="N", help="Run at most N of a sweep's jobs at once.", rich_help_panel=MANY),
+]
+User = Annotated[
+    str | None,
+    Option("--user", "-u", metavar="NAME", callback=lambda name: name and name.strip(), help="Only this person's."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 QuietId = Annotated[bool, Option("--quiet", "-q", help="Print only the id.")]

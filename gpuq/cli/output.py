@@ -16,5 +16,5 @@ def remark(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def print_json(record: Record) -> None:
-    print(json.dumps(record.model_dump()))
+def print_json(record: Record, **instead: object) -> None:
+    print(json.dumps(record.model_dump() | instead, check_circular=False))

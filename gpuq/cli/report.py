@@ -19,14 +19,14 @@ from gpuq.units import parse_duration
 
 def report(
     since: Annotated[str, Option("--since", metavar="TIME", help="How far back, such as 24h or 52w.")] = "7d",
-    user: Annotated[str | None, Option("--user", "-u", metavar="NAME", help="Only this person.")] = None,
+    user: options.User = None,
     csv: Annotated[bool, Option("--csv", help="Print a row for each person.")] = False,
     json: options.Json = False,
 ) -> None:
     """Show what each person has reserved, used and waited for."""
     if csv and json:
         raise Refused("--csv and --json are two formats: give one.")
-    figures = ask(ReadReport(last_s=parse_duration(since, "--since"), user=user and user.strip()), Report)
+    figures = ask(ReadReport(last_s=parse_duration(since, "--since"), user=user), Report)
     if json:
         print_json(figures)
     elif csv:

@@ -19,8 +19,6 @@ from gpuq.protocol import Rerun, Submitted
 from gpuq.records.states import State
 from gpuq.text import count, name_gpus
 
-_MANY = "Many jobs"
-
 
 def submit(
     command: Annotated[list[str] | None, Argument(metavar="COMMAND...", help="What to run, or a Slurm script.")] = None,
@@ -42,16 +40,16 @@ def submit(
         Option(
             metavar="NAME=VALUES",
             help="A job for each value of {NAME}: 0.1,0.01 or 1..5.",
-            rich_help_panel=_MANY,
+            rich_help_panel=options.MANY,
         ),
     ] = None,
     array: Annotated[
         str | None,
-        Option(metavar="RANGE", help="A job for each {index}, such as 0-99.", rich_help_panel=_MANY),
+        Option(metavar="RANGE", help="A job for each {index}, such as 0-99.", rich_help_panel=options.MANY),
     ] = None,
     file: Annotated[
         str | None,
-        Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=_MANY),
+        Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=options.MANY),
     ] = None,
     max_running: options.MaxRunning = None,
     snapshot: Annotated[bool, Option("--snapshot", help="Run the code in this folder as it is now.")] = False,

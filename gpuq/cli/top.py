@@ -3,18 +3,16 @@
 import gc
 import shutil
 import sys
-from typing import Annotated
 
-from typer import Exit, Option
+from typer import Exit
 
+from gpuq.cli import options
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.protocol import MAX_LISTED, Look
 
 
-def top(
-    user: Annotated[str | None, Option("--user", "-u", metavar="NAME", help="Only this person's jobs.")] = None,
-) -> None:
+def top(user: options.User = None) -> None:
     """Watch the GPUs and the jobs, live. It works without a daemon too."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Refused("gpuq top needs a terminal: use `ssh -t`, or `gpuq status` in a script.")
@@ -23,7 +21,7 @@ def top(
     from gpuq.top.poller import Poller
 
     listed = min(MAX_LISTED, shutil.get_terminal_size().lines // 2)
-    poller = Poller(Home.find(), Look(user=user and user.strip(), waiting=listed, ended=listed))
+    poller = Poller(Home.find(), Look(user=user, waiting=listed, ended=listed))
     poller.start()  # the daemon answers while textual loads
     from gpuq.top.app import Top
 

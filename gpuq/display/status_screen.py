@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gpuq.display import wording
-from gpuq.display.tables import GAP, STATE_STYLES, Cell, Row, Screen, table, text, wrap
+from gpuq.display.tables import GAP, STATE_STYLES, Cell, Row, Screen, cut, table, text, wrap
 from gpuq.records.states import State
-from gpuq.records.views import GpuView, HostView, JobLine, Status
+from gpuq.records.views import Alike, GpuView, HostView, JobLine, Status, in_order
 from gpuq.units import format_duration, format_room
 
 BAR_WIDTH, NARROWEST_BAR = 22, 12
@@ -21,14 +21,19 @@ _PARTS = (
 MAX_RUNNING, MAX_SWEEPS, MAX_OUTSIDERS = 20, 8, 3
 
 
-def status_lines(status: Status, everything: bool, screen: Screen, connected: bool = True) -> list[Text]:
-    sections = list(_sections(status, everything, screen.width, screen.ascii_only))
+def status_lines(
+    status: Status, everything: bool, screen: Screen, connected: bool = True, more: Sequence[Alike] = ()
+) -> list[Text]:
+    """`more` are waiting jobs beyond the status's own."""
+    sections = list(_sections(status, more, everything, screen.width, screen.ascii_only))
     if connected and not status.jobs and not status.sweeps:
         sections.append([text(wording.NO_JOBS, "dim")])
     return [line for section in sections for line in (Text(), *section)][1:]
 
 
-def _sections(status: Status, everything: bool, width: int, ascii_only: bool) -> Iterator[list[Text]]:
+def _sections(
+    status: Status, more: Sequence[Alike], everything: bool, width: int, ascii_only: bool
+) -> Iterator[list[Text]]:
     if status.gpus or status.hosts:
         yield _gpus(status, width, ascii_only)
     if status.notices:
@@ -41,31 +46,27 @@ def _sections(status: Status, everything: bool, width: int, ascii_only: bool) ->
     name_width = max(12, width - 64 - _host_width(status))
 
     def start(job: JobLine) -> list[Cell]:
-        return [job.id, text(job.user, longest=10), text(job.name, longest=name_width)]
+        return [job.id, cut(job.user, 10), cut(job.name, name_width)]
 
     if running:
         shown = running if everything else running[:MAX_RUNNING]
         rows = [[*start(job), *_running(job, status.now)] for job in shown]
         headings = [">Running", "User", "Name", "Host:GPU" if status.hosts else "GPU", ">Memory", ">Busy", ">Time", ""]
         yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
-    if waiting:
+    if waiting or more:
+        listed = [(job.id, job.name, job.submitted_at, _waiting(job)) for job in waiting]
         rows = [
-            [
-                *start(job),
-                wording.request(job.resources),
-                format_duration(status.now - job.submitted_at),
-                wording.why(job),
-            ]
-            for job in waiting
+            [job_id, user, cut(name, name_width), asks, format_duration(status.now - submitted_at), why]
+            for job_id, name, submitted_at, (user, asks, why) in listed + in_order(more, status, _waiting)
         ]
         headings = [">Waiting", "User", "Name", ">Asks", ">For", "Why"]
-        yield [*table(headings, rows, width), *_more(status.waiting_singly - len(waiting), "waiting")]
+        yield [*table(headings, rows, width), *_more(status.waiting_singly - len(rows), "waiting")]
     if sweeps:
         rows = [
             [
                 sweep.id,
-                text(sweep.user, longest=10),
-                text(sweep.name, longest=name_width),
+                cut(sweep.user, 10),
+                cut(sweep.name, name_width),
                 wording.request(sweep.resources),
                 text(wording.sweep_note(sweep), STATE_STYLES[sweep.state]),
             ]
@@ -94,6 +95,10 @@ def _running(job: JobLine, now: float) -> list[Cell]:
         wording.run_time(job, now),
         text(wording.warning(job) or "", "bold yellow"),
     ]
+
+
+def _waiting(job: JobLine) -> tuple[str, str, str]:
+    return cut(job.user, 10), wording.request(job.resources), wording.why(job)
 
 
 def _more(number: int, what: str) -> list[Text]:

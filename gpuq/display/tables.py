@@ -6,8 +6,9 @@ rich's own tables pad each line with spaces, and take seconds over ten thousand 
 import functools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.text import Text
@@ -51,57 +52,60 @@ class Screen:
         return words.replace("…", "~") if self.ascii_only else words
 
 
+def cut(words: str, longest: int) -> str:
+    words = printable(words)
+    fits = (len(words) if words.isascii() else cell_len(words)) <= longest
+    return words if fits else f"{set_cell_size(words, longest - 1)}…"
+
+
 def text(value: object, style: str = "", longest: int | None = None) -> Text:
-    cell = Text(printable(str(value)), style)
-    if longest and cell.cell_len > longest:
-        cell.truncate(longest, overflow="ellipsis")
-    return cell
-
-
-@functools.lru_cache(maxsize=256)
-def _wrap(words: str, width: int) -> list[str]:
-    return textwrap.wrap(words, max(10, width), break_on_hyphens=False)
+    return Text(cut(str(value), longest) if longest else printable(str(value)), style)
 
 
 def wrap(line: Text, width: int) -> list[Text]:
     """For a line in one style."""
-    return [line] if line.cell_len <= width else [Text(part, line.style) for part in _wrap(line.plain, width)]
+    if line.cell_len <= width:
+        return [line]
+    return [Text(part, line.style) for part in textwrap.wrap(line.plain, max(10, width), break_on_hyphens=False)]
 
 
 def table(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Text]:
     """A heading that starts with > is set to the right. Only the last column wraps, and only given a width."""
-    to_right = [heading.startswith(">") for heading in headings]
-    body: list[Row] = [[Text(heading.removeprefix(">"), "bold") for heading in headings], *rows]
-    cells = [[_as_cell(cell) for cell in row[:-1]] for row in body]
-    lasts = [row[-1] if isinstance(row[-1], list) else [text_of(row[-1])] for row in body]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    last_width = max(line.cell_len for last in lasts for line in last) if to_right[-1] else 0
-    indent = sum(widths) + GAP * len(widths)
-    lines = []
-    for row, last in zip(cells, lasts, strict=True):
-        parts: list[str | Text] = []
-        for cell, column_width, right in zip(row, widths, to_right, strict=False):
-            padding = " " * (column_width - _width(cell))
-            parts += [padding, cell, " " * GAP] if right else [cell, padding + " " * GAP]
-        margin = indent
-        if last_width:
-            parts.append(" " * (last_width - last[0].cell_len))
-        elif width and any(line.cell_len > width - indent for line in last):
-            margin = indent if width - indent >= NARROWEST_WRAP else widths[0] + GAP
-            last = [Text()] * (margin != indent) + [part for line in last for part in wrap(line, width - margin)]
-        first = Text.assemble(*parts, *last[:1])
-        first.rstrip()
-        lines += [first, *(Text.assemble(" " * margin, line) for line in last[1:])]
+    *columns, lasts = zip((heading.removeprefix(">") for heading in headings), *rows, strict=True)
+    padded = [_pad(column, heading.startswith(">")) for column, heading in zip(columns, headings, strict=False)]
+    if headings[-1].startswith(">"):
+        lasts, width = tuple(_pad(lasts, to_right=True)), None
+    widths = [cell_len(str(column[0])) + GAP for column in padded]
+
+    def ending(cell: Cell | list[Text]) -> list[Text]:
+        """The rest of its row's line, and the lines under that."""
+        parts = cell if isinstance(cell, list) else [cell if isinstance(cell, Text) else text(cell)]
+        margin = indent = sum(widths)
+        if width and any(part.cell_len > width - indent for part in parts):
+            margin = indent if width - indent >= NARROWEST_WRAP else widths[0]
+            parts = [Text()] * (margin != indent) + [line for part in parts for line in wrap(part, width - margin)]
+        return [*(parts[:1] or [Text()]), *(Text.assemble(" " * margin, part) for part in parts[1:])]
+
+    # A long list has no colours, and says the same few things again and again.
+    plain = not any(Text in map(type, column) for column in padded)
+    endings = map(ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending), lasts)
+    lines, gap = list[Text](), " " * GAP
+    for row, (last, *under) in zip(zip(*padded, strict=True), endings, strict=True):
+        if plain and not last.style and not last.spans:
+            lines.append(Text(gap.join((*map(str, row), last.plain)).rstrip()))
+        else:
+            lines.append(Text.assemble(*(part for cell in row for part in (cell, gap)), last))
+            lines[-1].rstrip()
+        lines += under
+    lines[0].stylize("bold")
     return lines
 
 
-def text_of(cell: Cell) -> Text:
-    return cell if isinstance(cell, Text) else text(cell)
-
-
-def _as_cell(cell: Cell | list[Text]) -> str | Text:
-    return cell if isinstance(cell, Text) else printable(str(cell))
-
-
-def _width(cell: str | Text) -> int:
-    return cell.cell_len if isinstance(cell, Text) else cell_len(cell)
+def _pad(column: Sequence[Cell | list[Text]], to_right: bool) -> Sequence[str | Text]:
+    cells = [cell if isinstance(cell, Text) else printable(str(cell)) for cell in column]
+    words = list(map(str, cells))
+    if Text not in map(type, cells) and "".join(words).isascii():
+        return list(map(str.rjust if to_right else str.ljust, words, repeat(max(map(len, words)))))
+    widest = max(map(cell_len, words))
+    spaces = (" " * (widest - cell_len(each)) for each in words)
+    return [Text.assemble(*(pair if to_right else pair[::-1])) for pair in zip(spaces, cells, strict=True)]

@@ -138,6 +138,11 @@ class Backlog:
     def first_alike(self, job: Waiting) -> Waiting:
         return self._lines[job.user].by_likeness[likeness(job)][0][1]
 
+    def lines(self, user: str) -> list[list[int]]:
+        """The ids of the user's jobs, in turn, in a line for each different request."""
+        lines = self._lines[user].by_likeness.values() if user in self._lines else ()
+        return [[job.id for _, job in line] for line in lines]
+
     def first(self, user: str, limit: int) -> list[Waiting]:
         """The user's first jobs, in turn."""
         lines = [line for _, line in self._lines[user].by_turn[:limit]]

@@ -1,11 +1,17 @@
 """What clients are shown, and what --json prints. Times are seconds since the epoch."""
 
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import TypeVar
+
 from pydantic import Field
 
 from gpuq.records.base import Record
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
 from gpuq.records.usage import Sample
+
+Shared = TypeVar("Shared")
 
 
 class JobLine(Record):
@@ -161,8 +167,35 @@ class Status(Record):
         return self.waiting - sum(n for sweep in self.sweeps for state, n in sweep.counts.items() if state.waiting)
 
 
+class Alike(Record):
+    """Waiting jobs whose lines differ only in id, name and age. A long queue is mostly such."""
+
+    line: JobLine  # of any one of them
+    ids: tuple[int, ...]
+    names: tuple[str, ...]
+    submitted_at: tuple[float, ...]
+
+    @classmethod
+    def alone(cls, line: JobLine) -> "Alike":
+        return cls(line=line, ids=(line.id,), names=(line.name,), submitted_at=(line.submitted_at,))
+
+
+def in_order(
+    groups: Iterable[Alike], listed: Status, describe: Callable[[JobLine], Shared]
+) -> list[tuple[int, str, float, Shared]]:
+    """The id, name, time and shared description of each job that the status leaves out, oldest first."""
+    rows: dict[int, tuple[int, str, float, Shared]] = {}
+    for group in groups:
+        each = zip(group.ids, group.names, group.submitted_at, repeat(describe(group.line)))
+        rows.update(zip(group.ids, each, strict=True))
+    for job in listed.jobs:
+        rows.pop(job.id, None)
+    return [rows[job_id] for job_id in sorted(rows)]
+
+
 class Lines(Record):
-    jobs: tuple[JobLine, ...]
+    jobs: tuple[JobLine, ...] = ()
+    alike: Alike | None = None
 
 
 class Samples(Record):

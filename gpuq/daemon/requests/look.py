@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from operator import attrgetter
 
 from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
@@ -20,14 +21,16 @@ from gpuq.policy.room import held_mib
 from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Viewing, Wait
 from gpuq.records.job import Job
 from gpuq.records.sweep import Sweep
-from gpuq.records.views import Fit, GpuView, Holding, Lines, Samples, Shown, Status
+from gpuq.records.views import Alike, Fit, GpuView, Holding, Lines, Samples, Shown, Status
 from gpuq.store.samples import thin
 
 HEARTBEAT_S = 5
 PROGRESS_EVERY_S = 0.1
 PAGE = 200
+FEWEST_ALIKE, ALIKE_PAGE = 16, 2000
 SAMPLES_PAGE = 500
 MAX_SWEEPS = 50
+_DIFFERENCES = attrgetter("id", "name", "submitted_at")
 
 
 def _audience(caller: Caller, request: Viewing) -> Caller:
@@ -106,12 +109,29 @@ def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
 
 
 async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
-    jobs = daemon.book.jobs
-    ids = sorted(_take_turns(daemon, request.user))
-    for start in range(0, len(ids), PAGE):
-        page = [job for job in map(jobs.get, ids[start : start + PAGE]) if job and job.state.waiting]
+    book, others = daemon.book, list[int]()
+    for user in [user for user in book.singles if request.user in (None, user)]:
+        groups = _alike_jobs(daemon, user)
+        others += book.singles[user].keys() - {job.id for group in groups for job in group}
+        for line, group in zip(Viewer(daemon, caller).lines([group[0] for group in groups]), groups, strict=True):
+            for start in range(0, len(group), ALIKE_PAGE):
+                ids, names, times = zip(*map(_DIFFERENCES, group[start : start + ALIKE_PAGE]), strict=True)
+                yield Lines(alike=Alike(line=line, ids=ids, names=names, submitted_at=times))
+                await asyncio.sleep(0)
+    for start in range(0, len(others), PAGE):
+        page = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
         yield Lines(jobs=tuple(Viewer(daemon, caller).lines(page)))
         await asyncio.sleep(0)
+
+
+def _alike_jobs(daemon: Daemon, user: str) -> list[list[Job]]:
+    """The first of a line may be starting, or have room kept for it. The rest all wait for the same thing."""
+    book, singles = daemon.book, daemon.book.singles[user]
+    groups = (
+        [job for job in map(book.jobs.__getitem__, filter(singles.__contains__, ids[1:])) if not job.attempts]
+        for ids in book.backlog.lines(user)
+    )
+    return [group for group in groups if len(group) >= FEWEST_ALIKE]
 
 
 async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples, None]:
