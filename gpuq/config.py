@@ -1,6 +1,8 @@
 """Reads config.toml."""
 
 import difflib
+import json
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,10 +26,27 @@ def read_settings(path: Path) -> Settings:
         key = ".".join(place)
         if first["type"] == "extra_forbidden":
             raise Refused(f"{path}: there is no key {key}; the nearest is {_nearest(place)}.") from None
+        if first["type"] in ("model_type", "dict_type"):
+            raise Refused(f"{path}: {key} must be a table: {_how_to_write(place, first['input'])}.") from None
         problem = first["msg"].removeprefix("Value error, ").removesuffix(".")
         raise Refused(f"{path}: {key}: {problem[0].lower()}{problem[1:]}.") from None
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path} is not TOML in UTF-8 ({error}): correct it and save it again.") from None
+
+
+def _how_to_write(place: Sequence[str], value: object) -> str:
+    if len(place) == 1:
+        return f"write `[{place[0]}]`, with its keys on the lines below"
+    name, line = "NAME", f"gpus = {value if type(value) is int else 2}"
+    if len(place) > 2 and place[2] in _keys(Quota):  # the heading lacks a name
+        line = f"{place[2]} = {json.dumps(value, default=str)}"
+    elif len(place) > 2:
+        name = toml_key(place[2])
+    return f"write `[{place[0]}.{place[1]}.{name}]`, with `{line}` on the line below"
+
+
+def toml_key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
 
 
 def _keys(section: type[Section]) -> list[str]:

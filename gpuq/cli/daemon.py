@@ -1,6 +1,7 @@
 """`gpuq daemon start`, `stop` and `run`."""
 
 import os
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from gpuq.cli.output import say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
 from gpuq.errors import Unavailable
 from gpuq.home import LAB_FOLDER, Home
+from gpuq.lab import units
 from gpuq.lab.control import manager_of, stop_daemon
 from gpuq.machine.systemd import DAEMON_UNIT
 
@@ -19,6 +21,15 @@ Lab = Annotated[bool, typer.Option("--lab", help="Serve every user of this machi
 
 def _home(lab: bool) -> Home:
     return Home(LAB_FOLDER) if lab and not os.environ.get("GPUQ_HOME") else Home.find()
+
+
+def _offer_config(home: Home) -> None:
+    """After the start, by which the daemon has made the folder and found it safe."""
+    from gpuq.lab.default_config import default_config
+
+    if not os.path.lexists(home.config):
+        with suppress(OSError):  # the file sets nothing, so a full disk need not fail the start
+            units.write(home.config, default_config())
 
 
 @daemon.command()
@@ -38,6 +49,8 @@ def start(lab: Lab = False) -> None:
             manager.systemctl("start", DAEMON_UNIT)
         else:
             start_daemon(home, lab)
+            if lab:
+                _offer_config(home)
         with Client(home) as client:
             say(f"Started the daemon (pid {client.pid}) in {home.folder}.")
 

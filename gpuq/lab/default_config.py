@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pydantic.fields import FieldInfo
 
+from gpuq.config import toml_key
 from gpuq.records.settings import Settings
 from gpuq.units import format_duration, format_size
 
@@ -23,11 +24,11 @@ def default_config() -> str:
             continue
         lines.append(f"[{name}]")
         for attribute, field in type(section).model_fields.items():
-            lines += _describe(attribute, field, getattr(section, attribute))
+            lines += _describe(name, attribute, field, getattr(section, attribute))
     return "\n".join(lines)
 
 
-def _describe(attribute: str, field: FieldInfo, default: object) -> Iterator[str]:
+def _describe(section: str, attribute: str, field: FieldInfo, default: object) -> Iterator[str]:
     description, value = field.description or "", default
     if default in (None, {}, ()) and field.examples:
         description, value = f"{description} Not set by default; this is an example.", field.examples[0]
@@ -36,12 +37,10 @@ def _describe(attribute: str, field: FieldInfo, default: object) -> Iterator[str
     elif isinstance(default, int) and attribute.endswith("_mib"):
         value = format_size(default)
     yield from (f"## {line}" for line in textwrap.wrap(description, 100, break_on_hyphens=False))
-    if value is not None:
-        yield f"# {field.alias or attribute} = {_toml(value)}"
-    yield ""
-
-
-def _toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{json.dumps(key)} = {_toml(each)}" for key, each in value.items()) + " }"
-    return json.dumps(value)
+        for name, table in value.items():
+            yield f"# [{section}.{attribute}.{toml_key(name)}]"
+            yield from (f"# {key} = {json.dumps(each)}" for key, each in table.items())
+    elif value is not None:
+        yield f"# {field.alias or attribute} = {json.dumps(value)}"
+    yield ""
