@@ -27,7 +27,11 @@ def drain(
 
 
 def resume(gpus: Indices = None) -> None:
-    """Start jobs again after a drain."""
+    """Start jobs again after a drain. For a held job, use release.
+
+    With no GPU it lifts the drain of the whole machine, and GPUs that were drained by number stay drained.
+    If the machine is not drained, it lifts theirs.
+    """
     say(ask(Resume(gpus=parse_numbers(gpus or (), "GPU")), Message).text)
 
 

@@ -1,6 +1,6 @@
 """An administrator's requests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
@@ -18,6 +18,10 @@ def _uuids(daemon: Daemon, indices: Sequence[int]) -> list[str]:
     return [known[index] for index in indices]
 
 
+def _command(name: str, numbers: Iterable[int]) -> str:
+    return f"`{' '.join(['gpuq', name, *map(str, numbers)])}`"
+
+
 async def _store(daemon: Daemon) -> None:
     daemon.keeper.save()
     daemon.scheduler.wake()
@@ -31,18 +35,42 @@ async def drain(daemon: Daemon, caller: Caller, request: Drain) -> Message:
     await _store(daemon)
     running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all)
     where = name_gpus(request.gpus) if request.gpus else "this machine"
-    return Message(text=f"No job starts on {where} until `gpuq resume`; {count(running, 'job')} still running there.")
+    way_back = _command("resume", request.gpus)
+    return Message(text=f"No job starts on {where} until {way_back}; {count(running, 'job')} still running there.")
 
 
 async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
+    text = _resume_gpus(daemon, caller, request.gpus) if request.gpus else _resume_machine(daemon, caller)
+    await _store(daemon)
+    return Message(text=text)
+
+
+def _resume_machine(daemon: Daemon, caller: Caller) -> str:
+    """A card's own drain has its own cause, such as a bad fan, which outlasts the machine's."""
     caller.must_be_admin("resume GPUs")
     drains = daemon.keeper.drains
-    if request.gpus and WHOLE_MACHINE in drains:
-        raise Refused("The whole machine is drained: run `gpuq resume` with no GPU, then drain the others.")
-    for uuid in _uuids(daemon, request.gpus) or list(drains):
-        drains.pop(uuid, None)
-    await _store(daemon)
-    return Message(text=f"Jobs may start on {name_gpus(request.gpus) if request.gpus else 'every GPU'} again.")
+    own = {card.index: drains[card.uuid] for card in daemon.monitor.survey.cards if card.uuid in drains}
+    cards = f"{name_gpus(own)} ({'; '.join(dict.fromkeys(own.values()))})"
+    if drains.pop(WHOLE_MACHINE, None) and own:
+        return f"Jobs may start again, but not on {cards} until {_command('resume', own)}."
+    drains.clear()
+    return "Jobs may start on every GPU again" + (f", including {cards}." if own else ".")
+
+
+def _resume_gpus(daemon: Daemon, caller: Caller, indices: Sequence[int]) -> str:
+    for_a_job = f"if you mean a held job, run {_command('release', indices)}"
+    try:
+        caller.must_be_admin("resume GPUs")
+        uuids = _uuids(daemon, indices)
+    except Refused as error:
+        raise Refused(f"{str(error).removesuffix('.')}; {for_a_job}.") from None
+    drains, where = daemon.keeper.drains, name_gpus(indices)
+    lifted = [drains.pop(uuid) for uuid in uuids if uuid in drains]
+    if WHOLE_MACHINE in drains:
+        if not lifted:
+            raise Refused("The whole machine is drained: run `gpuq resume` with no GPU, then drain the others.")
+        return f"Lifted the drain of {where}, but the whole machine stays drained until `gpuq resume`."
+    return f"Jobs may start on {where} again." if lifted else f"There is no drain on {where}; {for_a_job}."
 
 
 async def retire(daemon: Daemon, caller: Caller, request: Retire) -> Message:
