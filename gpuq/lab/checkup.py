@@ -1,6 +1,8 @@
 """The checks of `gpuq doctor`. They need no daemon, start none and change nothing."""
 
+import grp
 import os
+import pwd
 import re
 import shlex
 import shutil
@@ -38,6 +40,7 @@ def examine(home: Home) -> Checkup:
     findings = (
         *check_driver(look_alone(settings)[1]),
         configuration,
+        *_check_names(home, settings),
         *daemon,
         *_check_redis(home, daemon_pid),
         _check_disk(home, settings),
@@ -85,6 +88,22 @@ def _check_config(home: Home) -> tuple[Settings, Finding]:
         return Settings(), problem("config", str(error), remedy)
     found = os.path.exists(home.config)
     return settings, ok("config", f"{home.config} is valid." if found else f"There is no {home.config}: defaults hold.")
+
+
+def _check_names(home: Home, settings: Settings) -> Iterator[Finding]:
+    """Only a warning, since the account may be yet to come, or its directory away."""
+    rules, admins = settings.scheduling, settings.host.admin_group
+    for key, kind, find, names in (
+        ("scheduling.user_quotas", "user", pwd.getpwnam, [name for name in rules.user_quotas if name != "*"]),
+        ("scheduling.group_quotas", "group", grp.getgrnam, list(rules.group_quotas)),
+        ("host.admin_group", "group", grp.getgrnam, [admins] if admins else []),
+    ):
+        for name in names:
+            try:
+                find(name)
+            except (KeyError, ValueError):
+                text = f"{key} names the {kind} {name!r}, which this machine does not know, so it applies to nobody."
+                yield warning("config", text, f"Correct the name in {home.config}, or create the {kind}.")
 
 
 def _check_daemon(home: Home) -> tuple[int | None, list[Finding]]:

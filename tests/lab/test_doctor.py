@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 
@@ -49,6 +50,17 @@ def test_a_running_daemon_is_asked_what_troubles_it(box):
     box.configure(jobs={"grase": "1s"})
     said = box.gpuq("doctor", code=1).stdout
     assert "the nearest is jobs.grace" in said and "The earlier settings still hold" in said
+
+
+def test_unknown_users_and_groups_in_the_settings_are_named(make_box):
+    quotas = {name: {"gpus": 1} for name in ("*", "root", "no-such")}
+    box = make_box(scheduling={"user_quotas": quotas, "group_quotas": quotas}, host={"admin_group": "no\0such"})
+    assert re.findall(r"warning +config +(\S+) names the \w+ '(.*)'", box.gpuq("doctor", code=None).stdout) == [
+        ("scheduling.user_quotas", "no-such"),
+        ("scheduling.group_quotas", "*"),
+        ("scheduling.group_quotas", "no-such"),
+        ("host.admin_group", r"no\x00such"),
+    ]
 
 
 def test_a_personal_queue_from_before_the_labs_is_pointed_out(make_box):
