@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -14,12 +15,24 @@ from gpuq.records.settings import Quota, Section, Settings
 
 
 def read_settings(path: Path) -> Settings:
+    return settings_from(read_table(path), path)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """The values as they were typed."""
     try:
-        return Settings.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        return Settings()
+        return {}
     except OSError as error:
         raise Refused(f"{path} cannot be read ({error.strerror}): check its owner and mode.") from None
+    except (ValueError, RecursionError) as error:
+        raise Refused(f"{path} is not TOML in UTF-8 ({error}): correct it and save it again.") from None
+
+
+def settings_from(table: dict[str, Any], path: Path) -> Settings:
+    try:
+        return Settings.model_validate(table)
     except ValidationError as error:
         first = error.errors()[0]
         place = [str(part) for part in first["loc"]]
@@ -30,8 +43,6 @@ def read_settings(path: Path) -> Settings:
             raise Refused(f"{path}: {key} must be a table: {_how_to_write(place, first['input'])}.") from None
         problem = first["msg"].removeprefix("Value error, ").removesuffix(".")
         raise Refused(f"{path}: {key}: {problem[0].lower()}{problem[1:]}.") from None
-    except (ValueError, RecursionError) as error:
-        raise Refused(f"{path} is not TOML in UTF-8 ({error}): correct it and save it again.") from None
 
 
 def _how_to_write(place: Sequence[str], value: object) -> str:
