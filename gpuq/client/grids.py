@@ -2,11 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice, product
 from typing import TextIO
 
 from gpuq.client.command import SHELL_SYNTAX
+from gpuq.comforts.edits import MAX_LOOKUPS
 from gpuq.errors import Refused
 from gpuq.records.request import ARRAY_PARAMETER, Grid, sweep_variable
 
@@ -39,7 +41,7 @@ def named_values(listed: Iterable[tuple[str, Iterable[str]]]) -> dict[str, tuple
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise Refused(f"{name!r} cannot name a parameter: use letters, digits and _, as in batch_size.")
         if name.lower() in ("id", *map(str.lower, parameters)):
-            raise Refused(f"The name {name} is taken: list all its values in one --sweep, or use another name.")
+            raise Refused(f"The name {name} is taken: list its values in one --sweep with no braces, or rename it.")
         parameters[name] = tuple(islice(values, MAX_VALUES + 1))
         if not 0 < len(parameters[name]) <= MAX_VALUES or len(parameters) > MAX_PARAMETERS:
             raise Refused(
@@ -99,6 +101,30 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
     if not commands:
         raise Refused(f"{name} has no commands: write one on each line.")
     return tuple(commands)
+
+
+def check_stray_values(argv: Sequence[str], parameters: Mapping[str, tuple[str, ...]], array: bool) -> None:
+    """Values that the shell has split off are taken for the command."""
+    name, equals, value = argv[0].partition("=")
+    if "{" in value:
+        return  # a variable, as in seed={seed}
+    if equals and name in parameters:
+        way_out = f"the shell splits braces and spaces, so write it like --sweep {name}={parameters[name][0]},{value}"
+    elif equals and parameters and any(f"{{{name}}}" in word for word in argv):
+        way_out = "put --sweep before each parameter"
+    elif (parameters or array) and re.fullmatch("[0-9][-0-9.,e]*", argv[0]):
+        way_out = "list the values with commas, and with no braces or spaces"
+    else:
+        return
+    if not shutil.which(argv[0]):
+        raise Refused(f"{argv[0]} was taken for the command: {way_out}.")
+
+
+def filled_in(word: str, grid: Grid | None) -> Iterator[str]:
+    """What a word comes to in a sweep's jobs: as many forms as are quick to look up."""
+    used = {name: values for name, values in grid.parameters.items() if f"{{{name}}}" in word} if grid else {}
+    for values in islice(product(*used.values()), MAX_LOOKUPS):
+        yield Grid.fill(word, dict(zip(used, values, strict=True)))
 
 
 def make_grid(

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from gpuq.client.command import capture, check_programs, has_directives
 from gpuq.client.connection import ask
-from gpuq.client.grids import make_grid
+from gpuq.client.grids import check_stray_values, make_grid
 from gpuq.client.order import Order, Script
+from gpuq.client.overwriting import check_logs
+from gpuq.client.slips import likely_slips
 from gpuq.comforts.edits import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
 from gpuq.errors import Refused
 from gpuq.home import Home, under_umask
@@ -32,13 +34,16 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     if order.batch:
         command = command.but(batch=order.batch, output=order.output, folder=order.folder or command.folder)
     check_programs(order.argv, grid, order.environment.get("PATH"))
+    check_logs(order, command, grid)
     if order.notify:
         _check_notifications(order, grid)
+    command = _with_code(command.but(notify=order.notify), order)
+    order.remarks += likely_slips(order, command, grid)
     asked = order.asked
     request = Submit(
         resources=asked.resources(Resources()),
         whole=asked.mem == "whole",
-        command=_with_code(command.but(notify=order.notify), order),
+        command=command,
         environment=order.environment,
         name=asked.name,
         priority=asked.priority or 0,
@@ -62,6 +67,7 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
 
 
 def _grid(order: Order) -> Grid | None:
+    check_stray_values(order.argv, order.parameters, bool(order.array))
     read_by_script = re.findall(r"GPUQ_SWEEP_\w+", order.script.text) if order.script else ()
     indices = order.array[0] if order.array else None
     # Slurm lets the jobs of an array share a file.
