@@ -28,7 +28,9 @@ def parse_size(text: str, option: str = "--mem") -> int:
     """MiB, rounded up. Every unit is binary, as in nvidia-smi: 8G, 8GB and 8GiB are the same."""
     word = text.strip().lower()
     if re.fullmatch(_NUMBER, word):
-        raise Refused(f"{option} {word} has no unit: write {word}G for gigabytes or {word}M for megabytes.")
+        # No job fits in under 100M, though a setting can be that small.
+        or_less = "" if option.startswith("--") and float(word) < 100 else f" or {word}M for megabytes"
+        raise Refused(f"{option} {word} has no unit: write {word}G for gigabytes{or_less}.")
     match = re.fullmatch(rf"{_NUMBER}\s*([kmgt])(?:i?b|i)?", word)
     if not match:
         raise Refused(f"{option} {text!r} is not a size: write it like 8G, 7.5G or 512M.")
@@ -42,7 +44,9 @@ def parse_duration(text: str, option: str = "--time") -> float:
     """Seconds, from `90s`, `1.5h`, `1h30m`, `HH:MM:SS` or `D-HH:MM:SS`."""
     word = text.strip().lower()
     if re.fullmatch(_NUMBER, word):
-        raise Refused(f"{option} {word} has no unit: write {word}m for minutes or {word}h for hours.")
+        raise Refused(
+            f"{option} {word} has no unit: write {word}s for seconds, {word}m for minutes or {word}h for hours."
+        )
     if match := re.fullmatch(r"([0-9]{1,9}):([0-9]{2})", word):
         first, second = int(match[1]), int(match[2])
         raise Refused(f"{option} {word} is ambiguous: write {first}h{second}m or {first}m{second}s.")

@@ -15,6 +15,7 @@ _BOM = b"\xef\xbb\xbf"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _HEAD_BYTES = 64 * 1024
 _DIRECTIVE = rb"(?i)(?:^|[\r\n])[ \t]*#(?:SBATCH|GPUQ)[\s-]"
+_RUNNERS = {".py": "python", ".R": "Rscript", ".jl": "julia"}
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\[\n]|(^|\s)#|^\s*\w+=")
 
 
@@ -74,20 +75,35 @@ def _check_program(argv: Sequence[str], search_path: str | None) -> None:
     if any("\0" in word for word in argv):
         raise Refused("The command has a NUL character, which no program can be given: take it out.")
     program = argv[0]
+    if program.endswith(".ipynb") and os.path.isfile(program):
+        runner = "jupyter nbconvert --to notebook --execute"
+        raise Refused(f"{program} is a notebook, not a command: submit `{runner} {shlex.quote(program)}`.")
     if path := shutil.which(program, path=search_path):
         _check_first_line(program, path)
     elif os.path.isfile(program):
-        runner = "python" if program.endswith(".py") else "bash"
+        runner = _RUNNERS.get(os.path.splitext(program)[1], "bash")
         other = f"write ./{program}" if os.access(program, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
         raise Refused(f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}.")
+    elif program.startswith("CUDA_VISIBLE_DEVICES=") and len(argv) > 1:
+        raise Refused(f"gpuq sets CUDA_VISIBLE_DEVICES itself: {_instead_of_devices(program.partition('=')[2])}.")
     elif re.fullmatch(r"\w+=.*", program, re.DOTALL) and len(argv) > 1:
         raise Refused(f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it.")
     elif len(argv) == 1 and (" " in program.strip() or SHELL_SYNTAX.search(program)):
         raise Refused(f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes.")
     elif "/" in program:
         raise Refused(f"There is no program {program}: check the path from the current folder.")
+    elif program == "python" and shutil.which("python3", path=search_path):
+        raise Refused("There is no program 'python' on your PATH: write python3, or activate your environment.")
     else:
         raise Refused(f"There is no program {program!r} on your PATH: check its spelling, or activate its environment.")
+
+
+def _instead_of_devices(listed: str) -> str:
+    if listed in ("", "-1"):
+        return "for no GPU, write --gpus 0 in its place"
+    ids = listed if re.fullmatch("[0-9]+(,[0-9]+)*", listed) else "0"
+    several = f" --gpus {ids.count(',') + 1}" if "," in ids else ""
+    return f"leave it out, or write --gpu-ids {ids}{several} in its place"
 
 
 def _check_first_line(program: str, path: str) -> None:

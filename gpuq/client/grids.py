@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import TextIO
 
-from gpuq.client.command import SHELL_SYNTAX
+from gpuq.client.command import SHELL_SYNTAX, check_programs
 from gpuq.comforts.edits import MAX_LOOKUPS
 from gpuq.errors import Refused
 from gpuq.records.request import ARRAY_PARAMETER, Grid, sweep_variable
@@ -86,6 +86,7 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
     if "\0" in text:
         raise Refused(f"{name} is not plain text: save it as UTF-8.")
     commands: list[tuple[str, ...]] = []
+    programs = {_SHELL[0]}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
@@ -98,6 +99,13 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
             raise Refused(
                 f"{name}, line {number}, has an open quote or ends in \\: put each command on one line."
             ) from None
+        # A program with a placeholder is checked once the sweep's values are known.
+        if (program := commands[-1][0]) not in programs and "{" not in program:
+            programs.add(program)
+            try:
+                check_programs(commands[-1])
+            except Refused as error:
+                raise Refused(f"{name}, line {number}: {error}") from None
     if not commands:
         raise Refused(f"{name} has no commands: write one on each line.")
     return tuple(commands)

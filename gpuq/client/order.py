@@ -35,6 +35,7 @@ class Order:
     folder: str | None = None
     held: bool = False
     places: dict[str, str] = field(default_factory=dict)  # for each of gpuq's options, the line that stands for it
+    ram_as_written: str | None = None  # the #SBATCH option that stands for --ram
     remarks: list[str] = field(default_factory=list)
 
     def fall_back_on(self, option: str, place: str, **fields: object) -> None:

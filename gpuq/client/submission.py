@@ -58,12 +58,21 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     try:
         submitted = ask(request, Submitted)
     except Refused as error:
-        # The daemon's refusals begin with the option at fault.
-        if line := order.places.get(str(error).partition(" ")[0].removeprefix("--")):
-            raise Refused(f"{line}: {error}") from None
-        raise
+        raise Refused(_as_written(str(error), order)) from None
     keep_snapshot(submitted)
     return submitted, grid
+
+
+def _as_written(refusal: str, order: Order) -> str:
+    """The daemon's refusals begin with the option at fault, which a script may have spelt another way."""
+    option = refusal.partition(" ")[0].removeprefix("--")
+    if option == "ram" and order.ram_as_written:
+        refusal = f"{order.ram_as_written} {refusal.split(' ', 2)[2]}"
+    if line := order.places.get(option):
+        return f"{line}: {refusal}"
+    if option == "mem" and order.batch and "--ram" not in refusal:
+        return f"{refusal} gpuq's --mem is GPU memory: for host RAM, which is sbatch's --mem, write --ram."
+    return refusal
 
 
 def _grid(order: Order) -> Grid | None:

@@ -54,8 +54,8 @@ def refusal(
     """Why the request can never run, and what to ask for instead."""
     if resources.ram_mib and resources.ram_mib > host_ram_mib:
         return (
-            f"--ram {format_size(resources.ram_mib)} is more than this machine has: "
-            f"the most that fits is --ram {format_room(host_ram_mib)}."
+            f"--ram {format_size(resources.ram_mib)} is more host RAM than this machine has: "
+            f"the most that fits is {format_room(host_ram_mib)}."
         )
     longest = _time_quota(user, groups, rules)
     if resources.time_s and resources.time_s > longest:

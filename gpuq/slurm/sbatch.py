@@ -19,6 +19,7 @@ from gpuq.slurm.allocation import Allocation
 from gpuq.slurm.directives import Directive
 from gpuq.slurm.options import VARIABLES
 from gpuq.slurm.variables import AT_START, OF_AN_ARRAY
+from gpuq.units import format_size
 
 _FOLLOWED = {
     *allocation.OPTIONS,
@@ -81,8 +82,10 @@ def _follow_resources(order: Order, found: Allocation, directives: Mapping[str, 
     if time := directives.get("time"):
         with time.blamed() as text:
             order.fall_back_on("time", time.place, time_s=values.parse_time(text))
-    if found.ram_from:
-        order.fall_back_on("ram", found.ram_from.place, ram_mib=found.ram_mib)
+    if (ram := found.ram_from) and found.ram_mib and not order.asked.ram_mib:
+        order.fall_back_on("ram", ram.place, ram_mib=found.ram_mib)
+        in_all = "" if ram.name == "mem" else f", or {format_size(found.ram_mib)} in all,"
+        order.ram_as_written = f"--{ram.name}={ram.value}{in_all}"
     if found.gpus_from:
         order.fall_back_on("gpus", found.gpus_from.place, gpus=found.gpus)
     asked = order.asked

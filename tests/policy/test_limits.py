@@ -72,7 +72,7 @@ def test_a_full_sweep_holds_back_only_its_own_members() -> None:
     [
         ({"gpus": 5}, "the most that fits is --gpus 4"),
         ({"mem_mib": 11 * G}, "ask for --mem 10.9G"),
-        ({"ram_mib": 99 * G}, "the most that fits is --ram 64G"),
+        ({"ram_mib": 99 * G}, "the most that fits is 64G"),
         ({"gpu_ids": (7,)}, "no GPU 7"),
         ({"gpu_type": "A100"}, "GTX 1080 Ti"),
         ({"gpus": 2, "gpu_ids": (1,)}, "the most that fits is --gpus 1"),

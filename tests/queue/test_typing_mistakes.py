@@ -15,6 +15,9 @@ FILES = {
     "job.sbatch": "#!/bin/sh\n#SBATCH --gpus=1\n",
     "onto_itself.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --error=%x\n",
     "fold.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --array=1-3\necho $SLURM_ARRAY_TASK_ID\n",
+    "huge.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --mem=50T\n",
+    "huge_cpus.sbatch": "#!/bin/sh\n#SBATCH -c 4 --mem-per-cpu=9000G\n",
+    "typo.txt": "true\n\n# the next\npyhton train.py\n",
     "jobs.txt": "python train.py\npython trian.py\n",
 }
 
@@ -81,12 +84,29 @@ def test_what_can_be_meant_gets_no_remark(box, typed):
         ("--sweep lr={0.1,0.2} python train.py {lr}", "like --sweep lr=0.1,0.2"),
         ("--sweep a=1,2 b=3,4 echo {a} {b}", "--sweep before each"),
         ("--array {1..3} echo {index}", "no braces"),
+        ("--sweep a=1,2 a={a} python train.py", "put `env` before it"),
+        ("CUDA_VISIBLE_DEVICES=1 python train.py", "write --gpu-ids 1 in its place"),
+        ("CUDA_VISIBLE_DEVICES=2,3 python train.py", "--gpu-ids 2,3 --gpus 2"),
+        ("nb.ipynb", "`jupyter nbconvert --to notebook --execute nb.ipynb`"),
+        ("--mem=32G job.sbatch", "for host RAM, which is sbatch's --mem, write --ram"),
+        ("huge.sbatch", "line 2: --mem=50T is more host RAM than this machine has"),
+        ("huge_cpus.sbatch", "line 2: --mem-per-cpu=9000G, or 36000G in all, is more host RAM"),
+        ("--ram 50T huge.sbatch", "gpuq: --ram 51200G is more"),
+        ("--mem 8 true", "write 8G for gigabytes.\n"),
+        ("--mem 512 true", "512M"),
+        ("--time 90 true", "90s for seconds"),
+        ("--file typo.txt", "typo.txt, line 4: There is no program 'pyhton'"),
     ],
 )
 def test_a_refusal_names_the_true_cause(box, typed, said):
     child = box.popen("bash", "-c", f"{GPUQ} submit {typed}")
     _, refusal = child.communicate(timeout=60)
     assert (child.returncode, refusal.count("\n")) == (2, 1) and said in refusal
+
+
+def test_python3_is_named_where_there_is_no_python(box, tmp_path):
+    (tmp_path / "python3").symlink_to(sys.executable)
+    assert "write python3" in box.refusal("submit", "python", "train.py", env={"PATH": str(tmp_path)})
 
 
 def test_an_earlier_log_is_written_over_though_the_command_names_it(box):
