@@ -1,4 +1,4 @@
-"""`gpuq daemon start`, `stop` and `run`."""
+"""`gpuq daemon start`, `stop`, `restart`, `status` and `run`."""
 
 import os
 from contextlib import suppress
@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from gpuq.cli.output import say
+from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
-from gpuq.errors import Unavailable
+from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.lab import units
-from gpuq.lab.control import manager_of, stop_daemon
-from gpuq.machine.systemd import DAEMON_UNIT
+from gpuq.lab.control import check_code, manager_of, stop_daemon
+from gpuq.machine.systemd import DAEMON_UNIT, Manager
+from gpuq.store.program import find_server
 
-daemon = typer.Typer(help="Start or stop the daemon. Any command starts a personal one.", no_args_is_help=True)
+daemon = typer.Typer(help="Start, stop or restart the daemon. Any command starts a personal one.", no_args_is_help=True)
 
 Lab = Annotated[bool, typer.Option("--lab", help="Serve every user of this machine. Takes root.")]
 
@@ -32,6 +33,23 @@ def _offer_config(home: Home) -> None:
             units.write(home.config, default_config())
 
 
+def _start(home: Home, lab: bool, manager: Manager | None) -> int:
+    """Returns the daemon's pid."""
+    if manager:
+        manager.systemctl("start", DAEMON_UNIT)
+    else:
+        start_daemon(home, lab)
+        if lab:
+            _offer_config(home)
+    with Client(home) as client:
+        return client.pid
+
+
+def _remark_on_code(home: Home) -> None:
+    if finding := check_code(home):
+        remark(f"{finding.text} {finding.remedy}")
+
+
 @daemon.command()
 def start(lab: Lab = False) -> None:
     """Start the daemon in the background, unless it runs."""
@@ -41,24 +59,52 @@ def start(lab: Lab = False) -> None:
             if lab and not home.is_lab:
                 raise Unavailable(f"A personal daemon serves {home.folder}: run `gpuq daemon stop` first.")
             say(f"The daemon is already running (pid {client.pid}) in {home.folder}.")
+        _remark_on_code(home)
     except NotRunning:
         manager = manager_of(home)
         if manager and home.is_lab and os.geteuid():
             raise
-        if manager:
-            manager.systemctl("start", DAEMON_UNIT)
-        else:
-            start_daemon(home, lab)
-            if lab:
-                _offer_config(home)
-        with Client(home) as client:
-            say(f"Started the daemon (pid {client.pid}) in {home.folder}.")
+        say(f"Started the daemon (pid {_start(home, lab, manager)}) in {home.folder}.")
 
 
 @daemon.command()
 def stop() -> None:
     """Stop the daemon. Running jobs carry on, and waiting ones are kept."""
     say(stop_daemon(Home.find()) or "The daemon is not running.")
+
+
+@daemon.command()
+def restart() -> None:
+    """Stop the daemon and start it again, as after an upgrade. Running jobs carry on."""
+    home = Home.find()
+    manager = manager_of(home)
+    _check_that_it_would_start(home, manager)
+    if manager:
+        manager.systemctl("stop", DAEMON_UNIT)
+    stop_daemon(home)  # one that was started by hand
+    say(f"Restarted the daemon (pid {_start(home, home.is_lab, manager)}) in {home.folder}; running jobs carry on.")
+    _remark_on_code(home)
+
+
+def _check_that_it_would_start(home: Home, manager: Manager | None) -> None:
+    from gpuq.config import read_settings
+
+    if home.is_lab and os.geteuid():
+        raise Refused("Starting the lab's daemon takes root: run this with sudo.")
+    read_settings(home.config)
+    if not manager:
+        find_server()
+        if "GPUQ_JOB_ID" in os.environ:
+            raise Refused("A daemon that is started inside a job would end with it: run this outside the job.")
+
+
+@daemon.command(hidden=True)
+def status() -> None:
+    """Say whether the daemon runs, and exit with 1 if not. `gpuq doctor` checks much more."""
+    home = Home.find()
+    with Client(home) as client:
+        say(f"The daemon is running (pid {client.pid}) in {home.folder}; `gpuq doctor` checks its health.")
+    _remark_on_code(home)
 
 
 @daemon.command()

@@ -18,6 +18,7 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.server import Server
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import Home
+from gpuq.store import code_stamp
 
 TAKEOVER_S = 50
 FLUSH_S = 5
@@ -52,6 +53,7 @@ def serve(home: Home, on_ready: Callable[[], None]) -> bool:
     lock = FileLock(home.private / "daemon.lock", mode=0o600)
     if not _take(lock, home):
         return False
+    code_stamp.leave(home)
     ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
     # The lock is held until the process ends.

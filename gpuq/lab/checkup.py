@@ -14,7 +14,7 @@ from gpuq.client.connection import Client, NotRunning
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.lab.control import manager_of
+from gpuq.lab.control import check_code, manager_of
 from gpuq.lab.findings import Checkup, Finding, Level, from_error, ok, problem, warning
 from gpuq.lab.logout import check_logout
 from gpuq.machine.picture import look_alone
@@ -23,7 +23,7 @@ from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.protocol import Look
 from gpuq.records.settings import Settings
 from gpuq.records.views import Status
-from gpuq.store.server import find_server
+from gpuq.store.program import find_server
 from gpuq.text import count, name_gpus
 from gpuq.units import MIB, format_size
 from gpuq.worker.cgroup import ROOT as CGROUPS
@@ -118,7 +118,8 @@ def _check_daemon(home: Home) -> tuple[int | None, list[Finding]]:
         return None, [from_error("socket", error)]
     answers = ok("socket", f"The daemon (pid {client.pid}) answers on {home.socket}.")
     remedy = f"`gpuq status` shows what waits, and {home.daemon_log} may say more."
-    return client.pid, [answers, *(warning("daemon", notice, remedy) for notice in status.notices)]
+    notices = [warning("daemon", notice, remedy) for notice in status.notices]
+    return client.pid, [answers, *filter(None, [check_code(home)]), *notices]
 
 
 def _check_redis(home: Home, daemon_pid: int | None) -> Iterator[Finding]:

@@ -20,7 +20,8 @@ from gpuq.lab.default_config import default_config
 from gpuq.lab.findings import Level
 from gpuq.lab.trust import code_in_use, require_trusted
 from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
-from gpuq.store.server import configure, find_server
+from gpuq.store.program import find_server
+from gpuq.store.server import configure
 from gpuq.text import count
 
 FIRST_WORKER_TIMEOUT_S = 60

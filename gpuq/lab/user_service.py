@@ -14,7 +14,7 @@ from gpuq.lab.installation import start_service
 from gpuq.lab.logout import lingers
 from gpuq.machine.processes import user_name
 from gpuq.machine.systemd import DAEMON_UNIT, Manager, call
-from gpuq.store.server import find_server
+from gpuq.store.program import find_server
 
 systemctl = Manager.USER.systemctl
 

@@ -17,6 +17,7 @@ from gpuq.home import Home, short_path
 from gpuq.machine.systemd import REDIS_UNIT, Manager
 from gpuq.protocol import peer_of
 from gpuq.store.attempt_queue import SOCKET_NAME
+from gpuq.store.program import find_server
 
 CONFIGURATION = f"""\
 port 0
@@ -33,15 +34,6 @@ auto-aof-rewrite-min-size 16mb
 hz 2
 """
 STOP_TIMEOUT_S = 5
-
-
-def find_server() -> str:
-    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
-        return program
-    raise Unavailable(
-        "gpuq needs redis-server or valkey-server on PATH: install one with `sudo apt install redis-server` "
-        "or `conda install -c conda-forge redis-server`."
-    )
 
 
 def configure(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import os
 
 from gpuq.protocol import Cancel, Message
-from gpuq.store.server import find_server
+from gpuq.store.program import find_server
 
 
 def test_a_redis_that_is_linked_onto_the_path_alone_is_still_repaired(make_box):

@@ -121,6 +121,9 @@ def hand_over_waits_for_no_new_scope():
 def jobs_outlive_the_daemon_and_redis():
     job = Job("restart")
     run("systemctl restart gpuq")
+    before = unit("gpuq", "MainPID")
+    run("gpuq daemon restart")
+    assert unit("gpuq", "MainPID") not in ("0", before)
     for name in ("gpuq", "gpuq-redis"):
         before = unit(name, "MainPID")
         os.kill(int(before), signal.SIGKILL)
@@ -236,7 +239,7 @@ def a_user_service_outlives_restart_and_logout():
     job = Job("personal", options="--mem 1G --ram 100M", user="bob", submit=logged_in)
     cgroup = cgroup_of(job.pid)
     assert f"user@{pwd.getpwnam('bob').pw_uid}.service" in str(cgroup) and (cgroup / "memory.max").exists(), cgroup
-    logged_in("bob", "systemctl --user restart gpuq && gpuq doctor")
+    logged_in("bob", "systemctl --user restart gpuq && gpuq daemon restart && gpuq doctor")
     job.finish()
     logged_in("bob", "gpuq uninstall --user")
 
