@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from gpuq.api.jobs import Job, Sweep, submit, sweep
     from gpuq.api.reservation import Reservation, reserve
 
+    __version__: str
+
 _MODULES = {
     **dict.fromkeys(("GpuMemory", "freest_gpu", "gpu_memory", "require"), "gpus"),
     **dict.fromkeys(("Job", "Sweep", "submit", "sweep"), "jobs"),
@@ -38,6 +40,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        from importlib.metadata import distributions
+
+        # A folder that was never installed has none, and those who probe for it expect AttributeError.
+        for installed in distributions(name="gpuq-scheduler"):
+            return installed.version
     if name not in _MODULES:
         raise AttributeError(f"module 'gpuq' has no attribute {name!r}")
     return getattr(importlib.import_module(f"gpuq.api.{_MODULES[name]}"), name)

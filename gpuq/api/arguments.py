@@ -1,24 +1,29 @@
 """Python's spelling of the command line's options."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from numbers import Number
 from typing import TypedDict, TypeVar
 
 from pydantic import ValidationError
 
+from gpuq.client.command import current_folder
 from gpuq.client.resources import amendment
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment
 from gpuq.records.base import Record, first_problem
 
 Built = TypeVar("Built", bound=Record)
+Item = TypeVar("Item")
+Word = str | os.PathLike[str] | int | float
 
 
 class Placement(TypedDict, total=False):
     gpus: int
     gpu_type: str | None
-    gpu_ids: Iterable[int] | None
+    gpu_ids: Iterable[int] | int | None
     time: str | timedelta | None
 
 
@@ -35,8 +40,34 @@ def parse_placement(mem: str | None, given: Placement, ram: str | None = None, h
             ram=None if ram is None else str(ram),
             host=host,
             gpu_type=given.get("gpu_type"),
-            gpu_ids=None if gpu_ids is None else ",".join(map(str, gpu_ids)),
+            gpu_ids=None if gpu_ids is None else ",".join(map(str, one_or_many(gpu_ids))),
         )
+
+
+def one_or_many(given: Iterable[Item] | Item) -> Iterable[Item]:
+    """A string is one thing, and not its characters."""
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def parse_environment(added: Mapping[str, Word] | None) -> dict[str, str]:
+    if not isinstance(added, Mapping | None):
+        raise Refused('env must be a dict: write it like {"SEED": 1}.')
+    environment = {}
+    for name, value in (added or {}).items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in f"{name}{value}":
+            raise Refused(f"env cannot set {name!r}: give a name with no = in it, and no NUL in name or value.")
+        if not isinstance(value, str | os.PathLike | Number):
+            raise Refused(f"env[{name!r}] is {value!r}: give a string, a number or a path.")
+        environment[name] = str(value)
+    return environment
+
+
+def parse_folder(cwd: str | os.PathLike[str] | None) -> str:
+    if cwd is None:
+        return current_folder()
+    if not isinstance(cwd, str | os.PathLike) or not os.path.isdir(folder := os.path.expanduser(cwd)):
+        raise Refused(f"cwd={str(cwd)!r} is not a folder: create it, or check the path.")
+    return os.path.realpath(folder)
 
 
 @contextmanager

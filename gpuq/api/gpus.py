@@ -45,7 +45,7 @@ def freest_gpu(mem: str | None = None) -> GpuMemory | None:
 
 
 def require(
-    mem: str | None = None, *, gpus: int = 1, gpu_type: str | None = None, gpu_ids: Iterable[int] | None = None
+    mem: str | None = None, *, gpus: int = 1, gpu_type: str | None = None, gpu_ids: Iterable[int] | int | None = None
 ) -> tuple[int, ...]:
     """Like `gpuq check`: the GPUs on which that much is free now, or NoRoom. It reserves nothing."""
     # These load pydantic, which the two functions above can do without.

@@ -8,7 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from gpuq.api.arguments import Placement, build, only_known, parse_placement, refusing_invalid
+from gpuq.api.arguments import (
+    Placement,
+    Word,
+    build,
+    one_or_many,
+    only_known,
+    parse_environment,
+    parse_folder,
+    parse_placement,
+    refusing_invalid,
+)
 from gpuq.client.connection import Client, ask
 from gpuq.client.grids import named_values
 from gpuq.client.logs import open_log, read, readable_job
@@ -21,8 +31,6 @@ from gpuq.home import Home
 from gpuq.protocol import Amendment, Cancel, Message, ReadSamples, Show
 from gpuq.records.usage import Sample
 from gpuq.records.views import JobView, Samples, Shown, SweepView
-
-Word = str | os.PathLike[str] | int | float
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,9 @@ class Sweep(_Handle):
         return shown.sweep
 
 
+Needed = Iterable[Job | Sweep | int] | Job | Sweep | int | None
+
+
 class Options(Placement, total=False):
     """As for `gpuq submit`."""
 
@@ -100,11 +111,12 @@ class Options(Placement, total=False):
     output: str | os.PathLike[str] | None
     priority: int
     retries: int
-    after: Iterable[Job | Sweep | int]
-    after_any: Iterable[Job | Sweep | int]
+    after: Needed
+    after_any: Needed
     snapshot: bool
     notify: bool | str  # or some of "end,fail,idle"
-    env: Mapping[str, str]  # added to this process's environment
+    env: Mapping[str, Word] | None  # added to this process's environment
+    cwd: str | os.PathLike[str] | None  # as if it were submitted from there
 
 
 def submit(command: Sequence[Word], **options: Unpack[Options]) -> Job:
@@ -114,34 +126,44 @@ def submit(command: Sequence[Word], **options: Unpack[Options]) -> Job:
 
 def sweep(
     command: Sequence[Word],
-    parameters: Mapping[str, Iterable[Word]],
+    parameters: Mapping[str, Iterable[Word] | Word],
     *,
     max_running: int | None = None,
     **options: Unpack[Options],
 ) -> Sweep:
     """Queues a job for each combination of the parameters' values, which replace `{name}` in the command."""
-    if not parameters or any(isinstance(values, str) for values in parameters.values()):
+    # A string could be one value, or a list in the command line's spelling.
+    if (
+        not isinstance(parameters, Mapping)
+        or not parameters
+        or any(isinstance(each, str) for each in parameters.values())
+    ):
         raise Refused('A sweep needs lists of values: write its parameters like {"lr": [0.1, 0.01]}.')
-    listed = named_values((name, map(str, values)) for name, values in parameters.items())
+    listed = named_values((str(name), map(str, one_or_many(values))) for name, values in parameters.items())
     return Sweep(_submit(command, listed, max_running, options))
 
 
 def _submit(
     command: Sequence[Word], parameters: Mapping[str, tuple[str, ...]], max_running: int | None, options: Options
 ) -> int:
+    if "sweep" in options:
+        raise Refused('There is no option sweep: call gpuq.sweep(command, {"lr": [0.1, 0.01]}).')
     only_known(options, Options.__optional_keys__)
-    if isinstance(command, str) or not command:
+    if isinstance(command, str | bytes | os.PathLike) or not command:
         raise Refused('The command must be a list of words: write it like ["python", "train.py"].')
     asked = parse_placement(options.get("mem"), options, options.get("ram"), options.get("host"))
     rest = {name: options.get(name) for name in ("name", "priority", "retries")}
     notify = options.get("notify", False)
+    here = parse_folder(options.get("cwd"))
+    moved = {"PWD": here} if options.get("cwd") else {}
     order = Order(
         argv=tuple(map(str, command)),
         asked=build(Amendment, **asked.model_dump() | rest | {"max_running": max_running}),
-        environment=dict(os.environ) | dict(options.get("env", {})),
+        environment=dict(os.environ) | moved | parse_environment(options.get("env")),
+        here=here,
         output=None if (path := options.get("output")) is None else os.fspath(path),
-        after=_ids(options.get("after", ())),
-        after_any=_ids(options.get("after_any", ())),
+        after=_ids(options.get("after")),
+        after_any=_ids(options.get("after_any")),
         parameters=parameters,
         snapshot=options.get("snapshot", False),
         notify=parse_occasions(bool(notify), notify if isinstance(notify, str) else None),
@@ -154,6 +176,6 @@ def _submit(
     return submitted.id
 
 
-def _ids(needed: Iterable[Job | Sweep | int] | Job | Sweep | int) -> tuple[int, ...]:
-    listed = needed if isinstance(needed, Iterable) else [needed]
+def _ids(needed: Needed) -> tuple[int, ...]:
+    listed: Iterable[Job | Sweep | int] = () if needed is None else one_or_many(needed)
     return tuple(each.id if isinstance(each, _Handle) else each for each in listed)

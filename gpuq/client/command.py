@@ -26,14 +26,18 @@ def current_folder() -> str:
         raise Refused("The current folder has been deleted: cd to one that exists.") from None
 
 
-def has_directives(program: str, search_path: str | None = None) -> bool:
+def find_program(program: str, search_path: str | None, folder: str) -> str | None:
+    return shutil.which(os.path.join(folder, program) if "/" in program else program, path=search_path)
+
+
+def has_directives(program: str, search_path: str | None = None, folder: str = "") -> bool:
     """Whether it names a script with #SBATCH or #GPUQ lines."""
-    if "\0" in program or not os.path.isfile(program):
+    if "\0" in program or not os.path.isfile(path := os.path.join(folder, program)):
         return False
     # `gpuq submit python x.py` means Python, whatever files the folder has.
-    if (found := shutil.which(program, path=search_path)) and not os.path.samefile(found, program):
+    if (found := find_program(program, search_path, folder)) and not os.path.samefile(found, path):
         return False
-    with suppress(OSError), open(program, "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
         if head.startswith(_UTF16_MARKS):
             head = head[2:].replace(b"\0", b"")  # to be refused by its true cause
@@ -41,8 +45,8 @@ def has_directives(program: str, search_path: str | None = None) -> bool:
     return False
 
 
-def capture(argv: Sequence[str], output: str | None, home: Home) -> Command:
-    folder = current_folder()
+def capture(argv: Sequence[str], output: str | None, home: Home, folder: str | None = None) -> Command:
+    folder = folder or current_folder()
     umask = os.umask(0o077)
     os.umask(umask)
     return Command(
@@ -65,24 +69,26 @@ def _check_output(path: str) -> str:
     return path
 
 
-def check_programs(argv: Sequence[str], grid: Grid | None = None, search_path: str | None = None) -> None:
+def check_programs(
+    argv: Sequence[str], grid: Grid | None = None, search_path: str | None = None, folder: str = ""
+) -> None:
     first_values = grid.values_at(0) if grid else {}
     for words in {words[0]: words for words in (grid and grid.commands) or [argv]}.values():
-        _check_program([Grid.fill(word, first_values) for word in words], search_path)
+        _check_program([Grid.fill(word, first_values) for word in words], search_path, folder)
 
 
-def _check_program(argv: Sequence[str], search_path: str | None) -> None:
+def _check_program(argv: Sequence[str], search_path: str | None, folder: str) -> None:
     if any("\0" in word for word in argv):
         raise Refused("The command has a NUL character, which no program can be given: take it out.")
-    program = argv[0]
-    if program.endswith(".ipynb") and os.path.isfile(program):
+    program, file = argv[0], os.path.join(folder, argv[0])
+    if program.endswith(".ipynb") and os.path.isfile(file):
         runner = "jupyter nbconvert --to notebook --execute"
         raise Refused(f"{program} is a notebook, not a command: submit `{runner} {shlex.quote(program)}`.")
-    if path := shutil.which(program, path=search_path):
-        _check_first_line(program, path)
-    elif os.path.isfile(program):
+    if path := find_program(program, search_path, folder):
+        _check_first_line(program, path, folder)
+    elif os.path.isfile(file):
         runner = _RUNNERS.get(os.path.splitext(program)[1], "bash")
-        other = f"write ./{program}" if os.access(program, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
+        other = f"write ./{program}" if os.access(file, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
         raise Refused(f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}.")
     elif program.startswith("CUDA_VISIBLE_DEVICES=") and len(argv) > 1:
         raise Refused(f"gpuq sets CUDA_VISIBLE_DEVICES itself: {_instead_of_devices(program.partition('=')[2])}.")
@@ -106,7 +112,7 @@ def _instead_of_devices(listed: str) -> str:
     return f"leave it out, or write --gpu-ids {ids}{several} in its place"
 
 
-def _check_first_line(program: str, path: str) -> None:
+def _check_first_line(program: str, path: str, folder: str) -> None:
     try:
         with open(path, "rb") as file:
             line = file.readline(256)
@@ -116,7 +122,7 @@ def _check_first_line(program: str, path: str) -> None:
         raise Refused(f"{program} was saved for Windows, so its #! line does not work: run dos2unix on it.")
     if line.startswith(b"#!"):
         interpreter = os.fsdecode(b"".join(line[2:].split()[:1]))
-        if not os.path.isfile(interpreter):
+        if not os.path.isfile(os.path.join(folder, interpreter)):
             raise Refused(f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line.")
     elif b"\0" not in line and not line.startswith(b"\x7fELF"):
         raise Refused(f"{program} has no #! line: add one, or put `bash` or `python` before it.")

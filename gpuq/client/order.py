@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpuq.client.command import current_folder
 from gpuq.protocol import Amendment
 from gpuq.records.request import Batch, Occasion
 
@@ -20,6 +21,7 @@ class Order:
     argv: tuple[str, ...]
     asked: Amendment
     environment: dict[str, str]
+    here: str = field(default_factory=current_folder)  # the folder that it is submitted from
     output: str | None = None
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()

@@ -2,11 +2,11 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
+from gpuq.client.command import find_program
 from gpuq.client.grids import filled_in
 from gpuq.client.order import Order
 from gpuq.comforts.edits import CODE_SUFFIXES
@@ -41,7 +41,7 @@ def _holds_work(path: str) -> bool:
 
 def _names(order: Order, grid: Grid | None) -> Iterator[str]:
     """Whatever could be a path, also after an equals sign or in a line for a shell."""
-    yield shutil.which(order.argv[0], path=order.environment.get("PATH")) or ""
+    yield find_program(order.argv[0], order.environment.get("PATH"), order.here) or ""
     for written in set(chain.from_iterable(order.commands or [order.argv])):
         for word in filled_in(written, grid):
             yield from {word, word.partition("=")[2], *re.split(r"""[\s"';|&<>()=,]+""", word)}

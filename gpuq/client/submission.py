@@ -23,17 +23,18 @@ MAX_NOTIFYING_JOBS = 25
 
 def place(order: Order) -> tuple[Submitted, Grid | None]:
     """What the user should hear of is left in `order.remarks`."""
-    if not order.commands and has_directives(order.argv[0], order.environment.get("PATH")):
+    search_path = order.environment.get("PATH")
+    if not order.commands and has_directives(order.argv[0], search_path, order.here):
         from gpuq.slurm.script import follow_directives
 
         follow_directives(order)
-    elif order.argv[0] in ("bash", "sh") and order.argv[1:] and has_directives(order.argv[1]):
+    elif order.argv[0] in ("bash", "sh") and order.argv[1:] and has_directives(order.argv[1], folder=order.here):
         order.remarks.append(f"{order.argv[0]} skips the directives in {order.argv[1]}: submit the script by itself.")
     grid, home = _grid(order), Home.find()
-    command = capture(order.argv, None if order.batch else order.output, home)
+    command = capture(order.argv, None if order.batch else order.output, home, order.here)
     if order.batch:
         command = command.but(batch=order.batch, output=order.output, folder=order.folder or command.folder)
-    check_programs(order.argv, grid, order.environment.get("PATH"))
+    check_programs(order.argv, grid, search_path, order.here)
     check_logs(order, command, grid)
     if order.notify:
         _check_notifications(order, grid)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from itertools import pairwise
 
-from gpuq.client.command import current_folder
 from gpuq.client.connection import ask
 from gpuq.client.grids import parse_array
 from gpuq.client.order import Order
@@ -131,13 +130,13 @@ def _follow_flow(order: Order, directives: Mapping[str, Directive]) -> None:
         with dependency.blamed() as text:
             order.after, order.after_any = values.parse_dependency(text)
     if chdir := directives.get("chdir"):
-        order.folder = os.path.abspath(chdir.value)
+        order.folder = os.path.normpath(os.path.join(order.here, chdir.value))
         if not os.path.isdir(order.folder):
             raise chdir.refusal(f"There is no folder {order.folder} here: create it, or change --chdir.")
 
 
 def _batch(order: Order, found: Allocation, directives: Mapping[str, Directive]) -> Batch:
-    here, host = current_folder(), os.uname().nodename.partition(".")[0]
+    here, host = order.here, os.uname().nodename.partition(".")[0]
     name = order.asked.name or os.path.basename(order.argv[0])
 
     def pattern(text: str, folder: str) -> str:

@@ -22,7 +22,7 @@ _LEAST = {"gpus": 0, "priority": -1000, "retries": 0, "max-running": 1}
 def follow_directives(order: Order) -> None:
     """For an order whose program is a script with directives."""
     path = order.argv[0]
-    text = read_script(path)
+    text = read_script(path, order.here)
     header = read_header(text, path)
     order.remarks += header.warnings
     # --notify-on narrows --notify, wherever it stands.
@@ -33,18 +33,20 @@ def follow_directives(order: Order) -> None:
     follow_sbatch(order, header.sbatch, text)
     interpreter = header.interpreter or ("bash",)
     order.script = Script(len(interpreter), text)
-    order.argv = (*interpreter, os.path.abspath(path) if order.folder else path, *order.argv[1:])
+    in_job = os.path.normpath(os.path.join(order.here, path)) if order.folder else path
+    order.argv = (*interpreter, in_job, *order.argv[1:])
     order.asked = order.asked.but(name=order.asked.name or os.path.basename(path)[:100])
 
 
-def read_script(path: str) -> str:
+def read_script(name: str, folder: str) -> str:
     """With Unix line ends and no byte order mark, however it was saved."""
+    path = os.path.join(folder, name)
     if os.path.getsize(path) > MAX_BYTES:
-        raise Refused(f"{path} is over the limit of 1M for a script: move its data to a file of its own.")
+        raise Refused(f"{name} is over the limit of 1M for a script: move its data to a file of its own.")
     with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         text = file.read()
     if "\0" in text:
-        raise Refused(f"{path} is not plain text: save it as UTF-8.")
+        raise Refused(f"{name} is not plain text: save it as UTF-8.")
     # Where there are line feeds, a lone carriage return is the script's own data.
     return re.sub("\r+\n" if "\n" in text else "\r", "\n", text)
 

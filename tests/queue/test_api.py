@@ -62,6 +62,38 @@ def test_jobs_and_sweeps(make_box):
     assert said == "['x 0', 'x 1', 'x 2']\n"
 
 
+def test_one_value_stands_for_a_list_and_a_number_for_its_text(box):
+    said = run(
+        box,
+        """
+        runs = gpuq.sweep(["sh", "-c", "echo $A {lr}"], {"lr": 0.1}, gpu_ids=1, env={"A": 1}, after=None)
+        (job,) = runs.jobs()
+        print(job.wait().gpus, job.logs().splitlines()[0], gpuq.require(gpu_ids=2), gpuq.__version__)
+        """,
+    )
+    assert said == f"(1,) 1 0.1 (2,) {box.gpuq('--version').stdout.split()[1]}\n"
+
+
+def test_cwd_is_as_a_submit_from_that_folder(box):
+    folder = box.work / "project"
+    (folder / "inner").mkdir(parents=True)
+    (folder / "plain.sh").write_text("#!/bin/sh\npwd\n")
+    (folder / "plain.sh").chmod(0o755)
+    (folder / "job.sbatch").write_text("#!/bin/sh\n#SBATCH -G1 -D inner -o out\necho $SLURM_SUBMIT_DIR\n")
+    run(
+        box,
+        """
+        import warnings
+        warnings.simplefilter("error")
+        gpuq.submit(["./plain.sh"], cwd="project", output="out", snapshot=True).wait()
+        gpuq.submit(["job.sbatch"], cwd="project").wait()
+        with pytest.warns(match="no plain.sh"):
+            gpuq.submit(["sh", "plain.sh"])
+        """,
+    )
+    assert {(folder / name).read_text().splitlines()[0] for name in ("out", "inner/out")} == {str(folder)}
+
+
 def test_bad_arguments_raise_with_the_way_out_and_queue_nothing(box):
     run(
         box,
@@ -73,6 +105,12 @@ def test_bad_arguments_raise_with_the_way_out_and_queue_nothing(box):
             (["true"], {"retries": "many"}, "retries is not valid"),
             (["true", "a\\0"], {}, "NUL"),
             (["no-such-program"], {}, "no program"),
+            (["true"], {"sweep": {"lr": 0.1}}, "call gpuq.sweep"),
+            (["true"], {"env": {"A": None}}, "a string, a number or a path"),
+            (["true"], {"env": {"A=": 1}}, "no = in it"),
+            (["true"], {"env": ["A=1"]}, "must be a dict"),
+            (["true"], {"cwd": "absent"}, "not a folder"),
+            (["true"], {"after": "12"}, "no job 12"),
         ]:
             with pytest.raises(gpuq.Refused, match=way_out):
                 gpuq.submit(command, **options)
