@@ -17,7 +17,7 @@ from gpuq.records.request import Command, GpuType, Grid, HostName, Resources, Se
 from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
-NOTHING_TO_CANCEL = "You have no job to cancel."
+NOTHING_TO_CANCEL = "There is no job to cancel."
 OTHER_VERSION = "The daemon is of another gpuq version: restart it, or use the gpuq that it runs."
 MAX_IDS = 100_000
 MAX_LISTED = 200
@@ -119,6 +119,7 @@ class Rerun(Record):
 class Cancel(Record):
     ids: Ids = ()
     all_mine: bool = False
+    all_of: str | None = None  # a user's name
 
 
 class Hold(Record):
@@ -156,6 +157,13 @@ class ListWaiting(Record):
     """Answered with pages of `Lines`."""
 
     user: str | None = None
+
+
+class ListMembers(Record):
+    """Answered with pages of `Members`: a sweep's jobs in order, or the `first` few, led by those that failed."""
+
+    id: Id
+    first: Annotated[int, Field(ge=1, le=MAX_LISTED)] | None = None
 
 
 class ReadSamples(Viewing):

@@ -8,6 +8,7 @@ import pytest
 import typer
 
 from gpuq.cli import build
+from gpuq.cli.commands import MODULES
 from tests.box import GPUQ, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "simgpu/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,7 +38,7 @@ def mentions(page):
 
 
 def test_every_command_and_option_that_is_mentioned_exists():
-    root, seen = typer.main.get_command(build()), 0
+    root, seen = typer.main.get_command(build(*MODULES)), 0
     for page in PAGES:
         for mention in mentions(page):
             command, words = root, shlex.split(mention.replace("\\|", "|"))[1:]

@@ -54,6 +54,8 @@ class Trials:
             ("release", job, plain),
             ("edit", f"{job} --time 1h", plain),
             ("show", job, plain),
+            ("show, a sweep", job + 2, plain),
+            ("show --all", job + 2, ["rows", "--number", 10_000]),
             ("cancel", " ".join(map(str, [job, job + 1, job + 2, job + 10_003, job + 10_004])), plain),
             ("wait", ended, plain),
             ("logs", ended, plain),
@@ -70,7 +72,7 @@ class Trials:
             ("daemon start", "", plain),
             ("doctor", "", ["driver"]),
         ]:
-            took_ms = self._run(GPUQ, *name.split(), *str(arguments).split())
+            took_ms = self._run(GPUQ, *name.partition(",")[0].split(), *str(arguments).split())
             yield f"gpuq {name}", took_ms, self._run(sys.executable, HERE / "floors.py", *floor)
         yield (
             "gpuq top",

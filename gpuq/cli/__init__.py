@@ -7,47 +7,12 @@ import sys
 from typing import Annotated, NoReturn
 
 import typer
-from pydantic import ValidationError
 
+from gpuq.cli.commands import MODULES, PANELS
 from gpuq.cli.help import tidy
 from gpuq.errors import GpuqError, Refused
-from gpuq.records.base import first_problem
 from gpuq.text import printable
 
-# By panel of --help: each command, and the module that has a function or a group of that name.
-COMMANDS = {
-    "Queue": {
-        "submit": "submit",
-        "run": "run",
-        "cancel": "change",
-        "hold": "change",
-        "release": "change",
-        "edit": "change",
-        "rerun": "submit",
-        "wait": "wait",
-    },
-    "Look": {
-        "status": "status",
-        "show": "show",
-        "logs": "logs",
-        "usage": "usage",
-        "report": "report",
-        "check": "check",
-        "top": "top",
-        "web": "web",
-    },
-    "Operate": {
-        "daemon": "daemon",
-        "install": "install",
-        "uninstall": "install",
-        "doctor": "doctor",
-        "drain": "drain",
-        "resume": "drain",
-        "retire": "drain",
-    },
-}
-# A lab with one machine need not know of these.
-_HIDDEN = {"retire"}
 # gpuq's options end at the first word that is not one.
 _TAKE_A_COMMAND = {"submit", "run"}
 
@@ -71,25 +36,24 @@ def _root(
     """
 
 
-def build(only: str | None = None) -> typer.Typer:
-    known = any(only in commands for commands in COMMANDS.values())
+def build(*names: str) -> typer.Typer:
+    """With no names, the commands are only listed."""
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
-        add_completion=not known or "_GPUQ_COMPLETE" in os.environ,
+        add_completion=len(names) != 1 or "_GPUQ_COMPLETE" in os.environ,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for panel, commands in COMMANDS.items():
-        for name, module in commands.items():
-            if known and name != only:
-                continue
-            command = getattr(importlib.import_module(f"gpuq.cli.{module}"), name)
-            if isinstance(command, typer.Typer):
-                app.add_typer(command, name=name, rich_help_panel=panel)
-            else:
-                settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
-                app.command(name, rich_help_panel=panel, context_settings=settings, hidden=name in _HIDDEN)(command)
+    for name in names:
+        command = getattr(importlib.import_module(f"gpuq.cli.{MODULES[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name, context_settings={"allow_interspersed_args": name not in _TAKE_A_COMMAND})(command)
+    for panel, commands in () if names else PANELS.items():
+        for name, (_, summary) in commands.items():
+            app.command(name, help=summary, rich_help_panel=panel, hidden=not summary)(lambda: None)
     return app
 
 
@@ -99,20 +63,30 @@ def _fail(problem: str, code: int) -> int:
     return code
 
 
-def _run(arguments: list[str]) -> int:
-    name = arguments[0] if arguments else None
+def _named_command(arguments: list[str]) -> list[str]:
     if not arguments and "_GPUQ_COMPLETE" in os.environ:
         # The Tab key, too, should load only the command that has been typed.
-        typed = (os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")).split()
-        name = typed[1] if len(typed) > 1 else None
+        arguments = (os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")).split()[1:]
+    return [word for word in arguments[: 2 if arguments[:1] == ["--"] else 1] if word in MODULES]
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:2], "--help"]
     tidy()
     try:
-        return build(name)(arguments, prog_name="gpuq", standalone_mode=False) or 0
+        return build(*_named_command(arguments))(arguments, prog_name="gpuq", standalone_mode=False) or 0
     except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        problem, where = error.format_message().removesuffix("."), context.command_path if context else "gpuq"
-        return _fail(problem and f"{problem} (see `{where} --help`).", error.exit_code)
-    except ValidationError as error:
+        from gpuq.cli.hints import explain
+
+        return _fail(explain(error, arguments), error.exit_code)
+    except ValueError as error:  # pydantic's is one, and --help need not load it
+        from pydantic import ValidationError
+
+        from gpuq.records.base import first_problem
+
+        if not isinstance(error, ValidationError):
+            raise
         return _fail(first_problem(error), 2)
     except GpuqError as error:
         return _fail(str(error), 2 if isinstance(error, Refused) else 1)

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
+from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.client.resources import amendment
@@ -15,24 +16,28 @@ from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
 def cancel(
     jobs: options.OptionalIds = None,
     all_mine: Annotated[bool, Option("--all", help="All your own jobs.")] = False,
+    user: options.User = None,
 ) -> None:
     """Stop jobs, or take them out of the queue.
 
     A running job's processes get SIGTERM, and SIGKILL after the grace period.
+    An administrator clears one person's jobs with --all --user NAME.
     """
-    if not jobs and not all_mine:
+    if user is not None and (jobs or not all_mine):
+        raise Refused(f"--user goes with --all and no ids: `gpuq cancel --all --user {user}` cancels all their jobs.")
+    if (not jobs and not all_mine) or jobs == ["all"]:
         raise Refused("Say what to cancel: `gpuq cancel 12`, or `gpuq cancel --all` for all your jobs.")
-    say(ask(Cancel(ids=tuple(jobs or ()), all_mine=all_mine), Message).text)
+    say(ask(Cancel(ids=parse_ids(jobs or ()), all_mine=all_mine and user is None, all_of=user), Message).text)
 
 
 def hold(jobs: options.JobIds) -> None:
     """Keep waiting jobs from starting."""
-    say(ask(Hold(ids=tuple(jobs)), Message).text)
+    say(ask(Hold(ids=parse_ids(jobs)), Message).text)
 
 
 def release(jobs: options.JobIds) -> None:
     """Let held jobs start."""
-    say(ask(Release(ids=tuple(jobs)), Message).text)
+    say(ask(Release(ids=parse_ids(jobs)), Message).text)
 
 
 def edit(

@@ -13,7 +13,7 @@ from gpuq.records.request import Resources
 
 
 def check(
-    mem: options.Mem = None,
+    mem: options.CheckedMem = None,
     gpus: options.Gpus = None,
     gpu_type: options.GpuType = None,
     gpu_ids: options.GpuIds = None,

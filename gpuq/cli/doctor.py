@@ -3,6 +3,7 @@
 from gpuq.cli import options
 from gpuq.cli.output import print_json, say
 from gpuq.home import Home
+from gpuq.lab.glance import Glance
 
 
 def doctor(json: options.Json = False) -> int:
@@ -10,9 +11,10 @@ def doctor(json: options.Json = False) -> int:
 
     It starts no daemon and changes nothing. It exits with 1 if it finds a problem, and 0 after warnings alone.
     """
-    from gpuq.lab.checkup import examine
+    with Glance() as glance:
+        from gpuq.lab.checkup import examine
 
-    checkup = examine(Home.find())
+        checkup = examine(Home.find(), glance)
     if json:
         print_json(checkup)
     else:

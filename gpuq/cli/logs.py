@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.output import remark
+from gpuq.cli.output import leaving_it_running, remark
 from gpuq.client.connection import ask
 from gpuq.client.logs import open_log, read, read_until_ended, readable_job
 from gpuq.errors import Refused
@@ -31,8 +31,11 @@ def logs(
     view = readable_job(ask(Show(id=job), Shown))
     if view.state.waiting and not view.attempt:
         remark(f"Job {view.id} has not started: {view.message}.")
+    if view.error_log:
+        remark(f"gpuq: the errors of job {view.id} go to {view.error_log}.")
     if follow and not view.ended_at:
-        _write(read_until_ended(view, lines, Home.find()), view)
+        with leaving_it_running(view.id):
+            _write(read_until_ended(view, lines, Home.find()), view)
     elif view.attempt and (file := open_log(view)):
         with file:
             _write(read(file, lines), view)

@@ -1,8 +1,15 @@
 """Options that several commands share, so that each has one name and one meaning."""
 
+import pwd
+import re
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
+
+from gpuq.cli.ids import parse_id
+from gpuq.cli.output import remark
+from gpuq.errors import Refused
 
 _RESOURCES, MANY = "Resources", "Many jobs"
 
@@ -13,8 +20,25 @@ def _own_ids(ctx: Context) -> list[tuple[str, str]]:
     return own_ids(ctx.info_name)
 
 
-def _ids(metavar: str, help: str) -> Any:
-    return Argument(metavar=metavar, min=1, help=help, autocompletion=_own_ids)
+def _ids(metavar: str, help: str, **more: Any) -> Any:
+    return Argument(metavar=metavar, help=help, autocompletion=_own_ids, **more)
+
+
+def _gpu_count(text: str) -> int:
+    if re.fullmatch(r"[0-9]+(,[0-9]+)+", word := text.strip()):
+        raise Refused(f"--gpus is how many GPUs: write --gpus {word.count(',') + 1} --gpu-ids {word} for those.")
+    if not re.fullmatch("[0-9]{1,9}", word):
+        raise Refused(f"--gpus {text!r} is not a number of GPUs: write it like 2, or 0 for none.")
+    return int(word)
+
+
+def _user_name(text: str) -> str:
+    name = text.strip()
+    for spelling in (name, name.lower()):
+        with suppress(KeyError, ValueError):
+            return pwd.getpwnam(spelling).pw_name
+    remark(f"gpuq: this machine has no user {name!r}.")  # the history or another host still may
+    return name
 
 
 def needed_ids(help: str) -> Any:
@@ -26,13 +50,17 @@ Mem = Annotated[
     Option(
         "--mem",
         metavar="SIZE",
-        help="GPU memory on each GPU, such as 8G; or auto, to learn it; or whole, the default.",
+        help="GPU memory on each GPU, such as 8G; auto, to learn it; or whole.",
         rich_help_panel=_RESOURCES,
     ),
 ]
+CheckedMem = Annotated[
+    str | None,
+    Option("--mem", metavar="SIZE", help="GPU memory on each GPU; by default, all.", rich_help_panel=_RESOURCES),
+]
 Gpus = Annotated[
     int | None,
-    Option("--gpus", min=0, metavar="N", help="How many GPUs; 1 by default.", rich_help_panel=_RESOURCES),
+    Option("--gpus", parser=_gpu_count, metavar="N", help="How many GPUs; 0 for none.", rich_help_panel=_RESOURCES),
 ]
 Time = Annotated[
     str | None,
@@ -67,11 +95,11 @@ MaxRunning = Annotated[
 ]
 User = Annotated[
     str | None,
-    Option("--user", "-u", metavar="NAME", callback=lambda name: name and name.strip(), help="Only this person's."),
+    Option("--user", "-u", metavar="NAME", parser=_user_name, help="Only this person's."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 QuietId = Annotated[bool, Option("--quiet", "-q", help="Print only the id.")]
-JobId = Annotated[int, _ids("ID", "A job or a sweep.")]
-LatestId = Annotated[int | None, _ids("[ID]", "By default, your latest.")]
-JobIds = Annotated[list[int], _ids("ID...", "Jobs or sweeps.")]
-OptionalIds = Annotated[list[int] | None, _ids("[ID]...", "Jobs or sweeps.")]
+JobId = Annotated[int, _ids("ID", "A job or a sweep.", parser=parse_id)]
+LatestId = Annotated[int | None, _ids("[ID]", "By default, your latest.", parser=parse_id)]
+JobIds = Annotated[list[str], _ids("ID...", "Jobs or sweeps, such as 3 5 or 7-9.")]
+OptionalIds = Annotated[list[str] | None, _ids("[ID]...", "Jobs or sweeps, such as 3 5 or 7-9.")]

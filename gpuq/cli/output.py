@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpuq.records.base import Record
 from gpuq.text import printable
@@ -14,6 +16,17 @@ def say(text: str) -> None:
 def remark(text: str) -> None:
     """Beside the output proper, so that a pipe does not get it."""
     print(printable(text), file=sys.stderr)
+
+
+@contextmanager
+def leaving_it_running(any_id: int) -> Iterator[None]:
+    """People expect Ctrl-C to stop the job that they are watching."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            print(f"\ngpuq: that stopped only the watching: `gpuq cancel {any_id}` stops the work.", file=sys.stderr)
+        raise
 
 
 def print_json(record: Record, **instead: object) -> None:

@@ -16,7 +16,7 @@ from gpuq.records.views import Alike, Lines, Status, in_order
 
 def status(
     user: options.User = None,
-    everything: Annotated[bool, Option("--all", "-a", help="Every waiting job, and the last 200 ended.")] = False,
+    everything: Annotated[bool, Option("--all", "-a", help="All that runs or waits, and the last 200 ended.")] = False,
     json: Annotated[bool, Option("--json", help="Print JSON, with all that --all lists.")] = False,
     watch: Annotated[bool, Option("--watch", "-w", help="Keep the screen up to date until Ctrl-C.")] = False,
 ) -> None:

@@ -8,11 +8,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuq.cli import options
+from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import ask
 from gpuq.client.grids import parse_array, parse_sweeps, read_commands
 from gpuq.client.order import Order
-from gpuq.client.resources import amendment, parse_numbers, parse_occasions
+from gpuq.client.resources import amendment, parse_occasions
 from gpuq.client.submission import keep_snapshot, place
 from gpuq.errors import Refused
 from gpuq.protocol import Rerun, Submitted
@@ -61,6 +62,8 @@ def submit(
 ) -> None:
     """Queue a command. gpuq's options go before it.
 
+    With no --mem or --gpus, the job gets one whole GPU.
+
     \b
     gpuq submit --mem 8G python train.py --epochs 90
     gpuq submit --gpus 4 --time 2d torchrun --nproc-per-node 4 train.py
@@ -78,8 +81,8 @@ def submit(
         asked=asked,
         environment=dict(os.environ),
         output=output,
-        after=parse_numbers(after or (), "--after"),
-        after_any=parse_numbers(after_any or (), "--after-any"),
+        after=parse_ids(after or ()),
+        after_any=parse_ids(after_any or ()),
         parameters=parse_sweeps(sweep or ()),
         array=None if array is None else parse_array(array),
         commands=commands,
@@ -90,12 +93,16 @@ def submit(
     submitted, grid = place(order)
     for text in order.remarks:
         remark(f"gpuq: {text}")
-    if not dry_run or json:
+    if not dry_run:
         _report(submitted, quiet, json)
         return
-    for position in range(submitted.size or 1):
-        say(shlex.join(grid.argv_at(position, order.argv) if grid else order.argv))
-    remark(f"{count(submitted.size or 1, 'job')} would be queued.")
+    would_run = [grid.argv_at(position, order.argv) for position in range(grid.size)] if grid else [order.argv]
+    if json:
+        print_json(submitted, commands=would_run)
+        return
+    for argv in would_run:
+        say(shlex.join(argv))
+    remark(f"{count(len(would_run), 'job')} would be queued.")
 
 
 def _read_file(name: str) -> tuple[tuple[str, ...], ...]:

@@ -1,5 +1,6 @@
 """`gpuq wait`."""
 
+import math
 import sys
 import time
 from collections import deque
@@ -10,16 +11,21 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.output import print_json, say
+from gpuq.cli.ids import parse_ids
+from gpuq.cli.output import leaving_it_running, print_json, remark, say
 from gpuq.client.waiting import exit_code, follow
 from gpuq.display import wording
 from gpuq.home import Home
-from gpuq.records.states import Reason
+from gpuq.records.states import Reason, State
 from gpuq.records.views import Shown
+from gpuq.units import parse_duration
+
+TIMED_OUT = 124  # as timeout(1) has it
 
 
 def wait(
     jobs: options.OptionalIds = None,
+    timeout: Annotated[str | None, Option(metavar="TIME", help="Give up after this long, and exit with 124.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print nothing.")] = False,
     json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
 ) -> int:
@@ -27,15 +33,15 @@ def wait(
 
     Exits with the job's exit code, or with that of the first of several that did not succeed.
     """
-    code = 0
-    ids: Sequence[int | None] = jobs or [None]
+    code, deadline = 0, time.monotonic() + (math.inf if timeout is None else parse_duration(timeout, "--timeout"))
+    ids: Sequence[int | None] = parse_ids(jobs or ()) or [None]
     for any_id in ids:
-        updates: Iterator[Shown] = follow(any_id, Home.find())
-        first = next(updates)
-        updates = chain([first], updates)
-        if first.sweep and not first.sweep.ended_at and sys.stderr.isatty() and not quiet:
-            updates = _with_progress_bar(updates)
-        (shown,) = deque(updates, maxlen=1)
+        try:
+            shown = _last(follow(any_id, Home.find(), deadline - time.monotonic()), quiet)
+        except TimeoutError:
+            if not quiet:
+                remark(f"gpuq: {f'job {any_id}' if any_id else 'it'} has not ended within {timeout}, and goes on.")
+            return TIMED_OUT
         if json:
             print_json(shown.subject)
         elif not quiet:
@@ -43,6 +49,17 @@ def wait(
         sys.stdout.flush()
         code = code or exit_code(shown)
     return code
+
+
+def _last(updates: Iterator[Shown], quiet: bool) -> Shown:
+    first = next(updates)
+    updates, subject = chain([first], updates), first.subject
+    if subject.state is State.HELD and not quiet:
+        remark(f"gpuq: nothing starts until `gpuq release {subject.id}`.")
+    if first.sweep and not subject.ended_at and sys.stderr.isatty() and not quiet:
+        updates = _with_progress_bar(updates)
+    with leaving_it_running(subject.id):
+        return deque(updates, maxlen=1)[0]
 
 
 def _with_progress_bar(updates: Iterator[Shown]) -> Iterator[Shown]:

@@ -25,8 +25,8 @@ _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 def readable_job(shown: Shown) -> JobView:
     if not shown.job:
-        first = shown.subject.id + 1
-        raise Refused(f"{shown.subject.id} is a sweep, and each of its jobs has a log: try `gpuq logs {first}`.")
+        sweep_id = shown.subject.id
+        raise Refused(f"{sweep_id} is a sweep, and each of its jobs has a log: `gpuq show {sweep_id}` lists them.")
     if shown.job.argv and shown.job.log is None:
         raise Refused(f"Job {shown.job.id} wrote to its own terminal, and has no log: see `gpuq show {shown.job.id}`.")
     if shown.job.log is None:

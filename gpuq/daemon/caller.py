@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gpuq.daemon.policy_inputs import group_names
 from gpuq.errors import Refused
 from gpuq.machine.processes import user_name
-from gpuq.protocol import peer_of
+from gpuq.protocol import Cancel, peer_of
 from gpuq.records.job import Job
 from gpuq.records.request import Account
 
@@ -44,6 +44,10 @@ class Caller:
 
     def may_see(self, job: Job) -> bool:
         return self.owns(job) or self.is_admin
+
+    def clears(self, request: Cancel, job: Job) -> bool:
+        """Whether the request covers the job without naming it."""
+        return (request.all_mine and self.owns(job)) or (request.all_of == job.account.name and self.may_see(job))
 
     def must_own(self, job: Job) -> None:
         if not self.may_see(job):

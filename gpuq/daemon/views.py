@@ -111,6 +111,7 @@ class Viewer:
         fields = self._public(job, explanation)
         fields |= {
             "priority": job.priority,
+            "front": job.front,
             "retries": job.retries,
             "after": job.after,
             "after_any": job.after_any,
@@ -118,7 +119,7 @@ class Viewer:
         fields["mine"] = self._caller.owns(job)
         if self._caller.may_see(job):
             log = None if job.command.attached else job.log
-            fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log}
+            fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log, "error_log": job.error_log}
         if explanation:
             fields |= {"holders": explanation.holders, "starts_at": explanation.starts_at}
             fields["instead"] = explanation.instead
@@ -157,8 +158,6 @@ class Viewer:
         notes = edit_notes(job, changed)
         if job.command.snapshot:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")
-        if job.error_log:
-            notes.append(f"its errors go to {job.error_log}")
         return notes
 
     def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:

@@ -8,8 +8,8 @@ from gpuq.display import wording
 from gpuq.records.job import ANY_HOST
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
-from gpuq.records.views import JobView, SweepView
-from gpuq.text import name_gpus
+from gpuq.records.views import JobView, Member, SweepView
+from gpuq.text import name_gpus, printable
 from gpuq.units import format_duration
 
 Facts = Iterator[tuple[str, str | Sequence[str] | None]]
@@ -57,6 +57,7 @@ def job_facts(job: JobView, now: float) -> Facts:
     yield "Folder", job.folder
     yield "Asked", _asked(job.resources)
     yield "Priority", str(job.priority) if job.priority else None
+    yield "Turn", "before everyone's jobs, by an administrator's choice" if job.front else None
     yield "Retries", str(job.retries) if job.retries else None
     yield "After", _ids(job.after)
     yield "After any", _ids(job.after_any)
@@ -65,6 +66,7 @@ def job_facts(job: JobView, now: float) -> Facts:
     if job.started_at:
         yield from _receipt(job, now)
     yield "Log", job.log
+    yield "Errors", job.error_log
 
 
 def _receipt(job: JobView, now: float) -> Facts:
@@ -99,3 +101,16 @@ def sweep_facts(sweep: SweepView) -> Facts:
     yield "Ended", _clock(sweep.ended_at)
     if sweep.counts.get(State.FAILED):
         yield "Again", f"`gpuq rerun {sweep.id} --failed`"
+
+
+def member_lines(members: Sequence[Member]) -> list[str]:
+    """Without rich, which would take longer to load than all the rest of `show`."""
+    rows = [("Job", "State", "Peak", "Time", "Values" if any(member.values for member in members) else "")]
+    for member in members:
+        peak = "-" if member.peak_mem_mib is None else wording.size(member.peak_mem_mib)
+        took = "-" if member.run_s is None else format_duration(member.run_s)
+        rows.append((str(member.id), wording.result(member), peak, took, printable(member.values)))
+    layout = "{{:>{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(
+        *(max(map(len, each)) for each in zip(*rows, strict=True))
+    )
+    return [layout.format(*row).rstrip() for row in rows]

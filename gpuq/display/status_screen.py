@@ -7,7 +7,7 @@ from rich.text import Text
 from gpuq.display import wording
 from gpuq.display.tables import GAP, STATE_STYLES, Cell, Row, Screen, cut, table, text, wrap
 from gpuq.records.states import State
-from gpuq.records.views import Alike, GpuView, HostView, JobLine, Status, in_order
+from gpuq.records.views import Alike, GpuView, HostView, JobLine, Status, SweepView, in_order
 from gpuq.units import format_duration, format_room
 
 BAR_WIDTH, NARROWEST_BAR = 22, 12
@@ -18,7 +18,9 @@ _PARTS = (
     ("outside the queue", "magenta", "▞", "x"),
     ("free", "dim", "·", "."),
 )
-MAX_RUNNING, MAX_SWEEPS, MAX_OUTSIDERS = 20, 8, 3
+MAX_RUNNING, MAX_SWEEPS, MAX_ENDED, MAX_OUTSIDERS = 20, 8, 5, 3
+# A sweep's jobs are listed only while they leave the rest on the screen.
+MAX_WITH_MEMBERS = 6
 
 
 def status_lines(
@@ -38,18 +40,16 @@ def _sections(
         yield _gpus(status, width, ascii_only)
     if status.notices:
         yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
-    jobs = [job for job in status.jobs if everything or not job.sweep or wording.warning(job)]
-    running = [job for job in jobs if job.state is State.RUNNING]
-    waiting = [job for job in jobs if job.state.waiting]
-    ended = [job for job in jobs if job.state.ended]
-    sweeps = status.sweeps if everything else status.sweeps[:MAX_SWEEPS]
+    running = [job for job in status.jobs if job.state is State.RUNNING]
+    waiting = [job for job in status.jobs if job.state.waiting]
+    sweeps = [sweep for sweep in status.sweeps if not sweep.ended_at]
     name_width = max(12, width - 64 - _host_width(status))
 
-    def start(job: JobLine) -> list[Cell]:
+    def start(job: JobLine | SweepView) -> list[Cell]:
         return [job.id, cut(job.user, 10), cut(job.name, name_width)]
 
     if running:
-        shown = running if everything else running[:MAX_RUNNING]
+        shown = running if everything else _first_running(running)
         rows = [[*start(job), *_running(job, status.now)] for job in shown]
         headings = [">Running", "User", "Name", "Host:GPU" if status.hosts else "GPU", ">Memory", ">Busy", ">Time", ""]
         yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
@@ -64,27 +64,32 @@ def _sections(
     if sweeps:
         rows = [
             [
-                sweep.id,
-                cut(sweep.user, 10),
-                cut(sweep.name, name_width),
+                *start(sweep),
                 wording.request(sweep.resources),
                 text(wording.sweep_note(sweep), STATE_STYLES[sweep.state]),
             ]
-            for sweep in sweeps
+            for sweep in (sweeps if everything else sweeps[:MAX_SWEEPS])
         ]
-        hidden = sum(not sweep.ended_at for sweep in status.sweeps[len(sweeps) :])
-        yield [*table([">  Sweep", "User", "Name", ">Asks", "Progress"], rows, width), *_more(hidden, "sweeps")]
-    if ended:
-        rows = [
-            [
-                *start(job),
-                wording.against_reservation(job.peak_mem_mib, job),
-                wording.run_time(job, status.now),
-                text(wording.result_and_host(job), STATE_STYLES[job.state]),
-            ]
-            for job in ended
-        ]
+        headings = [">  Sweep", "User", "Name", ">Asks", "Progress"]
+        yield [*table(headings, rows, width), *_more(len(sweeps) - len(rows), "sweeps")]
+    subjects: list[JobLine | SweepView] = [*status.jobs, *status.sweeps]
+    if ended := sorted((each for each in subjects if each.ended_at), key=lambda each: each.ended_at or 0):
+        rows = [[*start(each), *_ended(each, status.now)] for each in (ended if everything else ended[-MAX_ENDED:])]
         yield table([">  Ended", "User", "Name", ">Peak", ">Time", "Result"], rows, width)
+
+
+def _first_running(running: Sequence[JobLine]) -> Sequence[JobLine]:
+    if len(running) <= MAX_WITH_MEMBERS:
+        return running
+    return [job for job in running if not job.sweep or wording.warning(job)][:MAX_RUNNING] or running[:MAX_WITH_MEMBERS]
+
+
+def _ended(subject: JobLine | SweepView, now: float) -> list[Cell]:
+    style = STATE_STYLES[subject.state]
+    if isinstance(subject, SweepView):
+        return ["-", "-", text(f"sweep: {wording.progress(subject)}", style)]
+    peak = wording.against_reservation(subject.peak_mem_mib, subject)
+    return [peak, wording.run_time(subject, now), text(wording.result_and_host(subject), style)]
 
 
 def _running(job: JobLine, now: float) -> list[Cell]:

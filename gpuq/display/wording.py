@@ -4,7 +4,7 @@ import time
 
 from gpuq.records.request import Resources
 from gpuq.records.states import Reason, State
-from gpuq.records.views import GpuView, HostView, JobLine, OutsiderView, Status, SweepView
+from gpuq.records.views import GpuView, HostView, JobLine, Member, OutsiderView, Status, SweepView
 from gpuq.text import count
 from gpuq.units import format_duration, format_size
 
@@ -40,7 +40,7 @@ def run_time(job: JobLine, now: float) -> str:
     return format_duration((job.ended_at or now) - job.started_at) if job.started_at else "-"
 
 
-def result(job: JobLine) -> str:
+def result(job: JobLine | Member) -> str:
     if job.reason is Reason.ERROR:
         return f"{job.state} (exit {job.exit_code})"
     return f"{job.state} ({job.reason})" if job.reason and job.reason is not Reason.CANCELLED else job.state

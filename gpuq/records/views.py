@@ -47,7 +47,9 @@ class JobView(JobLine):
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None
+    error_log: str | None = None  # if a Slurm script keeps stderr apart
     priority: int = 0
+    front: bool = False
     retries: int = 0
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
@@ -78,6 +80,22 @@ class SweepView(Record):
     max_running: int | None = None
     submitted_at: float
     ended_at: float | None = None
+
+
+class Member(Record):
+    """One job of a sweep, in brief."""
+
+    id: int
+    state: State
+    reason: Reason | None = None
+    exit_code: int | None = None
+    peak_mem_mib: int | None = None
+    run_s: float | None = None
+    values: str = ""  # or its command, if they differ in that; only for its owner and administrators
+
+
+class Members(Record):
+    jobs: tuple[Member, ...]
 
 
 class Shown(Record):

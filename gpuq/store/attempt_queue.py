@@ -15,8 +15,15 @@ from gpuq.home import Home
 
 ENVIRONMENTS = "gpuq:environments"
 SOCKET_NAME = "redis.sock"
-FEW = 50
-_REMOVE_MANY = """
+# Taking an id off a list walks the list. Ids lie roughly in order, so a few are each sought from the nearer end,
+# and many are taken in one pass.
+_REMOVE = """
+if #ARGV <= 50 then
+    local function number(id) return tonumber(string.match(id or '', '^%d+')) or 0 end
+    local middle = (number(redis.call('LINDEX', KEYS[1], 0)) + number(redis.call('LINDEX', KEYS[1], -1))) / 2
+    for _, id in ipairs(ARGV) do redis.call('LREM', KEYS[1], number(id) > middle and -1 or 1, id) end
+    return
+end
 local gone, kept = {}, {}
 for _, id in ipairs(ARGV) do gone[id] = true end
 for _, id in ipairs(redis.call('LRANGE', KEYS[1], 0, -1)) do
@@ -73,13 +80,10 @@ class Queues:
         pipeline.delete(rq.job.Job.key_for(attempt_id))
 
     def finish(self, pipeline: Pipeline) -> None:
-        """Ends each transaction. Taking one id off a list walks the list, so many are taken in one pass."""
+        """Ends each transaction."""
         left, self._left_waiting = self._left_waiting, []
-        if len(left) > FEW:
-            pipeline.eval(_REMOVE_MANY, 1, self.waiting.key, *left)
-        else:
-            for attempt_id in left:
-                self.waiting.remove(attempt_id, pipeline)
+        if left:
+            pipeline.eval(_REMOVE, 1, self.waiting.key, *left)
 
     def _save(self, attempt_id: str, queue: AttemptQueue, pipeline: Pipeline) -> None:
         # The function's name is for people who run `rq info`; workers never look it up.

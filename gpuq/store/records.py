@@ -119,6 +119,12 @@ class Store:
     def states(self, ids: Sequence[int]) -> dict[int, State]:
         return {job.id: job.state for job in self._fetch(JOBS, Job, ids)}
 
+    def failed(self, ids: Sequence[int]) -> list[int]:
+        """Decoding takes most of the time, so only records that hold the word are decoded."""
+        texts = self._redis.hmget(JOBS, list(ids))
+        suspects = [job_id for job_id, text in zip(ids, texts, strict=True) if text and b'"failed"' in text]
+        return [job_id for job_id, state in self.states(suspects).items() if state is State.FAILED]
+
     def sweep_around(self, any_id: int) -> tuple[Sweep, Grid] | None:
         """The sweep with this id, or with a member that has it."""
         nearest = self._redis.zrevrangebyscore(SWEEP_IDS, any_id, 0, start=0, num=1)

@@ -68,11 +68,13 @@ def test_jobs_in_the_shared_queue_can_be_seen_changed_and_cancelled_from_anywher
     a.gpuq("edit", job, "--mem", "1G", "--time", "1m", user=USER)
     a.gpuq("release", job, user=USER)
     assert a.ended(job).state == "succeeded"
-    assert b.gpuq("cancel", sweep, user=USER).stdout == f"Cancelled job {sweep}.\n"
+    assert b.gpuq("show", sweep, "--all", user=USER).stdout.count("  running  ") == 2
+    assert b.gpuq("cancel", sweep, user=USER).stdout == f"Cancelled sweep {sweep}.\n"
     assert b.ended(sweep).counts == {"cancelled": 100}
-    jobs = [box.submit("--host", "any", "sleep", "600", user=USER) for box in (a, a, b, b)]
-    a.gpuq("cancel", "--all", user=USER)
-    assert [b.ended(job).state for job in jobs] == ["cancelled"] * 4
+    for asker, whose in ((USER, []), (None, ["--user", USER])):
+        jobs = [box.submit("--host", "any", "sleep", "600", user=USER) for box in (a, a, b, b)]
+        a.gpuq("cancel", "--all", *whose, user=asker)
+        assert [b.ended(job).state for job in jobs] == ["cancelled"] * 4
     until(lambda: not a.status().counts and not b.status().counts, "nothing to be left")
 
 

@@ -7,6 +7,7 @@ import os
 import pwd
 import re
 
+import psutil
 import pytest
 
 from gpuq.display import report_wording
@@ -96,7 +97,7 @@ def test_a_job_that_ends_while_the_daemon_is_dead_is_counted_once(box):
     assert until(lambda: report(box).people)[0].started == 1
     box.kill("daemon")
     (box.work / "go").touch()
-    until(lambda: not worker.is_running() or not worker.children(), "the job to end")
+    until(lambda: all(each.info["ppid"] != worker.pid for each in psutil.process_iter(["ppid"])), "the job to end")
     hours = box.start().ended(job).gpu_hours
     report(box)  # which waits until all is stored
     box.kill("daemon")

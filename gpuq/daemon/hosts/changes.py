@@ -55,18 +55,19 @@ class Changes:
     async def change(self, caller: Caller, request: Change, relayed: bool) -> protocol.Message:
         ids = [request.id] if isinstance(request, protocol.Edit) else list(request.ids)
         named, cancelling = set(ids), isinstance(request, protocol.Cancel)
-        all_mine = isinstance(request, protocol.Cancel) and request.all_mine
+        clearing = request if isinstance(request, protocol.Cancel) else protocol.Cancel()
+        cleared_user = clearing.all_of or (caller.account.name if clearing.all_mine else None)
         for sweep_id in named & self._book.sweeps.keys():
             caller.must_own(self._book.sweeps[sweep_id].template)
 
         def concerns(job: Job) -> bool:
             asker = toward(caller, job.account.name)
-            return (all_mine and asker.owns(job)) or (bool(named & {job.id, job.sweep}) and asker.may_see(job))
+            return asker.clears(clearing, job) or (bool(named & {job.id, job.sweep}) and asker.may_see(job))
 
         outcome, implied = _Outcome(), dict[int, str]()
 
         async def recall_implied() -> None:
-            roaming = [job.id for job in self._roaming(all_mine) if concerns(job) and job.id not in named]
+            roaming = [job.id for job in self._roaming(bool(cleared_user)) if concerns(job) and job.id not in named]
             implied.update(await self._recall(caller, roaming))
 
         with self._exchange.outbox.holding_back(concerns):
@@ -76,8 +77,8 @@ class Changes:
                 if moved := [there[0] for host, there in groups.items() if host != self._name]:
                     raise Unavailable(f"Job {moved[0]} has moved to another host: try again.")
                 groups = {self._name: ids}
-            elif all_mine:
-                groups = {host: [] for host in self._hosts_to_clear(caller)} | groups
+            elif cleared_user:
+                groups = {host: [] for host in self._hosts_to_clear(cleared_user)} | groups
             if self._name in groups:
                 outcome.done.append(await self._tell(self._name, caller, request, groups.pop(self._name)))
             await asyncio.gather(*(outcome.note(self._tell(host, caller, request, groups[host])) for host in groups))
@@ -91,9 +92,9 @@ class Changes:
         posted = [job for job in self._book.stubs.values() if job.trip and job.trip.number]
         return posted + [parcel.job for parcel in self._queue.parcels.values() if with_others]
 
-    def _hosts_to_clear(self, caller: Caller) -> list[str]:
+    def _hosts_to_clear(self, user: str) -> list[str]:
         """One that is cut off takes no submits, so its last word on who has jobs there still holds."""
-        bulletins, user = self._roster.bulletins, caller.account.name
+        bulletins = self._roster.bulletins
         others = [host for host in bulletins if not self._roster.silence(host) or bulletins[host].counts.get(user)]
         return [self._name, *others]
 

@@ -24,12 +24,13 @@ from gpuq.records.hosts import Question, if_readable
 from gpuq.records.job import ANY_HOST, UNPOSTED, Job
 from gpuq.records.request import Resources
 from gpuq.records.states import State
-from gpuq.records.views import JobView, Samples, Shown
+from gpuq.records.views import JobView, Members, Samples, Shown
 
 WAIT_POLL_S = 0.25
 
 _ABOUT_ONE: dict[type[Record], type[Record]] = {
     protocol.Show: Shown,
+    protocol.ListMembers: Members,
     protocol.ReadSamples: Samples,
     protocol.Rerun: protocol.Submitted,
 }

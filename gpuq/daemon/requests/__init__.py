@@ -7,7 +7,7 @@ from typing import Any
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import attach, change, history, look, operate, submit
+from gpuq.daemon.requests import attach, change, history, look, members, operate, submit
 from gpuq.records.base import Record
 
 Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
@@ -23,6 +23,7 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Wait: look.wait,
     protocol.Look: look.status,
     protocol.ListWaiting: look.list_waiting,
+    protocol.ListMembers: members.list_members,
     protocol.ReadSamples: look.read_samples,
     protocol.ReadReport: history.read_report,
     protocol.ReadTotals: history.read_totals,

@@ -15,25 +15,26 @@ from gpuq.protocol import NOTHING_TO_CANCEL, Amendment, Cancel, Edit, Hold, Mess
 from gpuq.records.job import Job, Result, Stop
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
+from gpuq.text import count
 
 LISTED_IDS = 8
 CHUNK = 500
 
 
-async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> dict[int, State | None]:
-    """Nothing is changed unless all of them may be. Returns their states, or None for those that have ended."""
-    states: dict[int, State | None] = {}
+async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> list[Job | Sweep]:
+    """Nothing is changed unless all of them may be."""
+    subjects: dict[int, Job | Sweep] = {}
     for start in range(0, len(ids), CHUNK):
-        for any_id, subject in (await find_all(daemon, ids[start : start + CHUNK])).items():
+        subjects |= (found := await find_all(daemon, ids[start : start + CHUNK]))
+        for subject in found.values():
             caller.must_own(job_of(subject))
-            states[any_id] = None if subject.ended_at else job_of(subject).state
         await asyncio.sleep(0)
-    return states
+    return list(subjects.values())
 
 
-async def _change_each(daemon: Daemon, ids: Sequence[int], change: Callable[[int], None]) -> None:
+async def _change_each(daemon: Daemon, subjects: Sequence[Job | Sweep], change: Callable[[int], None]) -> None:
     """A transaction at a time, so that others' requests are not held up behind a long list."""
-    book = daemon.book
+    book, ids = daemon.book, [subject.id for subject in subjects]
     records = accumulate(1 + len(book.members.get(any_id, ())) for any_id in ids)
     chunks: dict[int, list[int]] = defaultdict(list, {0: []})
     for any_id, so_far in zip(ids, records, strict=True):
@@ -48,10 +49,15 @@ async def _change_each(daemon: Daemon, ids: Sequence[int], change: Callable[[int
         await acknowledge(daemon)
 
 
-def _name(ids: Sequence[int]) -> str:
-    if len(ids) > LISTED_IDS:
-        return f"{len(ids):,} jobs"
-    return f"job {ids[0]}" if len(ids) == 1 else f"jobs {', '.join(map(str, ids))}"
+def _name(*subjects: Job | Sweep) -> str:
+    parts = []
+    for kind in (Job, Sweep):
+        noun, ids = kind.__name__.lower(), [str(subject.id) for subject in subjects if isinstance(subject, kind)]
+        if len(ids) > LISTED_IDS:
+            parts.append(count(len(ids), noun))
+        elif ids:
+            parts.append(f"{noun}{'s' * (len(ids) > 1)} {', '.join(ids)}")
+    return " and ".join(parts)
 
 
 def end(daemon: Daemon, any_id: int, why: str) -> None:
@@ -64,17 +70,19 @@ def end(daemon: Daemon, any_id: int, why: str) -> None:
 
 async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
     book, ids = daemon.book, list(request.ids)
-    if request.all_mine:
-        templates = [sweep.template for sweep in book.sweeps.values()]
-        ids += [job.id for job in (*templates, *book.jobs.values()) if caller.owns(job) and not (job.sweep or job.away)]
-    states = await _own(daemon, caller, ids)
+    if request.all_of not in (None, caller.account.name):
+        caller.must_be_admin("cancel other people's jobs")
+    if request.all_mine or request.all_of:
+        jobs = (*(sweep.template for sweep in book.sweeps.values()), *book.jobs.values())
+        ids += [job.id for job in jobs if not (job.sweep or job.away) and caller.clears(request, job)]
+    subjects = await _own(daemon, caller, ids)
+    cancelled = [subject for subject in subjects if not subject.ended_at]
     # Running ones last, or their places would go to jobs that are about to be cancelled.
-    cancelled = [any_id for any_id, state in states.items() if state]
-    in_order = sorted(cancelled, key=lambda any_id: states[any_id] is State.RUNNING)
+    in_order = sorted(cancelled, key=lambda subject: job_of(subject).state is State.RUNNING)
     await _change_each(daemon, in_order, lambda any_id: end(daemon, any_id, f"cancelled by {caller.account.name}"))
-    sentences = [f"Cancelled {_name(cancelled)}."] if cancelled else []
-    if ended := [any_id for any_id, state in states.items() if not state]:
-        sentences.append(f"{_name(ended).capitalize()} had already ended.")
+    sentences = [f"Cancelled {_name(*cancelled)}."] if cancelled else []
+    if ended := [subject for subject in subjects if subject.ended_at]:
+        sentences.append(f"{_name(*ended).capitalize()} had already ended.")
     return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
 
 
@@ -88,11 +96,12 @@ async def release(daemon: Daemon, caller: Caller, request: Release) -> Message:
 
 async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State) -> str:
     book, now = daemon.book, time.time()
-    states = await _own(daemon, caller, ids)
-    for any_id, present in states.items():
-        if not (present and present.waiting):
-            way_out = "`gpuq cancel` stops it" if present is State.RUNNING else "`gpuq rerun` queues it"
-            raise Refused(f"Job {any_id} is not waiting, so it cannot be held or released: {way_out}.")
+    subjects = await _own(daemon, caller, ids)
+    for subject in subjects:
+        if subject.ended_at or not job_of(subject).state.waiting:
+            running = not subject.ended_at and job_of(subject).state is State.RUNNING
+            way_out = "`gpuq cancel` stops it" if running else "`gpuq rerun` queues it"
+            raise Refused(f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}.")
 
     def move(any_id: int) -> None:
         if (sweep := book.sweeps.get(any_id)) and sweep.template.state.waiting:
@@ -101,8 +110,8 @@ async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State
             if job and job.state.waiting and job.state is not state and not job.away:
                 book.put(job.but(state=state, queued_at=now))
 
-    await _change_each(daemon, list(states), move)
-    return _name(list(states))
+    await _change_each(daemon, subjects, move)
+    return _name(*subjects)
 
 
 def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
@@ -118,7 +127,7 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
     subject, amendment, book = await find(daemon, request.id), request.amendment, daemon.book
     caller.must_own(job_of(subject))
     if subject.ended_at:
-        raise Refused(f"Job {subject.id} has ended: `gpuq rerun {subject.id}` takes the same options.")
+        raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
     if amendment.max_running and isinstance(subject, Job):
         raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
 
@@ -143,4 +152,4 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
         book.single_out([job.id])
         book.put(job)
     await acknowledge(daemon)
-    return Message(text=f"Changed job {subject.id}.")
+    return Message(text=f"Changed {_name(subject)}.")

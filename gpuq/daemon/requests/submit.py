@@ -87,7 +87,8 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
         "front": False,
         # An edit between the two runs is most likely the reason for the second.
         "command": old.command.but(
-            watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched)
+            watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched),
+            limits=caller.limits or old.command.limits,  # an administrator may have lowered them since
         ),
     }
     job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
