@@ -16,8 +16,8 @@ from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.lab.control import check_code, manager_of
 from gpuq.lab.findings import Checkup, Finding, Level, from_error, ok, problem, warning
+from gpuq.lab.glance import Glance
 from gpuq.lab.logout import check_logout
-from gpuq.machine.picture import look_alone
 from gpuq.machine.reading import Reading
 from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.protocol import Look
@@ -34,11 +34,10 @@ OLDEST_REDIS = 6
 LOW_DISK_FACTOR = 16
 
 
-def examine(home: Home) -> Checkup:
+def examine(home: Home, glance: Glance) -> Checkup:
     settings, configuration = _check_config(home)
     daemon_pid, daemon = _check_daemon(home)
-    findings = (
-        *check_driver(look_alone(settings)[1]),
+    others = (
         configuration,
         *_check_names(home, settings),
         *daemon,
@@ -48,6 +47,7 @@ def examine(home: Home) -> Checkup:
         *check_logout(home.is_lab, daemon_pid),
         *_check_earlier_queue(home),
     )
+    findings = (*check_driver(glance.reading(settings.host.driver_timeout_s)), *others)
     healthy = all(finding.level is not Level.PROBLEM for finding in findings)
     return Checkup(home=str(home.folder), healthy=healthy, findings=findings)
 

@@ -18,6 +18,7 @@ from gpuq.lab.checkup import examine
 from gpuq.lab.control import stop_daemon
 from gpuq.lab.default_config import default_config
 from gpuq.lab.findings import Level
+from gpuq.lab.glance import Glance
 from gpuq.lab.trust import code_in_use, require_trusted
 from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
 from gpuq.store.program import find_server
@@ -67,7 +68,9 @@ class Installation:
         if not upgrade:
             yield f"Logging out no longer deletes a user's shared memory, which jobs need ({self.logind_settings})."
             yield "Anyone with jobs left in a personal queue can finish them: `gpuq doctor` tells them how."
-        for finding in examine(self.home).findings:
+        with Glance() as glance:
+            checkup = examine(self.home, glance)
+        for finding in checkup.findings:
             if finding.level is not Level.OK:
                 yield f"{finding.level.capitalize()}: {finding.text} {finding.remedy}"
 

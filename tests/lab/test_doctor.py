@@ -29,6 +29,11 @@ def test_a_sound_machine_passes_and_no_daemon_is_started(make_box):
     assert not box.processes("daemon") and not box.home.private.exists()
 
 
+def test_it_loads_nothing_slow(box):
+    imports = box.gpuq("doctor", code=None, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "gpuq.lab.checkup" in imports and not re.findall(r"(?m)\| +(redis|rq|asyncio|psutil)$", imports)
+
+
 def test_each_problem_is_named(make_box):
     box = make_box(limits={"free_disk": "63T"})
     box.fault("lost-2")

@@ -1,0 +1,39 @@
+"""One reading by the sampler's child, which works while `gpuq doctor` loads and makes its other checks."""
+
+import select
+import subprocess
+import sys
+from contextlib import suppress
+
+from pydantic import TypeAdapter
+
+from gpuq.machine.reading import Reading
+
+
+class Glance:
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", "-m", "gpuq.machine.sampler_process"]
+        # In a session of its own, so that Ctrl-C draws no traceback from it.
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        assert self._child.stdin
+        with suppress(BrokenPipeError), self._child.stdin as requests:
+            requests.write(b"\n")
+
+    def __enter__(self) -> "Glance":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process asleep inside the driver outlasts SIGKILL
+            self._child.wait(1)
+        assert self._child.stdout
+        self._child.stdout.close()
+
+    def reading(self, timeout_s: float) -> Reading:
+        adapter, line = TypeAdapter(Reading), b""
+        assert self._child.stdout
+        if select.select([self._child.stdout], [], [], timeout_s)[0]:
+            line = self._child.stdout.readline()
+        if not line.endswith(b"\n"):
+            return Reading(problem="the NVIDIA driver does not answer")
+        return adapter.validate_json(line)
