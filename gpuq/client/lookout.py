@@ -4,18 +4,15 @@ import asyncio
 import signal
 from contextlib import suppress
 
-import psutil
-
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.machine.picture import gpu_views, without_jobs
 from gpuq.machine.reading import Reading
 from gpuq.machine.sampler import Sampler
-from gpuq.machine.survey import Surveyor, fallback_size
+from gpuq.machine.survey import Surveyor
 from gpuq.records.settings import Settings
 from gpuq.records.views import GpuView
-from gpuq.units import MIB
 
 
 class Lookout:
@@ -27,9 +24,7 @@ class Lookout:
 
     def look(self) -> tuple[list[GpuView], Reading]:
         reading = self._read()
-        fallback = fallback_size(self._settings.host.gpu_memory_mib, psutil.virtual_memory().total // MIB)
-        cards = self._surveyor.survey(reading, (), (), fallback).cards
-        return gpu_views(without_jobs(cards, self._settings, 0), reading), reading
+        return gpu_views(without_jobs(reading, self._settings, self._surveyor), reading), reading
 
     def _read(self) -> Reading:
         # Ctrl-C reaches the sampler too, which would print a traceback. It inherits this mask.

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 
@@ -15,7 +15,7 @@ from gpuq.machine.survey import Surveyor, fallback_size, with_neighbours
 from gpuq.policy.backlog import Backlog
 from gpuq.policy.experience import Experience
 from gpuq.policy.room import card_loads
-from gpuq.policy.snapshot import Card, Snapshot
+from gpuq.policy.snapshot import Snapshot
 from gpuq.records.settings import Settings
 from gpuq.records.views import GpuView, OutsiderView
 from gpuq.units import MIB
@@ -52,25 +52,26 @@ def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
     # In a thread, since a notebook's own thread already runs an event loop.
     with ThreadPoolExecutor(1) as thread:
         reading = thread.submit(asyncio.run, _read_once(settings.host.driver_timeout_s)).result()
-    memory = psutil.virtual_memory()
-    survey = Surveyor().survey(reading, (), (), fallback_size(settings.host.gpu_memory_mib, memory.total // MIB))
+    snapshot = without_jobs(reading, settings, Surveyor())
     table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)
     table.refresh()
-    cards = with_neighbours(survey.cards, neighbours.read(), table)
+    cards = with_neighbours(snapshot.cards, neighbours.read(), table)
     neighbours.close()
-    return without_jobs(cards, settings, memory.available // MIB), reading
+    return replace(snapshot, cards=cards), reading
 
 
-def without_jobs(cards: Sequence[Card], settings: Settings, ram_mib: int) -> Snapshot:
+def without_jobs(reading: Reading, settings: Settings, surveyor: Surveyor) -> Snapshot:
+    memory = psutil.virtual_memory()
+    fallback = fallback_size(settings.host.gpu_memory_mib, memory.total // MIB)
     return Snapshot(
-        cards=cards,
+        cards=surveyor.survey(reading, (), (), fallback).cards,
         running=(),
         backlog=Backlog(),
         experience=Experience(),
         recent_use={},
         rules=settings.scheduling,
         cores=len(os.sched_getaffinity(0)),
-        ram_mib=ram_mib,
+        ram_mib=memory.available // MIB,
     )
 
 
