@@ -86,6 +86,8 @@ def _check_program(argv: Sequence[str], search_path: str | None, folder: str) ->
         raise Refused(f"{program} is a notebook, not a command: submit `{runner} {shlex.quote(program)}`.")
     if path := find_program(program, search_path, folder):
         _check_first_line(program, path, folder)
+    elif os.path.isfile(file) and not os.path.getsize(file):
+        raise Refused(f"{program} is empty: save it, or copy it here again.")
     elif os.path.isfile(file):
         runner = _RUNNERS.get(os.path.splitext(program)[1], "bash")
         other = f"write ./{program}" if os.access(file, os.X_OK) else f"run chmod +x {shlex.quote(program)}"

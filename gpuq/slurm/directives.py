@@ -137,6 +137,8 @@ def _stray(word: str) -> str:
         return "A job of several parts cannot run here: submit each part as a script of its own."
     if re.match("-?[\u2010-\u2015\u2212]", word):
         return f"{word} begins with a typographic dash: type plain hyphens instead."
+    if word.endswith(("\u201d", "\u2019")):
+        return f"{word} ends with a typographic quote: type plain quotes instead."
     return f"{word!r} is not an option: quote a value that has spaces, or put # before a comment."
 
 

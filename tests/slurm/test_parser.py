@@ -58,6 +58,7 @@ def test_each_form_asks_for_what_it_does_on_slurm(directives, expected):
         *REFUSED,
         ("--dependency=singleton", "cannot wait for"),
         ("--begin=22:00", "set time"),
+        ("-J \u201ctwo words\u201d", "plain quotes"),
         ("hetjob", "several parts"),
         ("--container-image=ubuntu", "starts no container"),
         ("--GRES=gpu:1", "write --gres"),
