@@ -1,12 +1,14 @@
 """The dashboard's pages. Jinja escapes all that users wrote, and the content policy would stop what slipped by."""
 
 import ipaddress
+import re
 import socket
 import time
 from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from flask import Flask, Response, abort, render_template, request
+from markupsafe import Markup
 from werkzeug.exceptions import HTTPException
 
 from gpuq import text, units
@@ -144,6 +146,7 @@ def _prepare_templates(app: Flask) -> None:
     # Control and direction characters are spelt out, as in a terminal. A macro's Markup is left alone.
     templates.finalize = lambda value: text.printable(value) if type(value) is str else value
     templates.filters |= {"colour": _palette(), "percent": lambda share: f"{100 * share:.2f}%", "points": _points}
+    templates.filters["prose"] = _prose
     templates.globals |= {
         "host": socket.gethostname(),
         "memory_map": memory_map,
@@ -159,6 +162,12 @@ def _palette() -> Callable[[str], str]:
     """In order of first sight, since a hash would give two of three people one colour too often."""
     seen: dict[str, int] = {}
     return lambda user: f"c{seen.setdefault(user, len(seen)) % COLOURS}"
+
+
+def _prose(sentence: str) -> Markup:
+    """Messages put commands in backticks, for a terminal."""
+    pieces = re.split("`([^`]+)`", text.printable(sentence))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
 
 
 def _points(values: Values, top: float) -> str:

@@ -52,6 +52,15 @@ def test_the_dashboard_keeps_to_loopback_and_its_own_names_and_needs_no_daemon(m
     assert dashboard.process.communicate(timeout=20) == ("", "")
 
 
+def test_commands_in_messages_are_set_as_code_and_stay_escaped(box):
+    sweep = box.submit("--array", "1-2", "false")
+    box.ended(sweep)
+    box.gpuq("drain", "--reason", "`<b>`")
+    dashboard = Dashboard(box)
+    assert f"<code>gpuq rerun {sweep} --failed</code>" in dashboard.get(f"/jobs/{sweep}")[1]
+    assert "<code>&lt;b&gt;</code>" in dashboard.get("/")[1]
+
+
 def test_a_page_that_waits_for_redis_holds_up_neither_the_front_page_nor_the_metrics(box):
     dashboard = Dashboard(box)
     box.kill("redis", signal.SIGSTOP)
@@ -93,6 +102,11 @@ def test_pages_in_chromium_are_inert_local_narrow_enough_and_live(box):
         assert browser.happened("Log.entryAdded") == browser.happened("Runtime.exceptionThrown") == []
         fetched = {event["request"]["url"] for event in browser.happened("Network.requestWillBeSent")}
         assert fetched and all(url.startswith(dashboard.url) for url in fetched)
+
+        for width, rows in ((650, 2), (900, 2), (1090, 2), (1150, 1), (1200, 1)):
+            browser.open(dashboard.url + "/", width)
+            tops = browser.value("[...document.querySelectorAll('.gpu')].map(card => card.offsetTop)")
+            assert [tops.count(top) for top in set(tops)] == [4 // rows] * rows, width
 
         box.queue(["true"])
         until(lambda: browser.value("document.getElementById('waiting').innerText") == "3", "the page to refresh")
