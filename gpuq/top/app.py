@@ -18,6 +18,7 @@ from gpuq.protocol import MAX_LISTED, Amendment, Cancel, Hold, Release, Rerun
 from gpuq.records.base import Record
 from gpuq.records.states import State
 from gpuq.records.views import SweepView
+from gpuq.top import rights
 from gpuq.top.board import Board
 from gpuq.top.poller import Poller, Update
 
@@ -150,9 +151,15 @@ class Top(App[None]):
             held = subject.counts.get(State.HELD) if isinstance(subject, SweepView) else subject.state is State.HELD
             self._poller.ask((Release if held else Hold)(ids=(subject.id,)))
             return
-        if key == "c":
-            verb, self._to_confirm = "Cancel", Cancel(ids=(subject.id,))
+        what = f"{subject.user}'s {'sweep' if isinstance(subject, SweepView) else 'job'} {subject.id}"
+        mine = rights.is_me(subject.user)
+        if key == "c" and (mine or rights.may_be_admin(self._poller.home)):
+            self._to_confirm = Cancel(ids=(subject.id,))
+            self.board.question = f"Cancel {what} ({subject.name})?"
+        elif key == "c":
+            self.board.say(f"You cannot cancel {what}: only they or an administrator can.")
+        elif mine:
+            self._to_confirm = Rerun(id=subject.id, amendment=Amendment(), environment=dict(os.environ))
+            self.board.question = f"Rerun {what} ({subject.name})?"
         else:
-            verb, self._to_confirm = "Rerun", Rerun(id=subject.id, amendment=Amendment(), environment=dict(os.environ))
-        kind = "sweep" if isinstance(subject, SweepView) else "job"
-        self.board.question = f"{verb} {subject.user}'s {kind} {subject.id} ({subject.name})?"
+            self.board.say(f"You cannot rerun {what}: only they can.")

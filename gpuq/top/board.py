@@ -42,7 +42,10 @@ class Board:
         if all(entry.id != self.selected for entry in self.listed):
             self.select(place)
         if update.remark:
-            self.remark = time.monotonic(), update.remark
+            self.say(update.remark)
+
+    def say(self, remark: str) -> None:
+        self.remark = time.monotonic(), remark
 
     @property
     def place(self) -> int:

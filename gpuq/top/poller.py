@@ -30,7 +30,7 @@ class Update:
 class Poller(threading.Thread):
     def __init__(self, home: Home, look: Look) -> None:
         super().__init__(daemon=True)
-        self._home = home
+        self.home = home
         self._requests: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
         self._job: JobFeed | None = None
         self._stopping = False
@@ -43,7 +43,7 @@ class Poller(threading.Thread):
         self._requests.put(request)
 
     def follow(self, any_id: int | None) -> None:
-        self._job = JobFeed(self._home, any_id) if any_id else None
+        self._job = JobFeed(self.home, any_id) if any_id else None
         self.ask()
 
     def stop(self) -> None:
@@ -53,7 +53,7 @@ class Poller(threading.Thread):
 
     def run(self) -> None:
         request = None
-        with Feed(self._home) as feed:
+        with Feed(self.home) as feed:
             while not self._stopping:
                 remark = self._send(request) if request else None
                 self.latest = self._read(feed, remark)
@@ -74,7 +74,7 @@ class Poller(threading.Thread):
 
     def _send(self, request: Record) -> str:
         try:
-            with connect(self._home) as client:
+            with connect(self.home) as client:
                 if isinstance(request, Rerun):
                     return f"Queued again as {client.call(request, Submitted).id}."
                 return client.call(request, Message).text

@@ -44,11 +44,17 @@ def test_top_filters_by_user_and_cannot_touch_others_jobs(lab):
         top.type("u")
         top.shows("nobody: 1 running")
         top.shows("^(?s:(?!.*roots))")
-        top.type("cy")
-        top.shows("Job 1 is nobody's")
+        top.type("c")
+        top.shows("You cannot cancel nobody's job 1")
+        top.type("r")
+        top.shows("You cannot rerun nobody's job 1")
+        assert b"Press y" not in top.written
         top.type(ENTER)
         top.shows("can read its log")
         assert "Command" not in top.text
+        lab.configure(host={"admin_group": "daemon"})
+        top.type("cy")
+        assert lab.ended(1).state == "cancelled"
 
 
 def test_top_stays_live_when_a_log_opens_and_cannot_be_read(box):
