@@ -29,6 +29,7 @@ _SIGNS = {
 }
 _ANOTHER_ERROR = re.compile(r"^[\w.]+(Error|Exception)(:|$)")
 _RELAYED_ERROR = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
+_TRIED = re.compile(r"Tried to allocate ([0-9]{1,9}(?:\.[0-9]+)?) ([MG])iB")
 _RANK = re.compile(r"^\[rank\d+\]: ")
 _RETRIABLE = {Reason.ERROR, Reason.LOST, Reason.TIMEOUT, Reason.GPU_FAULT, Reason.CROWDED_OUT}
 
@@ -96,15 +97,16 @@ def _cause(job: Job, exit: Exit, brief: Brief, usage: Usage) -> tuple[Reason, st
             return Reason.CROWDED_OUT, f"ran out of GPU memory because {brief.crowded_by}"
         if reserved_mib is None:
             return reason, "ran out of memory with a whole GPU: use a smaller batch or model"
-        return reason, f"ran out of GPU memory at {format_size(reserved_mib)}: {more_memory(job, usage)}"
+        return reason, f"ran out of GPU memory at {format_size(reserved_mib)}: {more_memory(job, usage, exit.log_tail)}"
     if exit.code < 0:
         return Reason.ERROR, f"killed by signal {-exit.code} ({signal.strsignal(-exit.code)})"
     return Reason.ERROR, f"exit code {exit.code}"
 
 
-def more_memory(job: Job, usage: Usage) -> str:
+def more_memory(job: Job, usage: Usage, log_tail: str = "") -> str:
     """The request to try next."""
-    needed_mib = max(1.5 * (job.attempt.reserved_mib or 0), 1.1 * (usage.peak_mem_mib or 0))
+    tried_mib = sum(float(size) * (1024 if unit == "G" else 1) for size, unit in _TRIED.findall(log_tail)[-1:])
+    needed_mib = max(1.5 * (job.attempt.reserved_mib or 0), 1.1 * ((usage.peak_mem_mib or 0) + tried_mib))
     gib = math.ceil(needed_mib / 1024)
     mem = f"{gib}G" if gib * 1024 <= min(job.attempt.capacities_mib) else "whole"
     if job.holder:

@@ -87,3 +87,8 @@ def test_others_are_blamed_only_if_the_job_kept_to_its_reservation() -> None:
 )
 def test_retries_are_spent_only_where_another_try_could_help(reason: Reason, again: str | None) -> None:
     assert cut_short(job(retries=1), Stop(reason=reason, message=""), 5).again == again
+
+
+def test_the_advice_leaves_room_for_the_allocation_that_failed() -> None:
+    message = out_of_memory(job(2 * G), peak_mib=2 * G).message
+    assert message and "--mem 5G" in message
