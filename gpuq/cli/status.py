@@ -1,16 +1,16 @@
 """`gpuq status`."""
 
 import gc
-from collections.abc import Iterator
-from typing import Annotated, Any
+from json import dumps
+from typing import Annotated
 
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.output import print_json
 from gpuq.client.connection import Client
 from gpuq.errors import Refused
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
+from gpuq.records.base import Record
 from gpuq.records.views import Alike, Lines, Status, in_order
 
 
@@ -31,7 +31,7 @@ def status(
     gc.disable()  # a long list makes no garbage, and each collection would walk all of it
     picture, more = _fetch(user, json or everything)
     if json:
-        print_json(picture, jobs=list(_as_json(picture, more)))
+        print(_as_json(picture, more))
     else:
         from gpuq.display.status_screen import status_lines  # JSON needs no rich
         from gpuq.display.tables import Screen
@@ -50,8 +50,16 @@ def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
     return picture, more
 
 
-def _as_json(picture: Status, more: list[Alike]) -> Iterator[dict[str, Any]]:
-    yield from (job.model_dump() for job in picture.jobs if not job.state.ended)
-    for job_id, name, submitted_at, shared in in_order(more, picture, lambda line: line.model_dump()):
-        yield shared | {"id": job_id, "name": name, "submitted_at": submitted_at}
-    yield from (job.model_dump() for job in picture.jobs if job.state.ended)
+def _as_json(picture: Status, more: list[Alike]) -> str:
+    """Put together as text, so that what alike jobs share is encoded once."""
+
+    def members(record: Record, *left_out: str) -> str:
+        return dumps(record.model_dump(exclude=set(left_out)))[1:-1]
+
+    alike = in_order(more, picture, lambda line: members(line, "id", "name", "submitted_at"))
+    jobs = (
+        *(members(job) for job in picture.jobs if not job.state.ended),
+        *(f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, {rest}' for job_id, name, at, rest in alike),
+        *(members(job) for job in picture.jobs if job.state.ended),
+    )
+    return f'{{{members(picture, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gpuq.display import wording
-from gpuq.display.tables import GAP, STATE_STYLES, Cell, Row, Screen, cut, table, text, wrap
+from gpuq.display.tables import GAP, STATE_STYLES, Cell, Line, Row, Screen, cut, table, table_lines, text, wrap
 from gpuq.records.states import State
 from gpuq.records.views import Alike, GpuView, HostView, JobLine, Status, SweepView, in_order
 from gpuq.units import format_duration, format_room
@@ -25,7 +25,7 @@ MAX_WITH_MEMBERS = 6
 
 def status_lines(
     status: Status, everything: bool, screen: Screen, connected: bool = True, more: Sequence[Alike] = ()
-) -> list[Text]:
+) -> list[Line]:
     """`more` are waiting jobs beyond the status's own."""
     sections = list(_sections(status, more, everything, screen.width, screen.ascii_only))
     if connected and not status.jobs and not status.sweeps:
@@ -35,7 +35,7 @@ def status_lines(
 
 def _sections(
     status: Status, more: Sequence[Alike], everything: bool, width: int, ascii_only: bool
-) -> Iterator[list[Text]]:
+) -> Iterator[Sequence[Line]]:
     if status.gpus or status.hosts:
         yield _gpus(status, width, ascii_only)
     if status.notices:
@@ -60,7 +60,7 @@ def _sections(
             for job_id, name, submitted_at, (user, asks, why) in listed + in_order(more, status, _waiting)
         ]
         headings = [">Waiting", "User", "Name", ">Asks", ">For", "Why"]
-        yield [*table(headings, rows, width), *_more(status.waiting_singly - len(rows), "waiting")]
+        yield [*table_lines(headings, rows, width), *_more(status.waiting_singly - len(rows), "waiting")]
     if sweeps:
         rows = [
             [

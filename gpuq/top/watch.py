@@ -26,5 +26,5 @@ def watch_status(user: str | None) -> None:
             lines = [text(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this", "dim"), *lines]
             if len(lines) > console.height:
                 lines[console.height - 1 :] = [text("and more below: gpuq top scrolls", "dim")]
-            live.update(Text("\n", no_wrap=True).join(lines), refresh=True)
+            live.update(Text("\n", no_wrap=True).join(map(Text.assemble, lines)), refresh=True)
             time.sleep(REFRESH_S)

@@ -57,7 +57,7 @@ def board_of(status, pulses=()):
 
 def test_status_fits_80_columns_with_nothing_cut_but_names(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    lines = [line.plain for line in status_lines(crowded(4), False, Screen())]
+    lines = [str(line) for line in status_lines(crowded(4), False, Screen())]
     assert [line for line in lines if cell_len(line) > 80 or line != line.rstrip() or not line.isprintable()] == []
     words = " ".join(" ".join(lines).split())
     assert words.count("needs 29.3G on 4 GPUs; none has it") == 10

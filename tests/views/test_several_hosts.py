@@ -32,7 +32,7 @@ def lab(hosts, gpus):
 
 def test_status_names_every_host_within_80_columns(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    lines = [line.plain for line in status_lines(lab(2, 2), False, Screen())]
+    lines = [str(line) for line in status_lines(lab(2, 2), False, Screen())]
     assert [line for line in lines if cell_len(line) > 80] == []
     words = " ".join(" ".join(lines).split())
     assert "lab-w…ion-01 0 " in words and "files - no GPU" in words and words.count(SILENCE) == 1

@@ -111,27 +111,23 @@ def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
 async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
     book, others = daemon.book, list[int]()
     for user in [user for user in book.singles if request.user in (None, user)]:
-        groups = _alike_jobs(daemon, user)
-        others += book.singles[user].keys() - {job.id for group in groups for job in group}
-        for line, group in zip(Viewer(daemon, caller).lines([group[0] for group in groups]), groups, strict=True):
-            for start in range(0, len(group), ALIKE_PAGE):
-                ids, names, times = zip(*map(_DIFFERENCES, group[start : start + ALIKE_PAGE]), strict=True)
-                yield Lines(alike=Alike(line=line, ids=ids, names=names, submitted_at=times))
+        singles, jobs = set(book.singles[user]), book.jobs.copy()  # the book changes between pages
+        # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
+        groups = [list(filter(singles.__contains__, ids[1:])) for ids in book.backlog.lines(user)]
+        groups = [ids for ids in groups if len(ids) >= FEWEST_ALIKE]
+        for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
+            for start in range(0, len(ids), ALIKE_PAGE):
+                page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
+                if rows := [_DIFFERENCES(job) for job in page if len(job.attempts) == line.attempt]:
+                    listed, names, times = zip(*rows, strict=True)
+                    singles.difference_update(listed)
+                    yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times))
                 await asyncio.sleep(0)
+        others += singles
     for start in range(0, len(others), PAGE):
-        page = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
-        yield Lines(jobs=tuple(Viewer(daemon, caller).lines(page)))
+        rest = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
+        yield Lines(jobs=tuple(Viewer(daemon, caller).lines(rest)))
         await asyncio.sleep(0)
-
-
-def _alike_jobs(daemon: Daemon, user: str) -> list[list[Job]]:
-    """The first of a line may be starting, or have room kept for it. The rest all wait for the same thing."""
-    book, singles = daemon.book, daemon.book.singles[user]
-    groups = (
-        [job for job in map(book.jobs.__getitem__, filter(singles.__contains__, ids[1:])) if not job.attempts]
-        for ids in book.backlog.lines(user)
-    )
-    return [group for group in groups if len(group) >= FEWEST_ALIKE]
 
 
 async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples, None]:
