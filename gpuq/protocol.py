@@ -18,7 +18,7 @@ from gpuq.records.states import State
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
 NOTHING_TO_CANCEL = "There is no job to cancel."
-OTHER_VERSION = "The daemon is of another gpuq version: restart it, or use the gpuq that it runs."
+OTHER_VERSION = "The daemon is of another gpuq version: run `gpuq daemon restart`, or use the gpuq that it runs."
 MAX_IDS = 100_000
 MAX_LISTED = 200
 

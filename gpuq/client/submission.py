@@ -25,7 +25,7 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     """What the user should hear of is left in `order.remarks`."""
     search_path = order.environment.get("PATH")
     if not order.commands and has_directives(order.argv[0], search_path, order.here):
-        from gpuq.slurm.script import follow_directives
+        from gpuq.client.script import follow_directives
 
         follow_directives(order)
     elif order.argv[0] in ("bash", "sh") and order.argv[1:] and has_directives(order.argv[1], folder=order.here):

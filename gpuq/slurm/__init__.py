@@ -1,1 +1,1 @@
-"""Runs a cluster's sbatch script as it is."""
+"""The language of sbatch scripts, and what they expect to find when they run."""

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuq.client import sbatch
 from gpuq.client.command import has_directives
 from gpuq.client.order import Order
 from gpuq.client.resources import amendment
+from gpuq.client.script import follow_directives
 from gpuq.errors import Refused
-from gpuq.slurm import sbatch
 from gpuq.slurm.directives import read_header, split_words
 from gpuq.slurm.options import SBATCH
-from gpuq.slurm.script import follow_directives
 from gpuq.slurm.values import parse_time
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 

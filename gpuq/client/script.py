@@ -8,11 +8,11 @@ from pydantic import ValidationError
 
 from gpuq.client.order import Order, Script
 from gpuq.client.resources import amendment, parse_occasions
+from gpuq.client.sbatch import follow_sbatch
 from gpuq.errors import Refused
 from gpuq.records.base import first_problem
 from gpuq.slurm.directives import Directive, read_header
 from gpuq.slurm.options import GPUQ
-from gpuq.slurm.sbatch import follow_sbatch
 from gpuq.slurm.values import parse_count
 
 MAX_BYTES = 1024 * 1024
