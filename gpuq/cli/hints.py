@@ -37,6 +37,8 @@ def explain(error: typer.TyperException, arguments: Sequence[str]) -> str:
     context, option = getattr(error, "ctx", None), getattr(error, "option_name", None)
     where, first = context.command_path if context else "gpuq", next(iter(arguments), "")
     word = first.strip().lower()
+    if word in ("start", "stop", "restart") and len(arguments) == 1:
+        return f"There is no command {first!r}: use `gpuq daemon {word}`, or see `gpuq --help` for jobs."
     if meant := next((name for name in MODULES if word in (name, *_COMMANDS.get(name, "").split())), None):
         if meant != first:
             return f"There is no command {first!r}: use `gpuq {meant}`."

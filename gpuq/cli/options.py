@@ -1,5 +1,6 @@
 """Options that several commands share, so that each has one name and one meaning."""
 
+import os
 import pwd
 import re
 from contextlib import suppress
@@ -37,7 +38,8 @@ def _user_name(text: str) -> str:
     for spelling in (name, name.lower()):
         with suppress(KeyError, ValueError):
             return pwd.getpwnam(spelling).pw_name
-    remark(f"gpuq: this machine has no user {name!r}.")  # the history or another host still may
+    if "_GPUQ_COMPLETE" not in os.environ:  # the Tab key has the line parsed too
+        remark(f"gpuq: this machine has no user {name!r}.")  # the history or another host still may
     return name
 
 

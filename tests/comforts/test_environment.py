@@ -43,7 +43,9 @@ def test_a_port_is_given_once_and_never_while_in_use(monkeypatch):
 
 def tab(box, line):
     words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" ")), "_GPUQ_COMPLETE": "complete_bash"}
-    return box.gpuq(env=words).stdout.split()
+    done = box.gpuq(env=words)
+    assert not done.stderr
+    return done.stdout.split()
 
 
 @pytest.mark.parametrize("command", ["release", "show", "submit --after"])
@@ -51,6 +53,10 @@ def test_tab_offers_the_ids_that_fit_the_command(box, command):
     ended, held = box.ended(box.queue(["true"], gpus=0)).id, box.queue(["true"], held=True)
     offered = tab(box, f"gpuq {command} ")
     assert str(held) in offered and (str(ended) in offered) == (command != "release")
+
+
+def test_tab_does_not_remark_on_what_has_been_typed(make_box):
+    assert "--json" in tab(make_box(), "gpuq status --user nobody-at-all --")
 
 
 def test_tab_starts_no_daemon(make_box):
