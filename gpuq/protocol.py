@@ -20,11 +20,12 @@ HEADER = struct.Struct("!HBI")  # format, label length, body length
 NOTHING_TO_CANCEL = "There is no job to cancel."
 OTHER_VERSION = "The daemon is of another gpuq version: run `gpuq daemon restart`, or use the gpuq that it runs."
 MAX_IDS = 100_000
+MAX_NEEDS = 10_000
 MAX_LISTED = 200
 
 Id = Annotated[int, Field(ge=1, lt=2**53)]
 Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
-Needs = Annotated[tuple[Id, ...], Field(max_length=10_000)]
+Needs = Annotated[tuple[Id, ...], Field(max_length=MAX_NEEDS)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 Priority = Annotated[int, Field(ge=-1000, le=1000)]
 Retries = Annotated[int, Field(ge=0, le=100)]
@@ -122,6 +123,10 @@ class Cancel(Record):
     all_of: str | None = None  # a user's name
 
 
+class CancelAllOf(Cancel):
+    """Under a label of its own, an earlier daemon refuses `all_of` and does not pass over it."""
+
+
 class Hold(Record):
     ids: Ids
 
@@ -157,6 +162,7 @@ class ListWaiting(Record):
     """Answered with pages of `Lines`."""
 
     user: str | None = None
+    grouped: bool = False  # whether the asker reads `Lines.alike`, which an earlier gpuq does not
 
 
 class ListMembers(Record):

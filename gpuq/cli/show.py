@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.output import print_json, say
+from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import Client
 from gpuq.display.facts import Facts, job_facts, member_lines, sweep_facts
+from gpuq.errors import GpuqError
 from gpuq.protocol import ListMembers, Show
-from gpuq.records.views import JobView, Members, Shown
+from gpuq.records.views import JobView, Member, Members, Shown
 
 FIRST_MEMBERS = 12
 
@@ -22,19 +23,30 @@ def show(
 ) -> None:
     """Show why a job waits, where it runs and what it used; or how a sweep's jobs have fared."""
     with Client.start() as client:
-        subject, members = client.call(Show(id=job), Shown).subject, []
-        if not isinstance(subject, JobView):
-            pages = client.stream(ListMembers(id=subject.id, first=None if everything else FIRST_MEMBERS), Members)
-            members = [member for page in pages for member in page.jobs]
+        subject = client.call(Show(id=job), Shown).subject
+        members = None if isinstance(subject, JobView) else _members(client, subject.id, everything)
     if isinstance(subject, JobView):
         print_json(subject) if json else _print_facts(job_facts(subject, time.time()))
     elif json:
-        print_json(subject, jobs=[member.model_dump() for member in members])
+        print_json(subject, jobs=members and [member.model_dump() for member in members])
     else:
         _print_facts(sweep_facts(subject))
-        print("", *member_lines(members), sep="\n")
-        if not everything and subject.size > len(members):
+        if members:
+            print("", *member_lines(members), sep="\n")
+        if members is not None and not everything and subject.size > len(members):
             say(f"and {subject.size - len(members):,} more: gpuq show {subject.id} --all")
+
+
+def _members(client: Client, sweep_id: int, everything: bool) -> list[Member] | None:
+    """None if they cannot be listed. That takes Redis and a recent daemon, and the rest of the answer does not."""
+    try:
+        pages = client.stream(ListMembers(id=sweep_id, first=None if everything else FIRST_MEMBERS), Members)
+        return [member for page in pages for member in page.jobs]
+    except GpuqError as error:
+        if everything:
+            raise
+        remark(f"gpuq: {error}")
+        return None
 
 
 def _print_facts(facts: Facts) -> None:

@@ -1,5 +1,7 @@
 """The daemon as its administrator meets it."""
 
+import getpass
+import re
 import shutil
 
 from gpuq.cli import daemon as commands
@@ -49,6 +51,17 @@ def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(ma
     assert "other code" not in box.gpuq("doctor", code=None).stdout
     (box.work / "go").touch()
     assert box.ended(job).state == "succeeded"
+
+
+def test_an_earlier_daemon_still_shows_a_sweep_and_refuses_what_it_would_misread(make_box):
+    box = make_box()
+    handlers = upgradable(box) / "daemon/requests/__init__.py"
+    handlers.write_text(re.sub(r".*protocol\.(ListMembers|CancelAllOf):.*\n", "", handlers.read_text()))
+    sweep = box.start().submit("--array", "1-2", "echo", "{index}")
+    done = box.gpuq("show", sweep)
+    assert "Progress" in done.stdout and "restart" in done.stderr
+    assert "restart" in box.refusal("show", sweep, "--all")
+    assert "restart" in box.refusal("cancel", "--all", "--user", getpass.getuser())
 
 
 def test_a_daemon_that_speaks_another_format_can_be_restarted(make_box):

@@ -1,14 +1,17 @@
 """Ids as people type them, a sweep's list of jobs, and habits from other queues."""
 
 import json
+import signal
 
 import pytest
 
 from gpuq.cli.ids import parse_ids
+from gpuq.client.connection import Client
 from gpuq.errors import Refused
-from gpuq.protocol import Edit, Hold, Message
+from gpuq.protocol import Edit, Hold, ListWaiting, Message
 from gpuq.records.request import Grid
-from tests.box import simjob
+from gpuq.records.views import Lines
+from tests.box import simjob, until
 
 
 def test_ids_come_in_lists_and_ranges():
@@ -26,6 +29,8 @@ def test_habits_from_other_queues_are_answered(make_box):
     for typed, answer in {
         "squeue": "`gpuq status`",
         "kill 3": "`gpuq cancel`",
+        "restart": "`gpuq daemon restart`",
+        "restart 3": "`gpuq rerun`",
         "train.py": "`submit`",
         "status 14": "`gpuq show 14`",
         "cancel 7_0": "`gpuq show 7`",
@@ -47,6 +52,17 @@ def test_a_sweep_lists_its_failed_jobs_first_with_their_values(box):
     assert lines[-1] == f"and 2 more: gpuq show {sweep} --all"
     jobs = json.loads(box.gpuq("show", sweep, "--all", "--json").stdout)["jobs"]
     assert [(job["id"] - sweep, job["values"]) for job in jobs] == [(n, f"n={n}") for n in range(1, 15)]
+
+
+def test_a_sweep_is_shown_without_its_list_while_redis_stalls(box):
+    sweep = box.queue(["true"], grid=Grid(parameters={"n": ("1", "2")}), held=True)
+    box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
+    box.kill("redis", signal.SIGSTOP)
+    (box.work / "go").touch()
+    until(lambda: box.status().notices, "the notice")
+    done = box.gpuq("show", sweep, "--json")
+    shown = json.loads(done.stdout)
+    assert (shown["counts"], shown["jobs"]) == ({"held": 2}, None) and "Redis does not answer" in done.stderr
 
 
 def test_only_an_administrator_sees_others_values_or_clears_their_jobs(lab):
@@ -79,3 +95,5 @@ def test_a_long_list_of_alike_jobs_says_of_each_what_show_does(make_box):
         assert job.items() <= box.show(job["id"]).model_dump(mode="json").items()
     rows = [line.split() for line in box.gpuq("status", "--all").stdout.splitlines() if " run-" in line]
     assert {int(row[0]): row[2] for row in rows} == {job: f"run-{number}" for number, job in enumerate(ids)}
+    with Client(box.home) as client:  # as an earlier gpuq asks, which knows no groups
+        assert sorted(job.id for page in client.stream(ListWaiting(), Lines) for job in page.jobs) == ids

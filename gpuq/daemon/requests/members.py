@@ -11,7 +11,7 @@ from gpuq.daemon.book import state_of
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.lookup import find
-from gpuq.errors import Refused
+from gpuq.errors import Refused, Unavailable
 from gpuq.protocol import ListMembers
 from gpuq.records.job import Job
 from gpuq.records.request import Grid
@@ -25,11 +25,13 @@ PAGE = 500
 
 async def list_members(daemon: Daemon, caller: Caller, request: ListMembers) -> AsyncGenerator[Members, None]:
     sweep_id = request.id
-    await daemon.journal.synced()
     sweep = await find(daemon, sweep_id)
+    # After the sweep is in hand, so that each record that it counts has been stored.
+    if daemon.journal.problem or not await daemon.journal.synced():
+        raise Unavailable("A sweep's jobs cannot be listed while Redis does not answer: try again soon.")
     found = await daemon.journal.read(lambda store: store.sweep_around(sweep_id))
     if not (found and isinstance(sweep, Sweep)):
-        raise Refused(f"{sweep_id} is not a sweep that the history has: see `gpuq show {sweep_id}`.")
+        raise Refused(f"The history has no sweep {sweep_id}: `gpuq status` lists the sweeps.")
     grid = found[1] if caller.may_see(sweep.template) else None
     ids = await _failed_first(daemon, sweep, request.first) if request.first else sweep.member_ids
     for start in range(0, len(ids), PAGE):
