@@ -20,16 +20,16 @@ def parse_id(text: str) -> int:
     raise Refused(f"{word[:100]!r} is not an id: give a job's number, which `gpuq status` lists.")
 
 
-def parse_ids(texts: Iterable[str]) -> tuple[int, ...]:
+def parse_ids(texts: Iterable[str], most: int = MAX_IDS) -> tuple[int, ...]:
     """From `3 5`, `3,5` and `3-5`."""
     ids: list[int] = []
     for word in (word for text in texts for word in text.replace(",", " ").split() or [text]):
         if span := re.fullmatch(f"{_ID}-{_ID}", word):
             if not (numbers := range(int(span[1]), int(span[2]) + 1)):
                 raise Refused(f"{word} does not count upward: put the smaller id first.")
-            ids += numbers[: MAX_IDS + 1]
+            ids += numbers[: most + 1]
         else:
             ids.append(parse_id(word))
-        if len(ids) > MAX_IDS:
-            raise Refused(f"One command takes at most {MAX_IDS:,} ids: give them in parts, or give a sweep's id.")
+        if len(ids) > most:
+            raise Refused(f"One command takes at most {most:,} ids: give them in parts, or give a sweep's id.")
     return tuple(dict.fromkeys(ids))

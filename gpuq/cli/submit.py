@@ -16,7 +16,7 @@ from gpuq.client.order import Order
 from gpuq.client.resources import amendment, parse_occasions
 from gpuq.client.submission import keep_snapshot, place
 from gpuq.errors import Refused
-from gpuq.protocol import Rerun, Submitted
+from gpuq.protocol import MAX_NEEDS, Rerun, Submitted
 from gpuq.records.states import State
 from gpuq.text import count, name_gpus
 
@@ -81,8 +81,8 @@ def submit(
         asked=asked,
         environment=dict(os.environ),
         output=output,
-        after=parse_ids(after or ()),
-        after_any=parse_ids(after_any or ()),
+        after=parse_ids(after or (), MAX_NEEDS),
+        after_any=parse_ids(after_any or (), MAX_NEEDS),
         parameters=parse_sweeps(sweep or ()),
         array=None if array is None else parse_array(array),
         commands=commands,

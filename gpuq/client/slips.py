@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, pairwise
+from itertools import chain, dropwhile, islice, pairwise
 
 from gpuq.client.grids import filled_in
 from gpuq.client.order import Order
-from gpuq.comforts.edits import MAX_LOOKUPS, read_small
+from gpuq.comforts.edits import MAX_LOOKUPS, named_files, read_small
 from gpuq.records.request import ARRAY_PARAMETER, Command, Grid, sweep_variable
 
 _SIZE = r"[0-9.]+[mg](i?b)?"
-_INTERPRETER = r"python[0-9.]*|bash|sh|Rscript|julia"
+# Each interpreter's common options that take no value. After any other, the next word need not be the script.
+_INTERPRETERS = {"python": "-[bBOquvx]+", "bash": "-[euvx]+", "sh": "-[euvx]+", "Rscript": "--vanilla", "julia": "-q"}
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 
 
@@ -22,9 +23,12 @@ def likely_slips(order: Order, command: Command, grid: Grid | None) -> Iterator[
     yield from _unused_index(order, command)
 
 
-def _in_code(command: Command, *words: str) -> bool:
+def _in_code(order: Order, command: Command, *words: str) -> bool:
     """Whether one of the scripts that the command names has one of the words."""
-    texts = (read_small(file.path) or b"" for file in command.watched)
+    # Those of --snapshot and --file are not watched.
+    named = islice(chain.from_iterable(map(named_files, order.commands or [order.argv])), MAX_LOOKUPS)
+    paths = {file.path for file in command.watched} | {os.path.join(command.folder, name) for name in named}
+    texts = (read_small(path) or b"" for path in paths)
     return any(word.encode() in text for text in texts for word in words)
 
 
@@ -51,7 +55,7 @@ def _late_options(order: Order, command: Command) -> Iterator[str]:
         if option == "--gpus":
             # Many programs have a --gpus of their own, and those need the cards too.
             yield f"--gpus {value} goes to your program, and the job gets one GPU: for more, put it before the command."
-        elif not _in_code(command, option):
+        elif not _in_code(order, command, option):
             late.append(f"{option} {value}")
     if late:
         yield f"{' '.join(late)} goes to your program: gpuq's own options go before the command."
@@ -68,9 +72,9 @@ def _missing_scripts(order: Order, folder: str, grid: Grid | None) -> Iterator[s
 def _script_of(argv: Sequence[str]) -> str | None:
     program, *words = argv
     if program == "env":
-        program, *words = [word for word in words if "=" not in word] or [""]
-    if re.fullmatch(_INTERPRETER, os.path.basename(program)):
-        first = next((word for word in words if not re.fullmatch("-[bBeOquvx]+", word)), "-")
+        program, *words = list(dropwhile(lambda word: "=" in word, words)) or [""]
+    if flags := _INTERPRETERS.get(os.path.basename(program).rstrip("0123456789.")):
+        first = next((word for word in words if not re.fullmatch(flags, word)), "-")
         return None if first.startswith(("-", "+")) else first
     if os.path.basename(program) in _LAUNCHERS and not {"-m", "--module"} & set(words):
         return next((word for word in words if word.endswith(".py") and "=" not in word), None)
@@ -80,7 +84,8 @@ def _script_of(argv: Sequence[str]) -> str | None:
 def _odd_values(order: Order) -> Iterator[str]:
     for name, values in order.parameters.items():
         first, last = values[0], values[-1]
-        if len(values) == 1 and (ends := re.fullmatch("([0-9]+)[-:]([0-9]+)", first)):
+        ends = re.fullmatch("([0-9]{1,9})[-:]([0-9]{1,9})", first)
+        if len(values) == 1 and ends and int(ends[1]) < int(ends[2]):
             yield f"--sweep {name}={first} is one value: for a range, write {name}={ends[1]}..{ends[2]}."
         elif first[:1] + last[-1:] in ("{}", "[]", "()") and last[-1] not in first:
             yield f"--sweep {name} has the values {first} and {last}, brackets included: list them with commas alone."
@@ -93,6 +98,6 @@ def _unused_index(order: Order, command: Command) -> Iterator[str]:
     variable = "SLURM_ARRAY_TASK_ID" if order.batch else sweep_variable(ARRAY_PARAMETER)
     uses = f"{{{ARRAY_PARAMETER}}}", sweep_variable(ARRAY_PARAMETER), variable
     words = chain.from_iterable(order.commands or [order.argv])
-    if not any(use in word for word in words for use in uses) and not _in_code(command, *uses[1:]):
+    if not any(use in word for word in words for use in uses) and not _in_code(order, command, *uses[1:]):
         way_out = "use it in the script" if order.batch else f"put {uses[0]} in the command"
         yield f"The array's jobs are all the same, unless your code reads ${variable}: {way_out}."

@@ -19,6 +19,7 @@ FILES = {
     "huge.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --mem=50T\n",
     "huge_cpus.sbatch": "#!/bin/sh\n#SBATCH -c 4 --mem-per-cpu=9000G\n",
     "typo.txt": "true\n\n# the next\npyhton train.py\n",
+    "folds.txt": "python own.py\n",
     "jobs.txt": "python train.py\npython trian.py\n",
 }
 
@@ -27,9 +28,11 @@ FILES = {
 def box():
     """One for the whole file, since no test here disturbs it."""
     shared = Box().start()
-    (shared.simgpu / "bin/python").symlink_to(sys.executable)
+    for program in ("python", "Rscript", "julia"):
+        (shared.simgpu / "bin" / program).symlink_to(sys.executable)
     for name, text in FILES.items():
         (shared.work / name).write_text(text)
+    (shared.work / "lr=1").mkdir()
     (shared.work / "link").symlink_to("data.csv")
     yield shared
     assert "Traceback" not in shared.close()
@@ -66,10 +69,19 @@ def test_a_likely_slip_is_queued_with_a_remark(box, typed, said):
         "--sweep layers=1-3,4-6 --sweep shape=[1],[2] python -m absent {layers} {shape}",
         "--output data.csv python train.py",
         "fold.sbatch",
+        "--array 1-3 --file folds.txt",
+        "--sweep month=2024-01 --sweep ratio=16:9 echo {month} {ratio}",
+        "Rscript -e 'print(1)'",
+        "julia -O 3 train.py",
+        "env A=1 python -u lr=1/../train.py data",
     ],
 )
 def test_what_can_be_meant_gets_no_remark(box, typed):
     assert not remarks(box, typed)
+
+
+def test_a_script_in_a_snapshot_is_read_before_a_remark(box):
+    assert not box.gpuq("submit", "--snapshot", "--array", "1-2", "python", "own.py", "--mem", "8G").stderr
 
 
 @pytest.mark.parametrize(
@@ -97,6 +109,7 @@ def test_what_can_be_meant_gets_no_remark(box, typed):
         ("--mem 8 true", "write 8G for gigabytes.\n"),
         ("--mem 512 true", "512M"),
         ("--time 90 true", "90s for seconds"),
+        ("--after 1-20000 true", "at most 10,000 ids"),
         ("--file typo.txt", "typo.txt, line 4: There is no program 'pyhton'"),
     ],
 )
