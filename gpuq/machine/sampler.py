@@ -64,12 +64,13 @@ class Sampler:
     async def _ask(self, child: Child, timeout_s: float) -> Reading | None:
         assert child.stdin and child.stdout
         child.stdin.write(b"\n")
-        try:
+        with suppress(TimeoutError, ConnectionError):
             async with asyncio.timeout(timeout_s):
-                line = await child.stdout.readline()
-        except TimeoutError:
-            return None
-        return _READING.validate_json(line) if line.endswith(b"\n") else None
+                if (line := await child.stdout.readline()).endswith(b"\n"):
+                    return _READING.validate_json(line)
+                child.stdin.close()
+                await child.stdin.wait_closed()  # or asyncio logs the broken pipe of a dead child as a fault
+        return None
 
     def release(self) -> None:
         """Lets go of the driver, which cannot be reloaded while anything has it open."""

@@ -1,7 +1,11 @@
 """Every fault of the simulated driver."""
 
+import asyncio
+import gc
+
 import pytest
 
+from gpuq.machine.sampler import Sampler
 from tests.box import simjob, until
 
 
@@ -81,3 +85,21 @@ def test_a_card_that_cannot_be_shared_runs_one_job_at_a_time(make_box, fault):
     jobs = [box.queue(simjob(1000, 0.3), 2048) for _ in range(2)]
     assert [box.ended(job).state for job in jobs] == ["succeeded"] * 2
     assert [line["event"] for line in box.ledger()] == ["start", "end"] * 2
+
+
+def test_a_sampler_that_dies_just_before_a_question_is_replaced_quietly(make_box, monkeypatch, caplog):
+    box = make_box()
+    for name in ("GPUQ_HOME", "LD_LIBRARY_PATH"):
+        monkeypatch.setenv(name, box.environment[name])
+
+    async def read_twice():
+        sampler = Sampler()
+        await sampler.read(20)
+        box.kill("sampler")  # this blocks the loop, which so has not heard of it
+        reading = await sampler.read(20)
+        await sampler.close()
+        return reading
+
+    assert len(asyncio.run(read_twice()).gpus) == 4
+    gc.collect()
+    assert not caplog.records
