@@ -124,7 +124,7 @@ class Cancel(Record):
 
 
 class CancelAllOf(Cancel):
-    """Under a label of its own, an earlier daemon refuses `all_of` and does not pass over it."""
+    """Has a label of its own, so that a daemon that does not know `all_of` refuses it."""
 
 
 class Hold(Record):
@@ -162,7 +162,6 @@ class ListWaiting(Record):
     """Answered with pages of `Lines`."""
 
     user: str | None = None
-    grouped: bool = False  # whether the asker reads `Lines.alike`, which an earlier gpuq does not
 
 
 class ListMembers(Record):

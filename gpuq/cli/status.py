@@ -45,8 +45,8 @@ def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
         if not everything:
             return client.call(Look(user=user), Status), []
         picture, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
-        for page in client.stream(ListWaiting(user=user, grouped=True), Lines):
-            more += [page.alike] if page.alike else map(Alike.alone, page.jobs)
+        for page in client.stream(ListWaiting(user=user), Lines):
+            more += [page.alike] if page.alike else map(Alike.alone, page.jobs or ())
     return picture, more
 
 

@@ -40,7 +40,7 @@ def wait(
             shown = _last(follow(any_id, Home.find(), deadline - time.monotonic()), quiet)
         except TimeoutError:
             if not quiet:
-                remark(f"gpuq: {f'job {any_id}' if any_id else 'it'} has not ended within {timeout}, and goes on.")
+                remark(f"gpuq: {any_id or 'it'} has not ended within {timeout}, and goes on.")
             return TIMED_OUT
         if json:
             print_json(shown.subject)

@@ -212,7 +212,9 @@ def in_order(
 
 
 class Lines(Record):
-    jobs: tuple[JobLine, ...] = ()
+    """One or the other."""
+
+    jobs: tuple[JobLine, ...] | None = None
     alike: Alike | None = None
 
 

@@ -6,11 +6,9 @@ import signal
 import pytest
 
 from gpuq.cli.ids import parse_ids
-from gpuq.client.connection import Client
 from gpuq.errors import Refused
-from gpuq.protocol import Edit, Hold, ListWaiting, Message
+from gpuq.protocol import Edit, Hold, Message
 from gpuq.records.request import Grid
-from gpuq.records.views import Lines
 from tests.box import simjob, until
 
 
@@ -95,5 +93,3 @@ def test_a_long_list_of_alike_jobs_says_of_each_what_show_does(make_box):
         assert job.items() <= box.show(job["id"]).model_dump(mode="json").items()
     rows = [line.split() for line in box.gpuq("status", "--all").stdout.splitlines() if " run-" in line]
     assert {int(row[0]): row[2] for row in rows} == {job: f"run-{number}" for number, job in enumerate(ids)}
-    with Client(box.home) as client:  # as an earlier gpuq asks, which knows no groups
-        assert sorted(job.id for page in client.stream(ListWaiting(), Lines) for job in page.jobs) == ids

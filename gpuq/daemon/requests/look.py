@@ -114,7 +114,7 @@ async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> 
         singles, jobs = set(book.singles[user]), book.jobs.copy()  # the book changes between pages
         # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
         groups = [list(filter(singles.__contains__, ids[1:])) for ids in book.backlog.lines(user)]
-        groups = [ids for ids in groups if request.grouped and len(ids) >= FEWEST_ALIKE]
+        groups = [ids for ids in groups if len(ids) >= FEWEST_ALIKE]
         for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
             for start in range(0, len(ids), ALIKE_PAGE):
                 page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
