@@ -109,21 +109,21 @@ def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
 
 
 async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
-    book, others = daemon.book, list[int]()
-    for user in [user for user in book.singles if request.user in (None, user)]:
-        singles, jobs = set(book.singles[user]), book.jobs.copy()  # the book changes between pages
-        # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
-        groups = [list(filter(singles.__contains__, ids[1:])) for ids in book.backlog.lines(user)]
-        groups = [ids for ids in groups if len(ids) >= FEWEST_ALIKE]
-        for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
-            for start in range(0, len(ids), ALIKE_PAGE):
-                page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
-                if rows := [_DIFFERENCES(job) for job in page if len(job.attempts) == line.attempt]:
-                    listed, names, times = zip(*rows, strict=True)
-                    singles.difference_update(listed)
-                    yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times))
-                await asyncio.sleep(0)
-        others += singles
+    book, jobs = daemon.book, daemon.book.jobs.copy()  # the book changes between pages
+    users = [user for user in book.singles if request.user in (None, user)]
+    # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
+    lines = ((book.singles[user], ids[1:]) for user in users for ids in book.backlog.lines(user))
+    groups = [group for own, ids in lines if len(group := list(filter(own.__contains__, ids))) >= FEWEST_ALIKE]
+    unlisted = set(chain.from_iterable(book.singles[user] for user in users))
+    for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
+        for start in range(0, len(ids), ALIKE_PAGE):
+            page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
+            if rows := [_DIFFERENCES(job) for job in page if len(job.attempts) == line.attempt]:
+                listed, names, times = zip(*rows, strict=True)
+                unlisted.difference_update(listed)
+                yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times))
+            await asyncio.sleep(0)
+    others = sorted(unlisted)
     for start in range(0, len(others), PAGE):
         rest = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
         yield Lines(jobs=tuple(Viewer(daemon, caller).lines(rest)))
