@@ -12,7 +12,6 @@ import rq
 from redis import RedisError
 from rq.exceptions import StopRequested
 from rq.serializers import JSONSerializer
-from rq.worker import WorkerStatus
 
 from gpuq.attempts import AttemptFiles
 from gpuq.home import Home
@@ -55,10 +54,8 @@ class AttemptWorker(rq.SimpleWorker):
         if not (launch := self._files.read_launch(job.id)):
             return
         # All that is needed from Redis comes before the claim, so that no stall can hold up a job.
-        with _retiring_without_redis(), self.connection.pipeline(transaction=False) as pipeline:
-            self.set_state(WorkerStatus.BUSY, pipeline)
-            pipeline.hget(ENVIRONMENTS, launch.job.environment)
-            _, stored = pipeline.execute()
+        with _retiring_without_redis():
+            stored: Any = self.connection.hget(ENVIRONMENTS, launch.job.environment)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._link.tell(BUSY)
         in_good_order = run_attempt(self._files, launch, stored and json.loads(stored), self._link)
@@ -73,6 +70,9 @@ class AttemptWorker(rq.SimpleWorker):
 
     def heartbeat(self, timeout: int | None = None, pipeline: Any = None) -> None:
         """Each would cost a synced write, and put an expiry back on the worker's key."""
+
+    def set_state(self, state: str, pipeline: Any = None) -> None:
+        """Each would put a synced write before a job's start. The daemon hears of it through the link."""
 
     def run_maintenance_tasks(self) -> None:
         """There are no registries to clean."""
