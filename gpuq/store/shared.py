@@ -171,6 +171,10 @@ class SharedStore:
         counts = [key async for key in self.redis.scan_iter(f"{CARDS}*", count=1000)]
         return bool(await self._retire(args=[host, *counts]))
 
+    async def is_retired(self, host: str) -> bool:
+        """The last news can be out of date: a new machine may have joined under the name, and taken a job."""
+        return bool(await self.redis.sismember(RETIRED, host))
+
     async def draw_ids(self, number: int, last_seen: int) -> int:
         """Returns the first, or 0 if Redis has forgotten ids up to `last_seen`, and would give them out again."""
         return int(await self._draw(args=[self.host, number, last_seen]))

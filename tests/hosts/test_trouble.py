@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gpuq.errors import Unavailable
 from gpuq.protocol import Cancel
 from gpuq.records.hosts import Question, Response
 from gpuq.records.request import Account
@@ -156,6 +157,9 @@ def test_a_host_that_will_not_return_is_retired_and_its_name_is_free_again(site)
     assert a.ended(after).state == "succeeded" and "retired" in a.refusal("wait", job)
     a.when(next_there, lambda view: "b is retired" in view.message, "to say why it waits")
     until(lambda: [host.name for host in glance(a).hosts] == ["a"], "b to leave the status")
+    site.redis.srem(shared.RETIRED, "b")  # as a new b does on joining, before a has heard of it
+    with pytest.raises(Unavailable, match="unreachable"):
+        a.show(job)
     site.start(site.join(site.add("new", ONE_GPU), name="b"))
     assert a.ended(next_there).host == "b"
     assert " of b. " in a.gpuq("rerun", next_there, user=USER).stdout

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 class Relay:
     def __init__(self, store: SharedStore, roster: Roster, on_bell: Callable[[], None]) -> None:
         self._redis, self._name, self._roster, self._on_bell = store.redis, store.host, roster, on_bell
+        self._store = store
         self._awaited: dict[str, asyncio.Future[Response]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -49,8 +50,9 @@ class Relay:
     async def ask(
         self, host: str, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
     ) -> list[Reply]:
-        if host in self._roster.retired:
-            raise Refused(f"That was on {host}, which is retired, and its records went with it: submit it again.")
+        with suppress(RedisError, OSError):  # the question then fails too
+            if host in self._roster.retired and await self._store.is_retired(host):
+                raise Refused(f"That was on {host}, which is retired, and its records went with it: submit it again.")
         if host in self._roster.unreadable:
             raise Unavailable(f"That is on {host}, which runs another version of gpuq: ask there.")
         question = Question(

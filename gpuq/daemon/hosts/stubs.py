@@ -58,6 +58,7 @@ class Stubs:
             return
         ids = [job.id for job in stubs]
         results, places = await self._store.endings(ids), await self._store.locate(ids)
+        retired = {host for host in self._roster.retired if await self._store.is_retired(host)}
         to_ask, now = {}, time.monotonic()
         for stub in stubs:
             if self._book.jobs.get(stub.id) is not stub:
@@ -67,7 +68,7 @@ class Stubs:
                 # It has never left its host, or else Redis has lost its data. One that was in the shared queue
                 # may have been taken, so it is never posted again.
                 place = None if stub.away == ANY_HOST else stub.away
-            if result := results.get(stub.id) or self._loss(place):
+            if result := results.get(stub.id) or self._loss(place, retired):
                 self._book.put(stub.but(state=result.state, result=result, ended_at=time.time()))
             elif place and place not in (ANY_HOST, self._name):
                 if place != stub.away:
@@ -80,8 +81,8 @@ class Stubs:
             await self._store.want(to_ask)
             self._asked |= {any_id: (place, now) for any_id, place in to_ask.items()}
 
-    def _loss(self, place: str | None) -> Result | None:
-        if place in self._roster.retired:
+    def _loss(self, place: str | None, retired: set[str]) -> Result | None:
+        if place in retired:
             return _VANISHED.but(message=f"it was on {place}, which is retired")
         return None if place else _VANISHED
 
