@@ -96,8 +96,7 @@ def test_after_a_power_cut_jobs_are_lost_or_retried_and_the_queue_is_kept(make_b
     box = make_box([11264, 11264]).start()
     lost, retried, waiting = box.queue(gated()), box.queue(gated(), retries=1), box.queue(gated())
     until(lambda: len(runs(box)) == 2, "two to run")
-    for process in box.processes():
-        process.suspend()
+    box.kill(None, signal.SIGSTOP)
     box.kill(None)
     (box.work / "go").touch()
     box.start()
