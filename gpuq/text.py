@@ -10,6 +10,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def split_lists(texts: Iterable[str]) -> list[str]:
+    """At commas and spaces. A text with nothing else stays whole, so that its reader refuses it."""
+    return [word for text in texts for word in text.replace(",", " ").split() or [text]]
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 

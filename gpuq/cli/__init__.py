@@ -19,9 +19,9 @@ _TAKE_A_COMMAND = {"submit", "run"}
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from gpuq import __version__
 
-        print(f"gpuq {version('gpuq-scheduler')}")
+        print(f"gpuq {__version__}")
         raise typer.Exit
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gpuq.errors import Refused
 from gpuq.protocol import MAX_IDS
+from gpuq.text import split_lists
 
 _ID = "0*([1-9][0-9]{0,14})"
 
@@ -23,7 +24,7 @@ def parse_id(text: str) -> int:
 def parse_ids(texts: Iterable[str], most: int = MAX_IDS) -> tuple[int, ...]:
     """From `3 5`, `3,5` and `3-5`."""
     ids: list[int] = []
-    for word in (word for text in texts for word in text.replace(",", " ").split() or [text]):
+    for word in split_lists(texts):
         if span := re.fullmatch(f"{_ID}-{_ID}", word):
             if not (numbers := range(int(span[1]), int(span[2]) + 1)):
                 raise Refused(f"{word} does not count upward: put the smaller id first.")

@@ -29,5 +29,5 @@ def leaving_it_running(any_id: int) -> Iterator[None]:
         raise
 
 
-def print_json(record: Record, **instead: object) -> None:
-    print(json.dumps(record.model_dump() | instead, check_circular=False))
+def print_json(record: Record, **added: object) -> None:
+    print(json.dumps(record.model_dump() | added, check_circular=False))

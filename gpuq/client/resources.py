@@ -7,11 +7,12 @@ from typing import get_args
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment
 from gpuq.records.request import Occasion
+from gpuq.text import split_lists
 from gpuq.units import parse_duration, parse_size
 
 
 def parse_numbers(texts: Iterable[str], option: str) -> tuple[int, ...]:
-    words = [word for text in texts for word in text.replace(",", " ").split() or [text]]
+    words = split_lists(texts)
     if bad := [word for word in words if not re.fullmatch("[0-9]{1,15}", word)]:
         raise Refused(f"{option} {bad[0]!r} is not a number: write it like 2, or 2,3 for several.")
     return tuple(dict.fromkeys(map(int, words)))

@@ -2,19 +2,19 @@
 
 import select
 import subprocess
-import sys
 from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from gpuq.machine.reading import Reading
+from gpuq.machine.reading import SAMPLER_COMMAND, SILENT, Reading
 
 
 class Glance:
     def __init__(self) -> None:
-        command = [sys.executable, "-P", "-m", "gpuq.machine.sampler_process"]
         # In a session of its own, so that Ctrl-C draws no traceback from it.
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self._child = subprocess.Popen(
+            SAMPLER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
         assert self._child.stdin
         with suppress(BrokenPipeError), self._child.stdin as requests:
             requests.write(b"\n")
@@ -34,6 +34,4 @@ class Glance:
         assert self._child.stdout
         if select.select([self._child.stdout], [], [], timeout_s)[0]:
             line = self._child.stdout.readline()
-        if not line.endswith(b"\n"):
-            return Reading(problem="the NVIDIA driver does not answer")
-        return adapter.validate_json(line)
+        return adapter.validate_json(line) if line.endswith(b"\n") else SILENT

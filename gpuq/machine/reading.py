@@ -1,5 +1,6 @@
 """One look at the driver. None means unknown. Plain dataclasses keep the sampler small and quick to start."""
 
+import sys
 from dataclasses import dataclass, field
 
 
@@ -36,3 +37,8 @@ class Reading:
     problem: str | None = None  # why no GPU can be used
     absent: bool = False  # no driver is there at all
     replaced: bool = False  # the library on disk is no longer the one that was loaded
+
+
+# The child that gives a reading for each line on its stdin, and what its silence comes to.
+SAMPLER_COMMAND = (sys.executable, "-P", "-m", "gpuq.machine.sampler_process")
+SILENT = Reading(problem="the NVIDIA driver does not answer")

@@ -1,12 +1,11 @@
 """Reads the driver through a child process, and replaces the child whenever its word is in doubt."""
 
 import asyncio
-import sys
 from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from gpuq.machine.reading import Reading
+from gpuq.machine.reading import SAMPLER_COMMAND, SILENT, Reading
 
 _READING = TypeAdapter(Reading)
 _LONGEST_LINE = 16 * 1024 * 1024
@@ -37,19 +36,18 @@ class Sampler:
         return await self._read_afresh(timeout_s)
 
     async def _read_afresh(self, timeout_s: float) -> Reading:
-        silent = Reading(problem="the NVIDIA driver does not answer")
         self._stuck = [child for child in self._stuck if child.returncode is None]
         # A process asleep inside the driver outlasts SIGKILL; more of them would only pile up.
         if len(self._stuck) > 2:
-            return silent
+            return SILENT
         child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "gpuq.machine.sampler_process"),
+            *SAMPLER_COMMAND,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=_LONGEST_LINE,
         )
         try:
-            reading = await self._ask(child, timeout_s) or silent
+            reading = await self._ask(child, timeout_s) or SILENT
         except asyncio.CancelledError:
             self._kill(child)
             raise

@@ -58,7 +58,8 @@ class Stubs:
             return
         ids = [job.id for job in stubs]
         results, places = await self._store.endings(ids), await self._store.locate(ids)
-        retired = {host for host in self._roster.retired if await self._store.is_retired(host)}
+        hosts = {place for place, _ in places.values()} | {stub.away for stub in stubs}
+        retired = {host for host in self._roster.retired & hosts if await self._store.is_retired(host)}
         to_ask, now = {}, time.monotonic()
         for stub in stubs:
             if self._book.jobs.get(stub.id) is not stub:
