@@ -55,7 +55,10 @@ class Inspector:
                 self._runs.tell(run, examined=True, gpu_fault=_gpu_fault(run, survey))
 
     def _meter(self, run: Run, survey: Survey, now: float, culprit: str | None) -> None:
-        seconds, run.sampled_at = watched_s(now - run.sampled_at, self._configuration), now
+        # The wait for a worker, and for its word of the end, is the queue's time and not the job's idleness.
+        there = (run.had_members and run.members) or any(share.mib for share in run.shares.values())
+        seconds = watched_s(now - run.sampled_at, self._configuration) if there else 0
+        run.sampled_at, run.had_members = now, bool(run.members)
         cpu_s = sum(process.cpu_s for process in run.members)
         usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram_mib, cpu_s)
         self._runs.brief(run, usage=usage, crowded_by=culprit)
@@ -78,7 +81,7 @@ class Inspector:
             for gpu in survey.reading.gpus
             if (share := run.shares.get(gpu.index))
         ]
-        if rows:
+        if rows and there:
             self._samples.append(run.job.id, rows)
 
     def _evict(self, run: Run, overuse: Overuse) -> None:

@@ -29,6 +29,7 @@ class Run:
     kill_at: float = math.inf  # only once its worker is gone
     orphaned: bool = False
     overusing: bool = False  # in the last sample
+    had_members: bool = False  # likewise
     members: list[Process] = field(default_factory=list)
     shares: Mapping[int, Share] = field(default_factory=dict)
 

@@ -1,8 +1,9 @@
 """`--mem` as a promise: the backstop, `--mem auto`, and the receipt."""
 
 import shlex
+import signal
 
-from tests.box import simjob, until
+from tests.box import alive, simjob, until
 
 GATED = "until [ -e go ]; do sleep 0.05; done; exec "
 
@@ -101,8 +102,39 @@ def test_a_job_that_hangs_on_its_card_is_flagged(make_box):
     until(lambda: "GPU idle for" in " ".join(box.gpuq("status").stdout.split()), "the flag")
 
 
+def test_time_in_which_a_job_has_no_process_is_not_its_idle_time(make_box):
+    box = make_box([11264] * 2).start()
+
+    def take_a_sample():
+        before_mib = box.status().gpus[1].outside_mib
+        box.outsider(1, simjob(500))
+        until(lambda: box.status().gpus[1].outside_mib > before_mib, "a sample")
+
+    until(lambda: len(box.processes("worker")) == 2, "the spare workers")
+    held_up = box.kill("template", signal.SIGSTOP) + box.kill("worker", signal.SIGSTOP)
+    job = box.queue(simjob(2000))
+    box.when(job, lambda view: view.gpus == (0,), "to be placed")
+    take_a_sample()
+    take_a_sample()
+    assert box.show(job).mean_util is None
+    for process in held_up:
+        process.send_signal(signal.SIGCONT)
+    box.on_gpu(job)
+    worker = box.worker_of(job)
+    (leader,) = worker.children()
+    worker.suspend()
+    leader.kill()
+    until(lambda: not alive(leader.pid), "the job's process to end")
+    take_a_sample()
+    at_its_end = box.show(job).mean_util
+    take_a_sample()
+    worker.resume()
+    assert box.ended(job).mean_util == at_its_end > 0
+
+
 def test_the_receipt_gives_advice_where_it_is_earned(make_box):
-    box = make_box([11264] * 6).start()
+    # A sample can catch a process just before it takes the card, or just after, and stands for the whole interval.
+    box = make_box([11264] * 6, host={"sample_every": "0.2s"}).start()
     advice = {
         box.queue(["sleep", "11"]): "never touched its GPU",
         box.queue(simjob(9000, 11, use=1), gpus=3): "asked for 3 GPUs and used 1",
