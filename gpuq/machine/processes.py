@@ -9,14 +9,18 @@ import functools
 import os
 import pwd
 import resource
+import signal
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuq.units import MIB
+
+if TYPE_CHECKING:
+    import asyncio
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -151,6 +155,13 @@ class ProcessTable:
         if holder and holder.id != leader:
             return []
         return [pid for pid, process in self._known.items() if process.session == leader.pid]
+
+
+def kill_child(child: "asyncio.subprocess.Process") -> None:
+    """Its own `kill` reaps a child that has just died, and asyncio, which waits for it too, logs that as a fault."""
+    with suppress(ChildProcessError, ProcessLookupError):
+        if child.returncode is None and not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            os.kill(child.pid, signal.SIGKILL)
 
 
 def collect_orphans(on: bool) -> None:

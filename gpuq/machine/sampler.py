@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
+from gpuq.machine.processes import kill_child
 from gpuq.machine.reading import SAMPLER_COMMAND, SILENT, Reading
 
 _READING = TypeAdapter(Reading)
@@ -82,6 +83,5 @@ class Sampler:
             await asyncio.wait_for(asyncio.gather(*(child.wait() for child in self._stuck)), 1)
 
     def _kill(self, child: Child) -> None:
-        with suppress(ProcessLookupError):
-            child.kill()
+        kill_child(child)
         self._stuck.append(child)

@@ -2,11 +2,14 @@
 
 import asyncio
 import gc
+import os
+import signal
 
 import pytest
 
+from gpuq.machine.processes import kill_child
 from gpuq.machine.sampler import Sampler
-from tests.box import simjob, until
+from tests.box import alive, simjob, until
 
 
 def unavailable(box):
@@ -102,4 +105,19 @@ def test_a_sampler_that_dies_just_before_a_question_is_replaced_quietly(make_box
 
     assert len(asyncio.run(read_twice()).gpus) == 4
     gc.collect()
+    assert not caplog.records
+
+
+def test_killing_a_child_that_has_just_died_leaves_its_exit_code_to_asyncio(caplog):
+    async def kill(already_dead):
+        child = await asyncio.create_subprocess_exec("sleep", "600")
+        if already_dead:
+            os.kill(child.pid, signal.SIGTERM)
+            while alive(child.pid):
+                pass  # no pause, in which asyncio would reap it
+        kill_child(child)
+        return await child.wait()
+
+    assert asyncio.run(kill(False)) == -signal.SIGKILL
+    assert {asyncio.run(kill(True)) for _ in range(1000)} == {-signal.SIGTERM}
     assert not caplog.records

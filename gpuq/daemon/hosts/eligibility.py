@@ -5,9 +5,9 @@ import time
 from asyncio.subprocess import DEVNULL
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 
 from gpuq.daemon.hosts.identity import local_account
+from gpuq.machine.processes import kill_child
 from gpuq.records.hosts import Parcel
 from gpuq.records.request import Account, Command
 
@@ -87,6 +87,5 @@ async def _probe(parcel: Parcel, account: Account) -> str | None:
     try:
         return _FINDINGS.get(await asyncio.wait_for(probe.wait(), PROBE_TIMEOUT_S), unknown)
     except TimeoutError:
-        with suppress(ProcessLookupError):
-            probe.kill()
+        kill_child(probe)
         return unknown
