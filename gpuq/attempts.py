@@ -33,6 +33,9 @@ class Stage(StrEnum):
     ATTACHED = "attached"  # to a client, for all its life
 
 
+_STAGES = frozenset(Stage)
+
+
 @dataclass(frozen=True)
 class Claim:
     id: str
@@ -66,7 +69,7 @@ class AttemptFiles:
         claims = {}
         for name in os.listdir(self._folder):
             attempt_id, stage, *rest = [*name.split("."), ""]
-            if stage in Stage.__members__.values():
+            if stage in _STAGES:
                 numbers = [int(number) for number in rest[:-1]]
                 processes = map(ProcessId, numbers[::2], numbers[1::2])
                 claims[attempt_id] = Claim(attempt_id, Stage(stage), *processes)

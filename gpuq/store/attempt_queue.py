@@ -1,6 +1,7 @@
 """RQ's part: each attempt is an RQ job, which waits in one queue and is moved to the one that workers read."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import rq
@@ -47,9 +48,17 @@ def connect(home: Home) -> Redis:
 
 class AttemptQueue(rq.Queue):
     @classmethod
-    def lmove(cls, connection: Redis, queue_key: str, timeout: int | None) -> Any:
-        """BLMOVE needs Redis 6.2, and claims already cover a worker that dies with an id in hand."""
-        return cls.lpop([queue_key], timeout, connection)
+    def dequeue_any(
+        cls, queues: Iterable[rq.Queue], timeout: int | None, connection: Redis, *_: Any, **__: Any
+    ) -> tuple[rq.job.Job, rq.Queue]:
+        """The job comes with its id alone, which is all that a worker uses.
+
+        RQ's own fetches the rest, and pops with BLMOVE. That needs Redis 6.2, and claims already cover a worker that
+        dies with an id in hand.
+        """
+        (queue,) = queues
+        _key, attempt_id = cls.lpop([queue.key], timeout, connection)
+        return rq.job.Job(attempt_id.decode(), connection, serializer=JSONSerializer), queue
 
 
 class Queues:

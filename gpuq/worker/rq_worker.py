@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -42,9 +42,12 @@ class AttemptWorker(rq.SimpleWorker):
 
     def __init__(self, home: Home, name: str, link: Link) -> None:
         connection = connect(home)
-        super().__init__(Queues(connection).run, name, connection=connection, serializer=JSONSerializer)
+        super().__init__(
+            Queues(connection).run, name, connection=connection, serializer=JSONSerializer, log_job_description=False
+        )
         self._files = AttemptFiles(home.attempts)
         self._link = link
+        self._last_environment: dict[str, Mapping[str, str]] = {}  # by digest; a sweep's jobs share one
 
     def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
         with _retiring_without_redis():
@@ -54,15 +57,21 @@ class AttemptWorker(rq.SimpleWorker):
         if not (launch := self._files.read_launch(job.id)):
             return
         # All that is needed from Redis comes before the claim, so that no stall can hold up a job.
-        with _retiring_without_redis():
-            stored: Any = self.connection.hget(ENVIRONMENTS, launch.job.environment)
+        environment = self._environment(launch.job.environment)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._link.tell(BUSY)
-        in_good_order = run_attempt(self._files, launch, stored and json.loads(stored), self._link)
+        in_good_order = run_attempt(self._files, launch, environment, self._link)
         if not in_good_order:
             os._exit(0)
         self._link.tell(IDLE)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    def _environment(self, digest: str) -> Mapping[str, str] | None:
+        if digest not in self._last_environment:
+            with _retiring_without_redis():
+                stored: Any = self.connection.hget(ENVIRONMENTS, digest)
+            self._last_environment = {digest: json.loads(stored)} if stored else {}
+        return self._last_environment.get(digest)
 
     def register_birth(self) -> None:
         super().register_birth()  # type: ignore[no-untyped-call]
