@@ -21,7 +21,9 @@ def box():
 
 
 def submit(box, directives, body, *flags, arguments=(), **options):
-    (box.work / "job.sh").write_text(script_with(directives, body))
+    # In one step: the job before may be starting, and would report a half-written script as changed.
+    (draft := box.work / "job.new").write_text(script_with(directives, body))
+    draft.replace(box.work / "job.sh")
     return box.submit(*flags, "job.sh", *arguments, **options)
 
 
