@@ -28,12 +28,17 @@ def measure(mode, sizes, rounds):
                     for name, took, floor in kind(trial):
                         took_ms[name, size].append(took)
                         floor_ms[name, size].append(floor or took_ms[name, sizes[0]][-1])
+        daemon_ms = {"start": [trial.start_ms for trial in trials.values()]}
+        for action in ("restart", "stop"):
+            daemon_ms[action] = [trial.daemon_ms(action) for trial in trials.values()]
     print(f"| {mode.capitalize()} |", *(f"{size:,} waiting |" for size in sizes))
     print("|---" * (1 + len(sizes)) + "|")
     for name in dict.fromkeys(name for name, _ in took_ms):
         figures = [(median(took_ms[name, size]), median(floor_ms[name, size])) for size in sizes]
         print(f"| `{name}` |", *(f"{took:,.{int(took < 10)}f} ms, {took / floor:.2f}x |" for took, floor in figures))
-    print("| The daemon's start |", *(f"{trial.start_ms:,.0f} ms |" for trial in trials.values()), "\n", flush=True)
+    for action, times in daemon_ms.items():
+        print(f"| The daemon's {action} |", *(f"{took:,.0f} ms |" for took in times))
+    print(flush=True)
 
 
 def main():

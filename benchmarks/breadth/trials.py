@@ -80,6 +80,9 @@ class Trials:
             self._first_frame(sys.executable, HERE / "floors.py", "screen"),
         )
 
+    def daemon_ms(self, action):
+        return self._run(GPUQ, "daemon", action)
+
     def _first_frame(self, *argv):
         with Terminal(self._box, *argv) as terminal:
             while b"waiting" not in terminal.written:
