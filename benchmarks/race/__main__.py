@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     option("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="C", help=" ".join(CONTENDERS))
     option("--seconds", type=float, default=8, metavar="S", help="a job's mean work when alone (default: 8)")
     option("--heats-at-once", type=int, default=2, metavar="N", help="workloads raced at a time (default: 2)")
-    option("--cost-rounds", type=int, default=3, metavar="N", help="0 leaves out the queues' own costs (default: 3)")
+    option("--cost-rounds", type=int, default=7, metavar="N", help="0 leaves out the queues' own costs (default: 7)")
     option("--commit", default="HEAD", help="the gpuq to race; uncommitted changes never are (default: HEAD)")
     option("--tools", type=Path, default=Path.home() / ".cache/gpuq-race", metavar="DIR", help="where to install")
     option("--output", type=Path, default=tools.ROOT / "build/race", metavar="DIR", help="default: build/race")
