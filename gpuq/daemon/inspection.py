@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import Run
 from gpuq.daemon.runs import Runs
+from gpuq.machine.reading import SILENT
 from gpuq.machine.survey import Survey
 from gpuq.policy.metering import add_sample
 from gpuq.policy.overuse import Overuse, crowded_by, overuses
@@ -103,6 +104,8 @@ class Inspector:
 
 def _gpu_fault(run: Run, survey: Survey) -> str | None:
     reading = survey.reading
+    if reading == SILENT:
+        return None  # the sampler may just have been killed, and a restart can overwrite the job's results
     if reading.problem:
         # A job that had the driver open carries on through an upgrade, so its failure is its own.
         return None if run.brief.usage.peak_mem_mib else reading.problem

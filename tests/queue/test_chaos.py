@@ -107,7 +107,8 @@ def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
 
     ledger = box.ledger()
     starts = Counter(line["tag"] for line in ledger if line["event"] == "start")
-    assert max(starts.values()) == 1
+    ids = {tag: job for job, (tag, _) in chaos.acknowledged.items()}
+    assert max(starts.values()) == 1, [box.show(ids[tag]).earlier for tag in ids if starts[tag] > 1]
     assert not [line for line in ledger if line["event"] == "oom"] and most_held_mib(ledger) <= CAPACITY_MIB
     lost = 0
     for job, (tag, code) in chaos.acknowledged.items():

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import os
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from gpuq.machine.processes import kill_child
@@ -88,6 +90,23 @@ def test_a_card_that_cannot_be_shared_runs_one_job_at_a_time(make_box, fault):
     jobs = [box.queue(simjob(1000, 0.3), 2048) for _ in range(2)]
     assert [box.ended(job).state for job in jobs] == ["succeeded"] * 2
     assert [line["event"] for line in box.ledger()] == ["start", "end"] * 2
+
+
+def test_a_sampler_that_is_killed_does_not_make_a_jobs_own_failure_a_gpu_fault(box):
+    job = box.queue(["sh", "-c", "echo ran; until [ -e go ]; do sleep 0.05; done; exit 3"])
+    box.printed(job, "ran")
+    box.fault("hang")  # so that no sampler answers before it is killed
+    (box.work / "go").touch()
+
+    def first_attempt_is_over():
+        for sampler in box.processes("sampler"):
+            with suppress(psutil.NoSuchProcess):
+                sampler.kill()
+        return box.show(job).state != "running"
+
+    until(first_attempt_is_over, "the job to end")
+    view = box.show(job)
+    assert (view.state, view.reason, view.exit_code, view.earlier) == ("failed", "error", 3, ())
 
 
 def test_a_sampler_that_dies_just_before_a_question_is_replaced_quietly(make_box, monkeypatch, caplog):
