@@ -2,6 +2,8 @@
 
 import pytest
 
+from gpuq.protocol import Amendment, Edit, Message
+from gpuq.records.request import Resources
 from tests.box import GPUQ, alive, simjob, until
 
 # One child in the background, and one that leaves the session and its parent.
@@ -44,8 +46,11 @@ def test_a_job_that_exits_cleanly_at_its_time_limit_has_still_failed(box):
 
 
 def test_a_running_jobs_time_can_be_changed(box):
-    longer, shorter = box.submit("--time", "3s", "sleep", "5"), box.submit("sleep", "600")
-    box.gpuq("edit", longer, "--time", "1h")
+    shorter = box.submit("sleep", "600")
+    # Not by commands, whose start-up on a busy machine can outlast the first limit.
+    longer = box.queue(["sleep", "5"], resources=Resources(time_s=3))
+    box.worker_of(longer)
+    box.ask(Edit(id=longer, amendment=Amendment(time_s=3600)), Message)
     box.gpuq("edit", shorter, "--time", "1s")
     assert (box.ended(shorter).reason, box.ended(longer).state) == ("timeout", "succeeded")
 
