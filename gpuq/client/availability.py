@@ -19,8 +19,8 @@ def check_now(resources: Resources, home: Home) -> Fit:
         return client.call(Check(resources=resources), Fit)
 
     from gpuq.config import read_settings
+    from gpuq.machine.accounts import user_name
     from gpuq.machine.picture import look_alone
-    from gpuq.machine.processes import user_name
     from gpuq.policy.fit import fit
 
     snapshot, reading = look_alone(read_settings(home.config))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpuq.client.connection import Client
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 from gpuq.protocol import Look
 from gpuq.records.states import State
 from gpuq.records.views import JobLine, Status, SweepView

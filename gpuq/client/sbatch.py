@@ -9,7 +9,7 @@ from gpuq.client.connection import ask
 from gpuq.client.grids import parse_array
 from gpuq.client.order import Order
 from gpuq.errors import Refused
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 from gpuq.protocol import Look
 from gpuq.records.request import Batch
 from gpuq.records.views import Status

@@ -5,9 +5,8 @@ import os
 import socket
 from dataclasses import dataclass
 
-from gpuq.daemon.policy_inputs import group_names
 from gpuq.errors import Refused
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import group_names, user_name
 from gpuq.protocol import Cancel, peer_of
 from gpuq.records.job import Job
 from gpuq.records.request import Account

@@ -1,25 +1,12 @@
 """Job records, as the policy sees them."""
 
-import functools
-import grp
-from contextlib import suppress
-
+from gpuq.machine.accounts import group_names
 from gpuq.policy.experience import Lesson, kin_of
 from gpuq.policy.snapshot import Kin, Waiting
 from gpuq.policy.verdict import times_again
 from gpuq.records.job import Attempt, Job
-from gpuq.records.request import Account
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
-
-
-@functools.lru_cache(maxsize=1024)
-def group_names(account: Account) -> tuple[str, ...]:
-    names = []
-    for gid in sorted({account.gid, *account.groups}):
-        with suppress(KeyError):
-            names.append(grp.getgrgid(gid).gr_name)
-    return tuple(names)
 
 
 def kin(job: Job) -> Kin:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuq.attempts import Claim
-from gpuq.daemon.policy_inputs import group_names
+from gpuq.machine.accounts import group_names
 from gpuq.machine.processes import Process, ProcessTable
 from gpuq.policy.snapshot import Kin, Running
 from gpuq.records.handover import Brief

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuq.errors import Unavailable
 from gpuq.lab.findings import Finding, ok, problem, warning
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 from gpuq.machine.systemd import call, systemd_runs
 
 ANSWER_TIMEOUT_S = 10

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gpuq
 from gpuq.errors import Refused
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 
 _ELSEWHERE = "run `sudo scripts/install` from a clone, which makes a root-owned environment in /opt/gpuq"
 _MAX_LINKS = 40

@@ -12,7 +12,7 @@ from gpuq.lab import units
 from gpuq.lab.control import stop_daemon
 from gpuq.lab.installation import start_service
 from gpuq.lab.logout import lingers
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 from gpuq.machine.systemd import DAEMON_UNIT, Manager, call
 from gpuq.store.program import find_server
 

@@ -7,7 +7,6 @@ children by reading every process on the machine each time, which is too slow to
 import ctypes
 import functools
 import os
-import pwd
 import resource
 import signal
 from collections import defaultdict
@@ -103,14 +102,6 @@ def resource_limits(pid: int) -> dict[int, tuple[int, int]] | None:
         [resource.RLIM_INFINITY if word == "unlimited" else int(word) for word in row[26:].split()[:2]] for row in rows
     )
     return {kind: (soft, hard) for kind, (soft, hard) in enumerate(pairs)} or None
-
-
-@functools.lru_cache(maxsize=4096)
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 class ProcessTable:

@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from gpuq.machine.accounts import user_name
 from gpuq.machine.neighbours import Reservation
-from gpuq.machine.processes import ProcessTable, owner_of, read_process, user_name
+from gpuq.machine.processes import ProcessTable, owner_of, read_process
 from gpuq.machine.reading import GpuProcess, GpuReading, Reading
 from gpuq.policy.snapshot import Card, Outsider
 from gpuq.records.usage import Share

@@ -6,7 +6,7 @@ import os
 from gpuq.config import read_settings
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 
 
 def is_me(user: str) -> bool:

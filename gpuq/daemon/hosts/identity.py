@@ -5,7 +5,7 @@ import pwd
 from dataclasses import replace
 
 from gpuq.daemon.caller import ANYONE, Caller
-from gpuq.machine.processes import user_name
+from gpuq.machine.accounts import user_name
 from gpuq.records.request import Account
 
 NOBODY = 65534

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpuq.daemon.policy_inputs import group_names
+from gpuq.machine.accounts import group_names
 from gpuq.policy.admission import refusal
 from gpuq.policy.snapshot import Card
 from gpuq.records.hosts import Bulletin, if_readable

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.eligibility import Eligibility
 from gpuq.daemon.hosts.identity import local_account
-from gpuq.daemon.policy_inputs import as_waiting, group_names
+from gpuq.daemon.policy_inputs import as_waiting
 from gpuq.daemon.requests.admit import acknowledge
+from gpuq.machine.accounts import group_names
 from gpuq.policy.admission import gpu_quota, refusal
 from gpuq.policy.snapshot import Start
 from gpuq.records.hosts import Parcel

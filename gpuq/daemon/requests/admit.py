@@ -3,9 +3,9 @@
 import os
 
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.policy_inputs import group_names
 from gpuq.daemon.tally import job_bytes
 from gpuq.errors import Refused, Unavailable
+from gpuq.machine.accounts import group_names
 from gpuq.policy.admission import refusal, time_limit
 from gpuq.policy.fit import no_driver
 from gpuq.records.job import ANY_HOST, Job, Trip

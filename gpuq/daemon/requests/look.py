@@ -11,10 +11,10 @@ from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.monitor import JUST_READ_S
 from gpuq.daemon.notices import notices
-from gpuq.daemon.policy_inputs import group_names
 from gpuq.daemon.requests.lookup import find, named_or_latest
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
+from gpuq.machine.accounts import group_names
 from gpuq.policy.explain import queue_order
 from gpuq.policy.fit import fit
 from gpuq.policy.room import held_mib
