@@ -6,7 +6,8 @@
 
 enum {
     OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
-    DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, VERSION_MISMATCH = 18,
+    DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, RESET_REQUIRED = 16,
+    VERSION_MISMATCH = 18,
 };
 typedef struct { u64 total, free, used; } Memory;
 typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
@@ -18,6 +19,8 @@ typedef struct { unsigned version, sensor; int celsius; } Temperature;
 
 static Gpu gpus[MAX_GPUS];
 static int gpu_count;
+/* A client numbers the GPUs that were there when it opened the driver. */
+static int listed[MAX_GPUS], listed_count, opens, client_fd;
 
 static int check(const Gpu *g) {
     while (fault("hang")) usleep(20000);
@@ -36,23 +39,44 @@ static Load load(const Gpu *g) {
     return load_on(g - gpus, procs, read_procs(procs));
 }
 
+/* Its solo utilisation, as a mean over the window that ends at `until`. */
+static double mean_util(const Proc *p, int slot, double until) {
+    double from = p->busy_from > until - UTIL_WINDOW_S ? p->busy_from : until - UTIL_WINDOW_S;
+    double to = p->busy_until < until ? p->busy_until : until;
+    return to > from ? p->util[slot] * (to - from) / UTIL_WINDOW_S : 0;
+}
+
+static double sum_of_utils(int slot, const Proc *procs, int n, double until) {
+    double sum = 0;
+    for (const Proc *p = procs; p < procs + n; p++) sum += mean_util(p, slot, until);
+    return sum;
+}
+
 static unsigned busy_percent(const Gpu *g) {
-    unsigned util = load(g).util;
-    return util > 100 ? 100 : util;
+    Proc procs[MAX_PROCS];
+    double at = now(), sum = sum_of_utils(g - gpus, procs, read_procs(procs), at);
+    return sum > 100 ? 100 : sum + 0.5;
 }
 
 static unsigned shown_pid(const Proc *p) { return fault("foreign-pids") ? p->pid + 4200000 : p->pid; }
 
 int nvmlInitWithFlags(unsigned flags) {
     if (fault("mismatch")) return VERSION_MISMATCH;
-    int count = fault("no-driver") ? -1 : read_gpus(gpus);
-    if (count < 0) return DRIVER_NOT_LOADED;
-    gpu_count = count;
+    if (fault("no-driver")) return DRIVER_NOT_LOADED;
+    if (opens++) return OK;
+    gpu_count = read_gpus(gpus);
+    client_fd = open_driver(gpu_count);
+    listed_count = 0;
+    for (int slot = 0; slot < gpu_count; slot++)
+        if (!gpu_fault("gone", slot)) listed[listed_count++] = slot;
     return OK;
 }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlInit(void) { return nvmlInitWithFlags(0); }
-int nvmlShutdown(void) { return OK; }
+int nvmlShutdown(void) {
+    if (opens && !--opens) close(client_fd);
+    return OK;
+}
 const char *nvmlErrorString(int code) { return "simulated NVML error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) {
     return copy(out, size, fault("old-driver") ? "470.256.02" : "580.95.05");
@@ -61,28 +85,46 @@ int nvmlSystemGetNVMLVersion(char *out, unsigned size) { return copy(out, size, 
 int nvmlSystemGetCudaDriverVersion(int *out) { *out = fault("old-driver") ? 11040 : 13000; return OK; }
 int nvmlSystemGetCudaDriverVersion_v2(int *out) { return nvmlSystemGetCudaDriverVersion(out); }
 
-int nvmlDeviceGetCount_v2(unsigned *out) { *out = gpu_count; return OK; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) { ANSWER(gpus + index, out, gpus + index); }
+int nvmlDeviceGetCount_v2(unsigned *out) { *out = listed_count; return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) {
+    if (index >= listed_count) return INVALID_ARGUMENT;
+    ANSWER(gpus + listed[index], out, gpus + listed[index]);
+}
 int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **out) {
-    for (int i = 0; i < gpu_count; i++)
-        if (!strcmp(uuid, gpus[i].uuid)) return nvmlDeviceGetHandleByIndex_v2(i, out);
+    for (int i = 0; i < listed_count; i++)
+        if (!strcmp(uuid, gpus[listed[i]].uuid)) return nvmlDeviceGetHandleByIndex_v2(i, out);
     return NOT_FOUND;
 }
-int nvmlDeviceGetIndex(Gpu *g, unsigned *out) { ANSWER(g, out, g - gpus); }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, Gpu **out) {
+    unsigned domain, bus;
+    if (sscanf(bus_id, "%x:%x", &domain, &bus) != 2) return INVALID_ARGUMENT;
+    for (int i = 0; i < listed_count; i++)
+        if (FIRST_BUS + listed[i] == bus) return nvmlDeviceGetHandleByIndex_v2(i, out);
+    return NOT_FOUND;
+}
+int nvmlDeviceGetIndex(Gpu *g, unsigned *out) {
+    int index = 0;
+    while (index < listed_count && gpus + listed[index] != g) index++;
+    ANSWER(g, out, index);
+}
 /* Reversed on purpose: the N of /dev/nvidiaN is not the NVML index. */
 int nvmlDeviceGetMinorNumber(Gpu *g, unsigned *out) { ANSWER(g, out, gpu_count - 1 - (g - gpus)); }
 int nvmlDeviceGetName(Gpu *g, char *out, unsigned size) { CHECK(g); return copy(out, size, g->name); }
 int nvmlDeviceGetUUID(Gpu *g, char *out, unsigned size) { CHECK(g); return copy(out, size, g->uuid); }
 int nvmlDeviceGetPciInfo_v3(Gpu *g, PciInfo *out) {
     CHECK(g);
-    *out = (PciInfo){.bus = 2 + (g - gpus), .id = 0x1b0610de};
+    *out = (PciInfo){.bus = FIRST_BUS + (g - gpus), .id = 0x1b0610de};
     snprintf(out->legacy, sizeof out->legacy, "0000:%02X:00.0", out->bus & 0xff);
     snprintf(out->bus_id, sizeof out->bus_id, "00000000:%02X:00.0", out->bus);
     return OK;
 }
 int nvmlDeviceGetCudaComputeCapability(Gpu *g, int *major, int *minor) { *minor = 1; ANSWER(g, major, 6); }
 int nvmlDeviceGetComputeMode(Gpu *g, int *out) { ANSWER(g, out, fault("exclusive-mode") ? 3 : 0); }
-int nvmlDeviceGetPersistenceMode(Gpu *g, int *out) { ANSWER(g, out, 1); }
+int nvmlDeviceGetPersistenceMode(Gpu *g, int *out) { ANSWER(g, out, !fault("slow-open")); }
+int nvmlDeviceGetPerformanceState(Gpu *g, int *out) {
+    if (gpu_fault("wedged", g - gpus)) return RESET_REQUIRED;
+    ANSWER(g, out, 2);
+}
 int nvmlDeviceGetMigMode(Gpu *g, unsigned *current, unsigned *pending) { return NOT_SUPPORTED; }
 int nvmlDeviceGetAccountingMode(Gpu *g, int *out) { ANSWER(g, out, 0); }
 int nvmlDeviceGetNvLinkState(Gpu *g, unsigned link, int *out) { return NOT_SUPPORTED; }
@@ -133,7 +175,7 @@ static int list_processes(Gpu *g, unsigned graphics, unsigned *count, ProcessInf
     unsigned room = *count, found = 0;
     for (Proc *p = procs, *end = p + read_procs(procs); p < end; p++) {
         u64 bytes = p->bytes[g - gpus];
-        if (!bytes || p->graphics != graphics) continue;
+        if (!p->alive || !bytes || p->graphics != graphics) continue;
         u64 shown_bytes = fault("no-process-memory") ? VALUE_NOT_AVAILABLE : bytes;
         if (found < room) out[found] = (ProcessInfo){shown_pid(p), shown_bytes, NO_INSTANCE, NO_INSTANCE};
         found++;
@@ -154,25 +196,25 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(Gpu *g, unsigned *n, ProcessInfo *o
     return fault("old-driver") ? FUNCTION_NOT_FOUND : list_processes(g, 1, n, out);
 }
 
-/* Like the real call: NOT_FOUND when no process is busy, and a size hint on the first try. */
+/* Like the real call: the latest sample of each process that has worked since then, even if it has ended;
+ * NOT_FOUND when there is none; and a size hint on the first try. */
 int nvmlDeviceGetProcessUtilization(Gpu *g, ProcessSample *out, unsigned *count, u64 since) {
     CHECK(g);
     if (fault("no-process-util")) return NOT_SUPPORTED;
     Proc procs[MAX_PROCS];
-    int n = read_procs(procs);
-    Load all = load_on(g - gpus, procs, n);
-    if (!all.count) return NOT_FOUND;
-    if (!out || *count < all.count) {
-        *count = MAX_PROCS;
-        return INSUFFICIENT_SIZE;
-    }
-    *count = 0;
+    int n = read_procs(procs), slot = g - gpus;
+    unsigned room = out ? *count : 0, found = 0;
+    double at = now();
     for (Proc *p = procs; p < procs + n; p++) {
-        if (!p->util[g - gpus]) continue;
-        unsigned share = p->util[g - gpus] * 100 / (all.util > 100 ? all.util : 100);
-        out[(*count)++] = (ProcessSample){shown_pid(p), now() * 1e6, share, share / 2};
+        double until = p->busy_until < at ? p->busy_until : at;
+        if (!p->util[slot] || until * 1e6 < since) continue;
+        double sum = sum_of_utils(slot, procs, n, until);
+        unsigned share = mean_util(p, slot, until) * 100 / (sum > 100 ? sum : 100) + 0.5;
+        if (found < room) out[found] = (ProcessSample){shown_pid(p), until * 1e6, share, share / 2};
+        found++;
     }
-    return OK;
+    *count = found > room ? MAX_PROCS : found;
+    return !found ? NOT_FOUND : found > room ? INSUFFICIENT_SIZE : OK;
 }
 
 /* Asked for by monitors such as nvitop, and of no interest here. */
@@ -181,7 +223,6 @@ UNSUPPORTED(nvmlDeviceGetEncoderUtilization)
 UNSUPPORTED(nvmlDeviceGetDecoderUtilization)
 UNSUPPORTED(nvmlDeviceGetClockInfo)
 UNSUPPORTED(nvmlDeviceGetMaxClockInfo)
-UNSUPPORTED(nvmlDeviceGetPerformanceState)
 UNSUPPORTED(nvmlDeviceGetDisplayActive)
 UNSUPPORTED(nvmlDeviceGetDisplayMode)
 UNSUPPORTED(nvmlDeviceGetDriverModel)
@@ -189,3 +230,9 @@ UNSUPPORTED(nvmlDeviceGetDriverModel_v2)
 UNSUPPORTED(nvmlDeviceGetTotalEccErrors)
 UNSUPPORTED(nvmlDeviceGetPcieThroughput)
 UNSUPPORTED(nvmlDeviceIsMigDeviceHandle)
+
+/* PyTorch looks these up to word its out-of-memory message. */
+UNSUPPORTED(nvmlDeviceGetGpuFabricInfoV)
+UNSUPPORTED(nvmlDeviceGetNvLinkRemoteDeviceType)
+UNSUPPORTED(nvmlDeviceGetNvLinkRemotePciInfo_v2)
+int nvmlDeviceGetComputeRunningProcesses(Gpu *g, unsigned *count, void *out) { ANSWER(g, count, 0); }

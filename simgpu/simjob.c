@@ -1,155 +1,165 @@
-/* A stand-in training job: it picks GPUs as CUDA would, takes memory, and works at the
- * speed its neighbours leave it. Each start and end is a line of BOX/ledger.jsonl. */
-#include "box.h"
+/* A stand-in training job. Like a framework under gpuq's hook, it keeps to the job's cap and reports its peaks. */
+#include "driver.h"
+#include <fcntl.h>
 #include <getopt.h>
-#include <stdarg.h>
-#include <sys/file.h>
-#include <sys/stat.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
-#define TICK_S 0.02
+#define SPIKE_S 0.1
+#define FIRST_REGION (2 * MIB)
+#define REPORT_BYTES 4096
 
-static Gpu gpus[MAX_GPUS];
-static int gpu_count, mine[MAX_GPUS], mine_count, held_fd = -1;
-static Proc held, procs[MAX_PROCS];
-static char held_path[512];
+static int first, count, doubling, ignore_cap;
 static const char *tag = "";
-static u64 first_mib = 1024, grow_mib;
+static u64 need_mib, cap = ~0ULL, pool, peak_tensors, peak_pool;
 
-/* Share of its solo speed that each job keeps on a time-sliced GPU (see README.md). */
-static double speed(Load load) {
-    if (load.count <= 1) return 1;
-    return 0.96 * (load.util > 100 ? 100.0 / load.util : 1);
+static u64 least(u64 a, u64 b) { return a < b ? a : b; }
+static u64 most(u64 a, u64 b) { return a > b ? a : b; }
+
+static double monotonic_s(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + t.tv_nsec / 1e9;
 }
 
-static void record(const char *event) {
-    char list[4 * MAX_GPUS] = "";
-    for (int i = 0; i < mine_count; i++) sprintf(list + strlen(list), "%s%d", i ? "," : "", mine[i]);
-    u64 peak_mib = grow_mib > first_mib ? grow_mib : first_mib;
-    int fd = open(BOX "/ledger.jsonl", O_WRONLY | O_APPEND);
-    dprintf(fd,
-            "{\"t\":%.6f,\"event\":\"%s\",\"tag\":\"%s\",\"pid\":%d,\"uid\":%d,"
-            "\"gpus\":[%s],\"mib\":%llu}\n",
-            now(), event, tag, getpid(), getuid(), list, peak_mib);
-    close(fd);
+/* The file that gpuq/caps/hook/report.py writes. */
+static void report(void) {
+    static double first_s;
+    const char *folder = getenv("GPUQ_JOB_PEAKS");
+    if (!folder || ignore_cap) return;
+    first_s = first_s ?: monotonic_s();
+    char text[REPORT_BYTES], path[4096], *end = text;
+    end += sprintf(end, "{\"framework\":\"PyTorch\",\"capped\":true,\"first_s\":%f,\"last_s\":%f", first_s, monotonic_s());
+    const char *names[] = {"tensors", "pool", "context"};
+    u64 sizes[] = {peak_tensors, peak_pool, sim_context_bytes()};
+    for (int kind = 0; kind < 3; kind++) {
+        end += sprintf(end, ",\"%s\":{", names[kind]);
+        for (int i = 0; i < count; i++)
+            end += sprintf(end, "%s\"%s\":%llu", i ? "," : "", sim_uuid(first + i), sizes[kind]);
+        *end++ = '}';
+    }
+    *end++ = '}';
+    memset(end, ' ', text + sizeof text - end);
+    snprintf(path, sizeof path, "%s/%d.json", folder, getpid());
+    int fd = open(path, O_WRONLY | O_CREAT, 0600);
+    if (fd >= 0 && write(fd, text, sizeof text) >= 0) close(fd);
 }
 
-static _Noreturn void finish(const char *event, int code, const char *format, ...) {
-    va_list args;
-    va_start(args, format);
-    vfprintf(stderr, format, args);
-    va_end(args);
-    if (held_fd >= 0) unlink(held_path);
-    record(event);
+static _Noreturn void finish(const char *event, int code) {
+    if (peak_pool) report();
+    sim_record(event, tag, first, count, need_mib);
     exit(code);
 }
 
-/* With the fastest-first fault, indices follow NVML's only under CUDA_DEVICE_ORDER=PCI_BUS_ID. */
-static int cuda_index(int index) {
-    const char *order = getenv("CUDA_DEVICE_ORDER");
-    int by_bus = !fault("fastest-first") || (order && !strcmp(order, "PCI_BUS_ID"));
-    return by_bus ? index : gpu_count - 1 - index;
+static void check(int result, const char *event) {
+    if (!result) return;
+    const char *text;
+    cuGetErrorString(result, &text);
+    fprintf(stderr, "RuntimeError: CUDA error: %s\n", text);
+    finish(result == SIM_OUT_OF_MEMORY ? "oom" : result == SIM_DEVICE_BUSY ? "busy" : event, 1);
 }
 
-static int find_gpu(const char *word) {
-    for (int i = 0; i < gpu_count; i++)
-        if (strlen(word) > 4 && !strncmp(word, gpus[i].uuid, strlen(word))) return i;
-    char *end;
-    long index = strtol(word, &end, 10);
-    return end == word || *end || index < 0 || index >= gpu_count ? -1 : cuda_index(index);
+/* On every device, or on none. */
+static int resize_pool(u64 bytes) {
+    for (int i = 0; i < count; i++) {
+        if (!sim_book(first + i, bytes - pool)) continue;
+        while (i--) sim_book(first + i, pool - bytes);
+        return 0;
+    }
+    pool = bytes;
+    peak_pool = most(peak_pool, pool);
+    return 1;
 }
 
-static void choose_gpus(int wanted) {
-    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    if (visible) {
-        /* Like CUDA, ignore the first entry that names no GPU and all that follow it. */
-        char *word = strtok(strdup(visible), ",");
-        for (int gpu; word && mine_count < MAX_GPUS && (gpu = find_gpu(word)) >= 0; word = strtok(NULL, ","))
-            mine[mine_count++] = gpu;
-    } else {
-        for (; mine_count < gpu_count; mine_count++) mine[mine_count] = cuda_index(mine_count);
-    }
-    if (wanted && wanted < mine_count) mine_count = wanted;
+static u64 largest_pool(void) {
+    u64 bytes = cap;
+    for (int i = 0; i < count; i++) bytes = least(bytes, pool + sim_free_bytes(first + i));
+    return bytes;
 }
 
-/* Takes `bytes` on each of the job's GPUs, or dies. The lock keeps two jobs from taking the same room. */
-static void hold(u64 bytes, unsigned util) {
-    int lock_fd = open(BOX "/devices", O_RDONLY);
-    flock(lock_fd, LOCK_EX);
-    int n = read_procs(procs);
-    for (int i = 0; i < mine_count; i++) {
-        int gpu = mine[i];
-        u64 others = load_on(gpu, procs, n).bytes - held.bytes[gpu];
-        if (others && fault("exclusive-mode"))
-            finish("busy", 1,
-                   "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable\n");
-        if (others + bytes + gpus[gpu].reserved > gpus[gpu].total)
-            finish("oom", 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate %llu.00 MiB.\n",
-                   (bytes - held.bytes[gpu]) / MIB);
-        held.bytes[gpu] = bytes;
-        held.util[gpu] = util;
-    }
-    if (held_fd < 0) {
-        held.pid = getpid();
-        snprintf(held_path, sizeof held_path, BOX "/procs/%d", held.pid);
-        unlink(held_path);
-        held_fd = open(held_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
-        if (held_fd < 0) finish("error", 2, "simjob: cannot create %s\n", held_path);
-        fchmod(held_fd, 0644);
-        fcntl(held_fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK});
-    }
-    pwrite(held_fd, &held, sizeof held, 0);
-    close(lock_fd);
+/* TensorFlow's and JAX's pools take a region twice as large as the last, if there is room, and never shrink. */
+static u64 doubled(u64 tensors) {
+    u64 bytes = FIRST_REGION;
+    while (bytes < tensors) bytes *= 2;
+    return most(most(pool, tensors), least(bytes, largest_pool()));
 }
 
-static void work(double solo_seconds) {
-    for (double before = now(); solo_seconds > 0;) {
-        int n = read_procs(procs);
-        double rate = 1;
-        for (int i = 0; i < mine_count; i++) {
-            if (is_lost(mine[i])) finish("lost", 1, "RuntimeError: CUDA error: unspecified launch failure\n");
-            double here = held.util[mine[i]] ? speed(load_on(mine[i], procs, n)) : 1;
-            if (here < rate) rate = here;
-        }
-        usleep(1e6 * (solo_seconds / rate < TICK_S ? solo_seconds / rate : TICK_S));
-        double after = now();
-        solo_seconds -= (after - before) * rate;
-        before = after;
+static void hold(u64 tensors) {
+    if (tensors > cap || !resize_pool(doubling ? doubled(tensors) : tensors)) {
+        fprintf(stderr, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate %llu.00 MiB.\n",
+                (tensors - pool) / MIB);
+        finish("oom", 1);
     }
+    peak_tensors = most(peak_tensors, tensors);
+    report();
+}
+
+/* Like cudnn.benchmark's search, it takes what it can get of `bytes`, and never fails for want of it. */
+static void spike(u64 bytes) {
+    if (resize_pool(most(pool, least(bytes, largest_pool())))) peak_tensors = most(peak_tensors, pool);
+    report();
+}
+
+static void read_cap(void) {
+    const char *mib = getenv("GPUQ_JOB_MEM_MIB");
+    if (!mib || ignore_cap) return;
+    u64 reserved = atoll(mib) * MIB;
+    cap = reserved - least(sim_context_bytes(), reserved / 2);
 }
 
 int main(int argc, char **argv) {
     static const struct option options[] = {
-        {"mib", 1, 0, 'm'}, {"grow-mib", 1, 0, 'g'}, {"util", 1, 0, 'u'}, {"seconds", 1, 0, 's'},
-        {"warmup", 1, 0, 'w'}, {"use", 1, 0, 'n'}, {"tag", 1, 0, 't'}, {"exit", 1, 0, 'x'},
-        {"graphics", 0, 0, 'G'}, {0},
+        {"mib", 1, 0, 'm'},     {"grow-mib", 1, 0, 'g'}, {"spike-mib", 1, 0, 'p'}, {"util", 1, 0, 'u'},
+        {"seconds", 1, 0, 's'}, {"warmup", 1, 0, 'w'},   {"use", 1, 0, 'n'},       {"rank", 1, 0, 'r'},
+        {"tag", 1, 0, 't'},     {"exit", 1, 0, 'x'},     {"graphics", 0, 0, 'G'},  {"doubling", 0, 0, 'D'},
+        {"ignore-cap", 0, 0, 'I'}, {0},
     };
     double seconds = 1, warmup = 0;
-    int util = 50, use = 0, code = 0;
+    long long mib = 1024, grow_mib = 0, spike_mib = -1;
+    int util = 50, use = 0, code = 0, graphics = 0;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
-        case 'm': first_mib = atoll(optarg); break;
+        case 'm': mib = atoll(optarg); break;
         case 'g': grow_mib = atoll(optarg); break;
+        case 'p': spike_mib = atoll(optarg); break;
         case 'u': util = atoi(optarg); break;
         case 's': seconds = atof(optarg); break;
         case 'w': warmup = atof(optarg); break;
         case 'n': use = atoi(optarg); break;
+        case 'r': first = atoi(optarg), use = 1; break;
         case 't': tag = optarg; break;
         case 'x': code = atoi(optarg); break;
-        case 'G': held.graphics = 1; break;
+        case 'G': graphics = 1; break;
+        case 'D': doubling = 1; break;
+        case 'I': ignore_cap = 1; break;
         default: return 2;
         }
     }
-    gpu_count = read_gpus(gpus);
-    choose_gpus(use);
-    record("start");
-    if (fault("mismatch") || fault("no-driver"))
-        finish("no-driver", 1,
-               "RuntimeError: Error 803: unsupported display driver / cuda driver combination\n");
-    if (!mine_count) finish("no-gpu", 1, "RuntimeError: No CUDA GPUs are available\n");
+    if (graphics) sim_only_draw();
+    if (spike_mib < 0) spike_mib = graphics ? 0 : mib + mib / 4;
+    need_mib = most(mib, grow_mib) + (graphics ? 0 : sim_context_bytes() / MIB);
+    count = first < sim_device_count() ? least(sim_device_count() - first, use ?: MAX_GPUS) : 0;
+    read_cap();
+
+    sim_record("start", tag, first, count, need_mib);
+    int started = cuInit(0);
+    check(started ?: count ? SIM_OK : SIM_NO_DEVICE, started && started != SIM_NO_DEVICE ? "no-driver" : "no-gpu");
     if (warmup) usleep(warmup * 1e6);
-    hold(first_mib * MIB, util);
-    work(seconds / 2);
-    if (grow_mib) hold(grow_mib * MIB, util);
-    work(seconds / 2);
-    finish("end", code, "");
+    report();
+    /* A DDP rank that touches CUDA before it picks its own GPU leaves a context on the first. */
+    if (first) check(sim_book(0, 0), "error");
+    for (int i = 0; i < count; i++) check(sim_book(first + i, 0), "error");
+    hold(mib * MIB);
+    double spike_s = spike_mib <= mib ? 0 : seconds / 2 < SPIKE_S ? seconds / 2 : SPIKE_S;
+    if (spike_s) {
+        spike(spike_mib * MIB);
+        check(sim_work(first, count, util, spike_s), "lost");
+        hold(mib * MIB);
+    }
+    check(sim_work(first, count, util, seconds / 2 - spike_s), "lost");
+    if (grow_mib) hold(grow_mib * MIB);
+    check(sim_work(first, count, util, seconds / 2), "lost");
+    finish("end", code);
 }

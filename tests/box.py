@@ -1,5 +1,7 @@
 """A queue of its own for a test or a benchmark: the real command, daemon and Redis, on a simulated machine."""
 
+import atexit
+import functools
 import json
 import os
 import pwd
@@ -51,6 +53,15 @@ def simjob(mib, seconds=FOREVER, util=30, **options):
     ]
 
 
+@functools.cache
+def _built_machine(cards):
+    """Copying a machine is far quicker than compiling one."""
+    folder = tempfile.mkdtemp(prefix="gpuq-simgpu-")
+    atexit.register(shutil.rmtree, folder)
+    subprocess.run([ROOT / "simgpu/create", folder, *map(str, cards)], check=True, capture_output=True)
+    return folder
+
+
 class Box:
     """`cards` are sizes in MiB; "real" leaves the machine's own driver in place."""
 
@@ -67,7 +78,7 @@ class Box:
         self.environment = inherited | {"GPUQ_HOME": str(self.home.folder), "COLUMNS": "80", "LANG": "C.UTF-8"}
         self.environment["XDG_STATE_HOME"] = str(self.work / "state")
         if cards != "real":
-            subprocess.run([ROOT / "simgpu/create", self.simgpu, *map(str, cards)], check=True, capture_output=True)
+            subprocess.run(["cp", "-a", _built_machine(tuple(cards)), self.simgpu], check=True)
             self.environment["PATH"] = f"{self.simgpu}/bin:{os.environ['PATH']}"
             libraries = [f"{self.simgpu}/lib", os.environ.get("LD_LIBRARY_PATH")]
             self.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))

@@ -51,6 +51,7 @@ def job_environment(
         own["GPUQ_JOB_CAP_FRACTION"] = str(fraction)
         changes |= _jax_variables(environment, fraction)
         if reserved_mib is not None:
+            own["GPUQ_JOB_MEM_MIB"] = str(reserved_mib)
             own["GPUQ_JOB_CAP_MIB"] = str(limit_mib)
             changes[_CUPY_LIMIT] = str(_cupy_limit(environment, limit_mib, capacity_mib))
 
