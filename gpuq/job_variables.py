@@ -13,22 +13,21 @@ from gpuq.slurm.variables import slurm_variables
 MOST_THREADS = 8
 
 
-def environment_for(
-    launch: Launch, submitted: Mapping[str, str], peaks_folder: str, port: int | None
-) -> dict[str, str]:
+def environment_for(launch: Launch, submitted: Mapping[str, str], port: int | None) -> dict[str, str]:
     job, attempt = launch.job, launch.job.attempt
     own = outside_job(submitted)
     if job.command.snapshot and "PYTHONPATH" in own:
         own["PYTHONPATH"] = search_path(job.command, own["PYTHONPATH"])
     environment = job_environment(
         own,
-        gpus=attempt.gpus,
+        gpus=launch.cuda_names or attempt.gpus,
         capacities_mib=attempt.capacities_mib,
         reserved_mib=attempt.reserved_mib,
         may_share=job.resources.auto_mem,
         context_mib=launch.context_mib,
-        peaks_folder=peaks_folder,
+        peaks_folder=launch.peaks_folder,
         uuids=launch.uuids,
+        preload=launch.preload,
     )
     added = {name: value for name, value in _defaults(job, own, port).items() if name not in own}
     if job.command.batch:

@@ -30,14 +30,22 @@ def edit_notes(job: Job, changed: Sequence[int]) -> list[str]:
     return notes
 
 
-def closing_lines(job: Job, now: float, context_mib: int) -> list[str]:
+def uncapped_notes(programs: Sequence[str]) -> list[str]:
+    return [
+        f"{program} has no cap, so it is stopped if it takes another job's room: gpuq caps PyTorch, TensorFlow, JAX "
+        "and CuPy with their usual allocators, in a Python that keeps the job's environment and has no -E, -I or -S"
+        for program in programs
+    ]
+
+
+def closing_lines(job: Job, now: float) -> list[str]:
     """The last gives the result, the time, and the peak against the request."""
     attempt, result = job.attempt, job.attempt.result
     assert result
     lines = list(attempt.notes)
     if attempt.gpus and (figures := _figures(attempt, now)):
         lines.append(figures)
-    if advice := advise(job.resources, attempt, now, context_mib):
+    if advice := advise(job.resources, attempt, now):
         lines.append(f"advice: {advice}")
     ending = str(result.state)
     if result.reason is Reason.ERROR:

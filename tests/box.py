@@ -7,6 +7,7 @@ import os
 import pwd
 import shutil
 import signal
+import struct
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,8 @@ from gpuq.records.views import Shown, Status
 ROOT = Path(__file__).resolve().parent.parent
 GPUQ = str(Path(sys.executable).with_name("gpuq"))
 CAPACITY_MIB = 11172
+CONTEXT_MIB = 450
+SPIKE_S = 0.1
 DEADLINE_S = 40
 FOREVER = 600
 
@@ -46,11 +49,13 @@ def alive(pid):
 
 
 def simjob(mib, seconds=FOREVER, util=30, **options):
-    options = {"mib": mib, "seconds": seconds, "util": util} | options
-    return [
-        "simjob",
-        *(word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))),
-    ]
+    """`mib` and `grow_mib` are what the driver shows, context included, once the start-up spike is over."""
+    argv = ["simjob"]
+    for name, value in ({"mib": mib, "seconds": seconds, "util": util} | options).items():
+        if name in ("mib", "grow_mib") and not options.get("graphics"):
+            value = max(1, value - CONTEXT_MIB)
+        argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return argv
 
 
 @functools.cache
@@ -171,8 +176,18 @@ class Box:
 
     def outsider(self, gpu, argv, **options):
         child = self.popen(*argv, env={"CUDA_VISIBLE_DEVICES": str(gpu)}, **options)
-        until(lambda: any(line["pid"] == child.pid for line in self.ledger()), "the outsider to allocate")
+        until(lambda: self._has_settled(child), "the outsider to allocate")
         return child
+
+    def _has_settled(self, child):
+        """Whether it holds what its line in the ledger says, and so is past its start-up spike."""
+        line = next((line for line in self.ledger() if line["pid"] == child.pid), None)
+        if not line or child.poll() is not None:
+            return bool(line)
+        with suppress(FileNotFoundError, struct.error):
+            (held,) = struct.unpack_from("Q", (self.simgpu / f"procs/{child.pid}").read_bytes(), 8 * line["gpus"][0])
+            return 0 < held <= line["mib"] * 2**20 and time.time() > line["t"] + SPIKE_S
+        return False
 
     def ledger(self):
         return [json.loads(line) for line in (self.simgpu / "ledger.jsonl").read_text().splitlines()]

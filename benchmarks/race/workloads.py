@@ -5,6 +5,8 @@ from benchmarks.replay.streams import Job, burst
 # `squatter` is `mixed` while a process outside the queue holds part of GPU 0.
 WORKLOADS = ("sweep", "mixed", "heavy", "squatter")
 OUTSIDER_MIB = 7000
+# What simjob takes beside its tensors. A workload's sizes are what the driver shows, and so include it.
+CONTEXT_MIB = 450
 
 
 def jobs_of(workload: str, seed: int, seconds: float) -> list[Job]:
@@ -12,5 +14,6 @@ def jobs_of(workload: str, seed: int, seconds: float) -> list[Job]:
 
 
 def simjob(tag: object, mib: int = 1, util: int = 0, seconds: float = 0, warmup_s: float = 0) -> list[str]:
-    options = {"mib": mib, "util": util, "seconds": f"{seconds:.2f}", "warmup": f"{warmup_s:.2f}", "tag": tag}
+    tensors_mib = max(1, mib - CONTEXT_MIB)
+    options = {"mib": tensors_mib, "util": util, "seconds": f"{seconds:.2f}", "warmup": f"{warmup_s:.2f}", "tag": tag}
     return ["simjob", *(word for name, value in options.items() for word in (f"--{name}", str(value)))]

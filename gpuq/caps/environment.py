@@ -20,15 +20,16 @@ _CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 def job_environment(
     submitted: Mapping[str, str],
     *,
-    gpus: Sequence[int],
+    gpus: Sequence[int | str],
     capacities_mib: Sequence[int],
     reserved_mib: int | None,
     may_share: bool,
     context_mib: int,
     peaks_folder: str,
     uuids: Sequence[str] = (),
+    preload: str | None = None,
 ) -> dict[str, str]:
-    """`reserved_mib` is None for whole GPUs. With `uuids`, a script may name its own GPUs by UUID too."""
+    """`gpus` are as CUDA names them. `reserved_mib` is None for whole GPUs. `preload` is from preload.py."""
     environment = outside_job(submitted)
     cards = ",".join(map(str, gpus))
     own = {
@@ -42,6 +43,8 @@ def job_environment(
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     }
+    if gpus and preload and preload not in environment.get("LD_PRELOAD", ""):
+        changes["LD_PRELOAD"] = ":".join(filter(None, [environment.get("LD_PRELOAD"), preload]))
     if gpus and (reserved_mib is not None or may_share):
         # One share serves all the job's GPUs, so it is taken of the largest.
         capacity_mib = max([1, *capacities_mib])
@@ -81,7 +84,7 @@ def outside_job(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def cap_mib(reserved_mib: int, context_mib: int) -> int:
-    """What a framework may allocate. A tiny reservation keeps half, since a cap of nothing runs nothing."""
+    """What a framework may allocate until its context is measured. A tiny reservation keeps half."""
     return max(reserved_mib - context_mib, reserved_mib // 2, 1)
 
 

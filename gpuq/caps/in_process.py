@@ -39,7 +39,7 @@ def apply(environment: Mapping[str, str]) -> Callable[[], None]:
 
     def undo() -> None:
         if before:
-            hook.call("peak_writer", "finish")
+            hook.call("report", "finish")
             _set_variables({name: before[name] for name in names if os.environ.get(name) == applied[name]})
             before.clear()  # a second call must not end a later reservation
 

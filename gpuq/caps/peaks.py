@@ -1,16 +1,18 @@
-"""Reads the peaks that a job's processes wrote. The job can put anything in that folder."""
+"""Reads the reports that a job's processes write. The job can put anything in their folder."""
 
 import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+import stat
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Annotated
 
 from pydantic import Field
 
 from gpuq.records.base import Record
-from gpuq.records.peaks import Framework, FrameworkPeak
+from gpuq.records.peaks import LARGEST_CONTEXT_MIB, Framework, FrameworkPeak
 from gpuq.units import MAX_MIB, MIB
 
 MAX_FILES = 10_000
@@ -19,42 +21,76 @@ MAX_FILE_BYTES = 4096
 Bytes = Annotated[int, Field(ge=0, le=MAX_MIB * MIB)]
 
 
-class _ProcessPeaks(Record):
-    """One file of hook/peak_writer.py. Times are on the machine's monotonic clock."""
+class Report(Record):
+    """One file of hook/report.py. Times are on the machine's monotonic clock, and sizes are by GPU UUID."""
 
-    framework: Framework
+    framework: Framework | None = None  # once it has allocated
+    capped: bool = False
     first_s: float
     last_s: float
-    tensors: dict[str, Bytes]  # by GPU
-    pool: dict[str, Bytes]
+    tensors: dict[str, Bytes]  # at their peak
+    pool: dict[str, Bytes]  # likewise
+    context: dict[str, Bytes] = Field(default_factory=dict)  # the driver's figure less the pool
 
 
-def read_peaks(folder: str) -> FrameworkPeak | None:
+def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
+    """Of all the job's processes, ended or not. `context_mib` stands in where none was measured."""
+    reports: list[Report] = []
+    with suppress(OSError), _opened(folder) as descriptor, os.scandir(descriptor) as entries:
+        names = (entry.name for entry in islice(entries, MAX_FILES) if entry.name.endswith(".json"))
+        reports += filter(None, (_read(descriptor, name) for name in names))
+    return framework_peak(reports, context_mib)
+
+
+def read_reports(folder: str, owner: int, pids: Iterable[int]) -> dict[int, Report] | None:
+    """Of those processes that have written one. None if the folder is missing, and so says nothing of them."""
+    with suppress(OSError), _opened(folder) as descriptor:
+        if os.fstat(descriptor).st_uid == owner:
+            return {pid: report for pid in pids if (report := _read(descriptor, f"{pid}.json"))}
+    return None
+
+
+def framework_peak(reports: Collection[Report], context_mib: int) -> FrameworkPeak | None:
     """The peaks of processes that ran at the same time add up; those of consecutive ones do not."""
-    on_gpu: defaultdict[str, list[_ProcessPeaks]] = defaultdict(list)
-    for process in _read_folder(folder):
-        for gpu, size in process.tensors.items():
-            if size and process.first_s <= process.last_s:
-                on_gpu[gpu].append(process)
-    peaks = [_peak_on(gpu, processes) for gpu, processes in on_gpu.items()]
-    return max(peaks, key=lambda peak: peak.tensors_mib, default=None)
+    gpus = {gpu for report in reports if report.framework for gpu, size in report.tensors.items() if size}
+    peak = None
+    for gpu in sorted(gpus):
+        there = [report for report in reports if report.tensors.get(gpu) or report.context.get(gpu)]
+        peak = _peak_on(gpu, there, context_mib * MIB).at_least(peak)
+    return peak
 
 
-def _peak_on(gpu: str, processes: list[_ProcessPeaks]) -> FrameworkPeak:
-    tensors = [process.tensors[gpu] for process in processes]
-    pools = [process.pool[gpu] for process in processes if gpu in process.pool]
+def _peak_on(gpu: str, reports: Sequence[Report], assumed_context: int) -> FrameworkPeak:
+    tensors = [report.tensors.get(gpu, 0) for report in reports]
+    pools = [report.pool.get(gpu, None if size else 0) for report, size in zip(reports, tensors, strict=True)]
+    measured = [_measured_context(report, gpu, assumed_context) for report in reports]
+    totals = [
+        (pool or size) + (context or assumed_context)
+        for size, pool, context in zip(tensors, pools, measured, strict=True)
+    ]
+    _, framework = max((report.tensors.get(gpu, 0), report.framework) for report in reports if report.framework)
     return FrameworkPeak(
-        framework=processes[tensors.index(max(tensors))].framework,
-        tensors_mib=_most_at_once_mib(processes, tensors),
-        pool_mib=_most_at_once_mib(processes, pools) if len(pools) == len(processes) else None,
+        framework=framework,
+        tensors_mib=_most_at_once_mib(reports, tensors),
+        pool_mib=None if None in pools else _most_at_once_mib(reports, [pool or 0 for pool in pools]),
+        total_mib=_most_at_once_mib(reports, totals),
+        context_mib=math.ceil(max(measured) / MIB) or None,
     )
 
 
-def _most_at_once_mib(processes: list[_ProcessPeaks], sizes: list[int]) -> int:
+def _measured_context(report: Report, gpu: str, assumed: int) -> int:
+    """0 if it is not known. Anything past the largest context is another library's, and may have come and gone."""
+    context = min(report.context.get(gpu, 0), LARGEST_CONTEXT_MIB * MIB)
+    # With no figure for the pool, it was measured only before the first tensor, and has grown since.
+    only_a_start = report.tensors.get(gpu) and gpu not in report.pool
+    return 0 if only_a_start and context < assumed else context
+
+
+def _most_at_once_mib(reports: Sequence[Report], sizes: Sequence[int]) -> int:
     steps: Counter[tuple[float, bool]] = Counter()  # at one instant, starts sort before ends
-    for process, size in zip(processes, sizes, strict=True):
-        steps[process.first_s, False] += size
-        steps[process.last_s, True] -= size
+    for report, size in zip(reports, sizes, strict=True):
+        steps[report.first_s, False] += size
+        steps[report.last_s, True] -= size
     held = most = 0
     for _, step in sorted(steps.items()):
         held += step
@@ -62,27 +98,20 @@ def _most_at_once_mib(processes: list[_ProcessPeaks], sizes: list[int]) -> int:
     return min(math.ceil(most / MIB), MAX_MIB)
 
 
-def _read_folder(folder: str) -> Iterator[_ProcessPeaks]:
+@contextmanager
+def _opened(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        with os.scandir(folder) as entries:
-            paths = [
-                entry.path
-                for entry in islice(entries, MAX_FILES)
-                if entry.name.endswith(".json") and entry.is_file(follow_symlinks=False)
-            ]
-    except OSError:
-        return
-    for path in paths:
-        try:
-            yield _ProcessPeaks.decode(_read_start(path))
-        except (OSError, ValueError, RecursionError):
-            continue
-
-
-def _read_start(path: str) -> bytes:
-    # A process that outlived the job may have swapped the file for a link or a FIFO since the listing.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        return os.read(descriptor, MAX_FILE_BYTES)
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _read(folder: int, name: str) -> Report | None:
+    with suppress(OSError, ValueError, RecursionError):
+        if stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
+            # The job may swap the file for a link or a FIFO at any moment.
+            with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb", 0) as file:
+                report = Report.decode(file.read(MAX_FILE_BYTES) or b"")
+            return report if report.first_s <= report.last_s else None
+    return None

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -42,9 +41,11 @@ class Attachment:
                 ask(Cancel(ids=(self.id,)), Message)
             raise
         self.gpus = launch.job.attempt.gpus
-        self._peaks_folder = tempfile.mkdtemp(prefix="gpuq-peaks-")
+        self._launch = launch
+        with suppress(OSError):  # the job then has no framework figure
+            os.mkdir(launch.peaks_folder, 0o700)
         self._held = ExitStack()
-        self.environment = environment_for(launch, os.environ, self._peaks_folder, self._held.enter_context(own_port()))
+        self.environment = environment_for(launch, os.environ, self._held.enter_context(own_port()))
 
     def _wait_for_place(self, on_waiting: Callable[[int, str], None]) -> None:
         said = None
@@ -59,8 +60,9 @@ class Attachment:
 
     def detach(self, code: int = 0) -> JobView:
         """The place is given up once the job's last process has ended."""
-        request = Detach(id=self.id, code=code, framework=read_peaks(self._peaks_folder))
-        shutil.rmtree(self._peaks_folder, ignore_errors=True)
+        folder = self._launch.peaks_folder
+        request = Detach(id=self.id, code=code, framework=read_peaks(folder, self._launch.context_mib))
+        shutil.rmtree(folder, ignore_errors=True)
         self._held.close()
         view = self._insist(request, Shown).job
         assert view

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from redis import RedisError
 
 from gpuq.attempts import AttemptFiles
+from gpuq.caps import preload
 from gpuq.daemon.book import Book
 from gpuq.daemon.bookmarks import Keeper
 from gpuq.daemon.chronicle import Chronicle
@@ -21,6 +22,7 @@ from gpuq.daemon.pool import Pool
 from gpuq.daemon.run import Run
 from gpuq.daemon.runs import Runs
 from gpuq.daemon.scheduler import Scheduler
+from gpuq.errors import Unavailable
 from gpuq.home import Home
 from gpuq.policy.experience import Experience
 from gpuq.records.settings import Settings
@@ -40,6 +42,14 @@ REPAIR_SHOWN_S = 86400
 log = logging.getLogger(__name__)
 
 
+def _build_preload(home: Home) -> str | None:
+    try:
+        return preload.build(home.folder)
+    except Unavailable as error:
+        log.warning("A script that overwrites PYTHONPATH will run with no cap. %s", error)
+        return None
+
+
 class Daemon:
     def __init__(self, home: Home) -> None:
         self.home = home
@@ -55,13 +65,14 @@ class Daemon:
         self.experience = experience = Experience()
         for lesson in saved.lessons:
             experience.learn(lesson)
-        self.keeper = Keeper(home, self.journal, saved.bookmarks)
         self.book = Book(self.journal, saved)
+        self.keeper = Keeper(home, self.journal, saved.bookmarks, has_jobs=bool(self.book.jobs))
         self.chronicle = Chronicle(self.journal, self.configuration)
         self.samples = SampleFiles(home.samples)
-        self.runs = Runs(AttemptFiles(home.attempts), self.book, self.journal, self.configuration, experience)
+        files = AttemptFiles(home.attempts)
+        self.runs = Runs(files, self.book, self.journal, self.configuration, experience, _build_preload(home))
         inspector = Inspector(self.runs, self.configuration, self.samples)
-        self.monitor = Monitor(self.runs, self.book, self.configuration, inspector)
+        self.monitor = Monitor(self.runs, self.book, self.keeper, self.configuration, inspector)
         self.scheduler = Scheduler(
             home,
             self.configuration,

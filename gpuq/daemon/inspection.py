@@ -1,8 +1,9 @@
 """What each sample means for the running jobs: their usage, who is over, and who is to blame for a failure."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from gpuq.caps.peaks import framework_peak, read_reports
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import Run
 from gpuq.daemon.runs import Runs
@@ -12,15 +13,22 @@ from gpuq.policy.metering import add_sample
 from gpuq.policy.overuse import Overuse, crowded_by, overuses
 from gpuq.policy.verdict import more_memory
 from gpuq.records.job import Stop
+from gpuq.records.peaks import FrameworkPeak
 from gpuq.records.states import Reason
 from gpuq.records.usage import Sample
 from gpuq.store.samples import SampleFiles
+from gpuq.text import printable
 from gpuq.units import format_size
 
 # A longer gap between samples means that nobody was watching.
 LONGEST_GAP_S = 10
 # A job takes a moment to die of an allocation that failed, and the culprit may be gone by then.
 BLAME_LASTS_S = 15
+# Capped processes that share a GPU need a few seconds to find each other, and to give back their caches.
+CAPS_SETTLE_S = 10
+# TensorFlow and JAX have their contexts for a while before they report their caps.
+REPORT_WITHIN_S = 10
+MAX_UNCAPPED = 5
 
 
 def watched_s(gap_s: float, configuration: Configuration) -> float:
@@ -32,11 +40,14 @@ class Inspector:
     def __init__(self, runs: Runs, configuration: Configuration, samples: SampleFiles) -> None:
         self._runs, self._configuration, self._samples = runs, configuration, samples
 
-    def inspect(self, survey: Survey, failing: Sequence[Run]) -> None:
-        """`failing` had failed before the reading began."""
+    def inspect(self, survey: Survey, failing: Sequence[Run], cuda_problems: Mapping[str, str]) -> None:
+        """`failing` had failed before the reading began. `cuda_problems` are by GPU UUID."""
         runs, now = self._runs.all, time.monotonic()
+        peaks = {}
         for run in runs:
             run.shares = survey.shares.get(run.job.id, {})
+            run.ram.update(run.members)
+            peaks[run.job.id] = self._read_reports(run, now)
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
@@ -44,24 +55,53 @@ class Inspector:
                 run.crowded_at = now
             elif now - run.crowded_at < BLAME_LASTS_S:
                 culprit = run.brief.crowded_by
-            self._meter(run, survey, now, culprit)
+            self._meter(run, survey, now, culprit, peaks[run.job.id])
         over = {overuse.job: overuse for overuse in overuses(survey.cards, running)}
         for run in runs:
+            since = run.overusing_since
+            run.overusing_since = (since or now) if run.job.id in over else None
             # One sample can catch a process as it comes or goes.
-            if run.overusing and run.job.id in over and not run.job.attempt.stop:
-                self._evict(run, over[run.job.id])
-            run.overusing = run.job.id in over
+            if since and run.job.id in over and not run.job.attempt.stop:
+                overuse = over[run.job.id]
+                if not run.capped.get(overuse.card) or now - since > CAPS_SETTLE_S:
+                    self._evict(run, overuse)
         for run in failing:
             if run.job.id in self._runs.by_job:
-                self._runs.tell(run, examined=True, gpu_fault=_gpu_fault(run, survey))
+                self._runs.tell(run, examined=True, gpu_fault=_gpu_fault(run, survey, cuda_problems))
 
-    def _meter(self, run: Run, survey: Survey, now: float, culprit: str | None) -> None:
+    def _read_reports(self, run: Run, now: float) -> FrameworkPeak | None:
+        """Notes which of the job's processes have a cap, and returns their frameworks' peak."""
+        pids = {pid for share in run.shares.values() for pid in share.pids}
+        reports = read_reports(run.launch.peaks_folder, run.job.account.uid, pids) if run.launch and pids else None
+        if reports is None or not run.launch:
+            run.capped = {}
+            return None
+        if run.job.attempt.reserved_mib is not None:
+            capped = {pid for pid, report in reports.items() if report.capped}
+            run.capped = {card: len(capped.intersection(share.pids)) for card, share in run.shares.items()}
+            self._note_uncapped(run, pids - capped, capped, now)
+        return framework_peak(reports.values(), run.launch.context_mib)
+
+    def _note_uncapped(self, run: Run, pids: set[int], capped: set[int], now: float) -> None:
+        earlier = {name for name, _ in run.uncapped.values()}
+        run.uncapped = {pid: seen for pid, seen in run.uncapped.items() if pid not in capped}
+        for process in run.members:
+            if process.id.pid in pids and len(run.uncapped) < MAX_UNCAPPED:
+                run.uncapped.setdefault(process.id.pid, (printable(process.name), now))
+        # The rest were found by an earlier daemon.
+        names = {name for name in run.brief.usage.uncapped if name not in earlier}
+        names = {*names, *(name for name, _ in run.uncapped.values())}
+        run.brief = run.brief.but(usage=run.brief.usage.but(uncapped=tuple(sorted(names))[:MAX_UNCAPPED]))
+        if not run.brief.uncapped and any(now - since > REPORT_WITHIN_S for _, since in run.uncapped.values()):
+            self._runs.tell(run, uncapped=True)
+
+    def _meter(self, run: Run, survey: Survey, now: float, culprit: str | None, peak: FrameworkPeak | None) -> None:
         # The wait for a worker, and for its word of the end, is the queue's time and not the job's idleness.
         there = (run.had_members and run.members) or any(share.mib for share in run.shares.values())
         seconds = watched_s(now - run.sampled_at, self._configuration) if there else 0
         run.sampled_at, run.had_members = now, bool(run.members)
         cpu_s = sum(process.cpu_s for process in run.members)
-        usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram_mib, cpu_s)
+        usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
         self._runs.brief(run, usage=usage, crowded_by=culprit)
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
         if long_idle and "idle" in run.job.command.notify and not run.brief.idle:
@@ -102,7 +142,7 @@ class Inspector:
             self._runs.note(self._runs.by_job[victim], note)
 
 
-def _gpu_fault(run: Run, survey: Survey) -> str | None:
+def _gpu_fault(run: Run, survey: Survey, cuda_problems: Mapping[str, str]) -> str | None:
     reading = survey.reading
     if reading == SILENT:
         return None  # the sampler may just have been killed, and a restart can overwrite the job's results
@@ -112,4 +152,6 @@ def _gpu_fault(run: Run, survey: Survey) -> str | None:
     for card in survey.cards:
         if card.unavailable and card.index in run.job.attempt.gpus:
             return f"GPU {card.index} failed under it: {card.unavailable}"
+        if card.uuid in cuda_problems and card.index in run.job.attempt.gpus and not run.brief.usage.peak_mem_mib:
+            return cuda_problems[card.uuid]
     return None

@@ -12,7 +12,9 @@ import psutil
 
 from gpuq.attempts import Stage
 from gpuq.daemon.book import Book
+from gpuq.daemon.bookmarks import Keeper
 from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.cuda_check import CudaCheck
 from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.run import Run
 from gpuq.daemon.runs import Runs
@@ -20,6 +22,8 @@ from gpuq.machine.reading import Reading
 from gpuq.machine.sampler import Sampler
 from gpuq.machine.survey import Survey, Surveyor, Tenant, fallback_size
 from gpuq.policy.snapshot import Card
+from gpuq.records.usage import CONCLUSIVE_S
+from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
 # A short job would end between two ordinary samples, with its peak unseen.
@@ -31,13 +35,20 @@ AFRESH_EVERY_S = 60
 SLOW_S = 0.5
 JUST_READ_S = 0.1
 
+_NOT_READ_YET = Reading(problem="the NVIDIA driver is still starting")
+_RELEASED = Reading(problem="they are drained, and gpuq has let go of the NVIDIA driver")
+
 log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, runs: Runs, book: Book, configuration: Configuration, inspector: Inspector) -> None:
-        self._runs, self._book, self._configuration, self._inspector = runs, book, configuration, inspector
-        self._sampler, self._surveyor = Sampler(), Surveyor()
+    def __init__(
+        self, runs: Runs, book: Book, keeper: Keeper, configuration: Configuration, inspector: Inspector
+    ) -> None:
+        self._runs, self._book, self._keeper = runs, book, keeper
+        self._configuration, self._inspector = configuration, inspector
+        self._sampler, self._surveyor = Sampler(), Surveyor(keeper.gpu_numbers)
+        self.cuda = CudaCheck()
         self._wanted, self._sampled = asyncio.Event(), asyncio.Event()
         self._vacated: set[int] = set()
         self._read_at = self._afresh_at = -math.inf
@@ -45,16 +56,20 @@ class Monitor:
         self._timer: asyncio.TimerHandle | None = None
         self._reading_since: float | None = None
         self.on_sample: Callable[[], None] = lambda: None
-        self.survey = Survey()
-        self.free_ram_mib = self.total_ram_mib = 0
+        self.survey = Survey(_NOT_READ_YET)
+        self._read_ram()
 
     @property
     def cards(self) -> Sequence[Card]:
-        """Nothing is placed by an old reading."""
-        if time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1:
+        """Nothing is placed by an old reading, nor where CUDA does not start."""
+        fresh = time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1
+        if fresh and not self.cuda.problems:
             return self.survey.cards
-        slow = "the NVIDIA driver is slow to answer"
-        return [replace(card, unavailable=card.unavailable or slow) for card in self.survey.cards]
+        slow = None if fresh else "the NVIDIA driver is slow to answer"
+        return [
+            replace(card, unavailable=card.unavailable or self.cuda.problems.get(card.uuid) or slow)
+            for card in self.survey.cards
+        ]
 
     def wake(self) -> None:
         self._wanted.set()
@@ -85,6 +100,14 @@ class Monitor:
             self.wake()
         await self.next_sample(SLOW_S)
 
+    async def follow_drains(self) -> None:
+        """Returns once the driver has been released, or opened again, as the drains now ask."""
+        timeout_s = self._configuration.settings.host.driver_timeout_s
+        if self._reading_since:  # it began before the change
+            await self.next_sample(timeout_s)
+        self.wake()
+        await self.next_sample(timeout_s)
+
     async def next_sample(self, timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -113,22 +136,70 @@ class Monitor:
         runs = self._runs.all
         if self._sampler.troubled:
             return max(every_s, TROUBLED_EVERY_S) if runs or self._book.backlog else AFRESH_EVERY_S
-        if any(run.job.attempt.gpus and run.job.attempt.seconds(time.time()) < YOUNG_S for run in runs):
+        young = any(run.job.attempt.gpus and run.job.attempt.seconds(time.time()) < YOUNG_S for run in runs)
+        if young and not self._reset_may_come():  # or each sample would cost a new process
             return min(every_s, YOUNG_EVERY_S)
         return every_s if runs or self._book.backlog else max(every_s, IDLE_EVERY_S)
 
     async def _sample(self) -> None:
         self._vacated = set()
         failing = [run for run in self._runs.all if run.claim.stage is Stage.FAILING and not run.brief.examined]
-        reading = await self._read(bool(failing))
+        if self._may_rest():
+            self._sampler.release()
+            reading = _RELEASED
+        else:
+            await self._check_cuda(failing)
+            reading = await self._read(bool(failing))
         self._read_at = time.monotonic()
+        self._read_ram()
+        fallback = fallback_size(self._configuration.settings.host.gpu_memory_mib, self.total_ram_mib)
+        known = len(self._keeper.gpu_numbers)
+        self.survey = self._surveyor.survey(reading, self._find_tenants(), self._vacated, fallback)
+        if len(self._keeper.gpu_numbers) > known:
+            self._keeper.save()
+        self._inspector.inspect(self.survey, failing, self.cuda.problems)
+        if (reading.problem and not self._runs.by_job) or self._reset_may_come():
+            self._sampler.release()
+
+    def _read_ram(self) -> None:
         memory = psutil.virtual_memory()
         self.free_ram_mib, self.total_ram_mib = memory.available // MIB, memory.total // MIB
-        fallback = fallback_size(self._configuration.settings.host.gpu_memory_mib, self.total_ram_mib)
-        self.survey = self._surveyor.survey(reading, self._find_tenants(), self._vacated, fallback)
-        self._inspector.inspect(self.survey, failing)
-        if reading.problem and not self._runs.by_job:
-            self._sampler.release()
+
+    def _drained_and_idle(self) -> list[Card]:
+        drains, taken = self._keeper.drains, {index for run in self._runs.all for index in run.job.attempt.gpus}
+        drained = [card for card in self.survey.cards if WHOLE_MACHINE in drains or card.uuid in drains]
+        return [card for card in drained if card.index not in taken]
+
+    def _may_rest(self) -> bool:
+        """Even a brief look could load the driver again in the middle of its upgrade."""
+        idle = self._drained_and_idle()
+        # Whoever drained the machine wants to see who is still on it, and they hold the driver anyway.
+        in_use = any(outsider.pid and not outsider.graphics for card in idle for outsider in card.outsiders)
+        return bool(idle) and len(idle) == len(self.survey.cards) and not in_use
+
+    def _reset_may_come(self) -> bool:
+        """No GPU can be reset while the driver is open, so then it is opened only for each reading."""
+        return any(gpu.faulty for gpu in self.survey.reading.gpus) or bool(self._drained_and_idle())
+
+    async def _check_cuda(self, failing: Sequence[Run]) -> None:
+        """A job that cannot start CUDA fails, or falls back to the CPU, without ever holding GPU memory."""
+        suspects = [run for run in failing if not run.brief.usage.peak_mem_mib]
+        for run in suspects:
+            self._runs.tell(run, checking_cuda=True)
+        slow = [
+            run
+            for run in self._runs.all
+            if not (run.cuda_checked or run.brief.usage.peak_mem_mib) and run.brief.usage.watched_s >= CONCLUSIVE_S
+        ]
+        if not (suspects or slow or self.cuda.problems):
+            return
+        usable = {card.index: card.uuid for card in self.survey.cards if not card.unavailable}
+        uuids = [usable.get(index, "") for run in (*suspects, *slow) for index in run.job.attempt.gpus]
+        await self.cuda.check(uuids, usable.values(), self._configuration.settings.host.driver_timeout_s)
+        for run in slow:
+            run.cuda_checked = True
+            for problem in {self.cuda.problems.get(usable.get(index, "")) for index in run.job.attempt.gpus} - {None}:
+                self._runs.note(run, f"{problem}, so this job may have fallen back to the CPU")
 
     async def _read(self, after_failure: bool) -> Reading:
         if self._sampler.troubled:

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
+from gpuq.machine.cuda_probe import REMEDY
+from gpuq.machine.reading import Reading
 from gpuq.policy.snapshot import Snapshot
+from gpuq.text import name_gpus
 from gpuq.units import format_size
 
 
@@ -13,9 +16,25 @@ def notices(daemon: Daemon, caller: Caller, snapshot: Snapshot) -> Iterator[str]
         yield f"No job starts now: {snapshot.paused}."
     if problem := daemon.monitor.survey.reading.problem:
         yield f"No GPU can be used: {problem}."
+    yield from _cuda_problems(daemon)
+    yield from _renumbered(daemon.monitor.survey.reading)
     yield from filter(None, (daemon.configuration.problem, daemon.repair_notice))
     if snapshot.backlog:
         yield from _own_outsiders(caller, snapshot)
+
+
+def _cuda_problems(daemon: Daemon) -> Iterator[str]:
+    problems = daemon.monitor.cuda.problems
+    if cards := [card for card in daemon.monitor.survey.cards if card.uuid in problems]:
+        where = name_gpus(card.index for card in cards)
+        yield f"Jobs wait, as {problems[cards[0].uuid]} on {where}: {REMEDY}."
+
+
+def _renumbered(reading: Reading) -> Iterator[str]:
+    moved = {gpu.index: gpu.driver_index for gpu in reading.gpus if gpu.driver_index is not None}
+    if moved := {number: index for number, index in moved.items() if index != number}:
+        ours, theirs = name_gpus(moved), name_gpus(moved.values())
+        yield f"The driver has renumbered: what gpuq calls {ours}, nvidia-smi calls {theirs}."
 
 
 def _own_outsiders(caller: Caller, snapshot: Snapshot) -> Iterator[str]:

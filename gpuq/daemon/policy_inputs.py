@@ -36,22 +36,19 @@ def as_waiting(job: Job, sweep: Sweep | None) -> Waiting:
     )
 
 
-def lesson_of(job: Job, context_mib: int) -> Lesson | None:
+def lesson_of(job: Job) -> Lesson | None:
     """What the last attempt showed, if it ran."""
     attempt, usage = job.attempt, job.attempt.usage
     assert attempt.result and attempt.ended_at
     if attempt.result.exit_code is None:
         return None
-    peak_mib = usage.peak_mem_mib
-    # Polling can miss a brief peak that the framework saw.
-    if usage.framework:
-        peak_mib = max(peak_mib or 0, usage.framework.tensors_mib + context_mib)
     return Lesson(
         kin=kin(job),
         gpus=len(attempt.gpus),
         seconds=attempt.seconds(attempt.ended_at),
         succeeded=attempt.result.state is State.SUCCEEDED,
-        peak_mib=peak_mib,
+        peak_mib=usage.peak_mem_mib,
+        context_mib=usage.framework.context_mib if usage.framework else None,
         util=usage.mean_util,
         out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,
     )

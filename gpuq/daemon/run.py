@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuq.attempts import Claim
+from gpuq.daemon.ram_meter import RamMeter
 from gpuq.machine.accounts import group_names
 from gpuq.machine.processes import Process, ProcessTable
 from gpuq.policy.snapshot import Kin, Running
-from gpuq.records.handover import Brief
+from gpuq.records.handover import Brief, Launch
 from gpuq.records.job import Job
 from gpuq.records.usage import Share
 from gpuq.worker.cgroup import JobCgroup
@@ -22,20 +23,21 @@ class Run:
     kin: Kin
     claim: Claim
     brief: Brief
-    # These four are on the monotonic clock.
+    launch: Launch | None  # None if its file is gone
+    # These times are on the monotonic clock.
     offered_at: float = field(default_factory=time.monotonic)
     sampled_at: float = field(default_factory=time.monotonic)
     crowded_at: float = -math.inf
     kill_at: float = math.inf  # only once its worker is gone
+    overusing_since: float | None = None
+    uncapped: dict[int, tuple[str, float]] = field(default_factory=dict)  # by pid: its name, and when first seen
     orphaned: bool = False
-    overusing: bool = False  # in the last sample
-    had_members: bool = False  # likewise
+    cuda_checked: bool = False  # since it was slow to use its GPUs
+    had_members: bool = False  # in the last sample
     members: list[Process] = field(default_factory=list)
     shares: Mapping[int, Share] = field(default_factory=dict)
-
-    @property
-    def ram_mib(self) -> int:
-        return round(sum(process.rss_mib for process in self.members))
+    capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
+    ram: RamMeter = field(default_factory=RamMeter)
 
     def find_members(self, table: ProcessTable) -> None:
         worker, leader = self.claim.worker, self.claim.leader
@@ -72,7 +74,8 @@ class Run:
             reserved_mib=attempt.reserved_mib,
             used_mib={card: share.mib for card, share in self.shares.items() if share.mib is not None},
             util={card: share.load for card, share in self.shares.items() if share.load is not None},
-            ram_mib=self.ram_mib,
+            capped=self.capped,
+            ram_mib=self.ram.mib,
             warm_peak_mib=usage.peak_mem_mib if usage.steady_s >= warm_after_s else None,
             sweep=job.sweep,
         )

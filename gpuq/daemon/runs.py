@@ -37,9 +37,11 @@ class Runs:
         journal: Journal,
         configuration: Configuration,
         experience: Experience,
+        preload: str | None,
     ) -> None:
         self._files, self._book, self._journal = files, book, journal
         self._configuration, self._experience = configuration, experience
+        self._preload = preload
         self.table = ProcessTable()
         self.by_job: dict[int, Run] = {}
         self.on_end: Callable[[Run], None] = lambda _: None
@@ -65,7 +67,7 @@ class Runs:
             # With no file at all, it is settled as one that ended and left no outcome.
             claim = claims.pop(job.attempt_id, Claim(job.attempt_id, Stage.ENDED))
             brief = self._files.read_brief(job.attempt_id) or Brief()
-            run = self._add(job, claim, brief)
+            run = self._add(job, claim, brief, self._files.read_launch(job.attempt_id))
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
             else:
@@ -96,19 +98,22 @@ class Runs:
         job = job.but(state=State.RUNNING, attempts=(*job.attempts, attempt), front=False)
         settings = self._configuration.settings.jobs
         brief = Brief(time_s=job.resources.time_s)
-        uuids = tuple(by_index[index].uuid for index in start.gpus)
-        launch = Launch(job=job, grace_s=settings.grace_s, context_mib=settings.context_mib, uuids=uuids)
-        self._add(job, self._files.offer(launch, brief), brief)
+        launch = Launch(
+            job=job,
+            grace_s=settings.grace_s,
+            context_mib=self._experience.program(kin(job)).context_mib or settings.context_mib,
+            uuids=tuple(by_index[index].uuid for index in start.gpus),
+            cuda_names=tuple(by_index[index].cuda_name or str(index) for index in start.gpus),
+            preload=self._preload,
+        )
+        self._add(job, self._files.offer(launch, brief), brief, launch)
         self._book.put(job)
 
-    def _add(self, job: Job, claim: Claim, brief: Brief) -> Run:
+    def _add(self, job: Job, claim: Claim, brief: Brief, launch: Launch | None) -> Run:
         run = self.by_job[job.id] = (AttachedRun if job.holder else Run)(
-            job=job, kin=kin(job), claim=claim, brief=brief
+            job=job, kin=kin(job), claim=claim, brief=brief, launch=launch
         )
         return run
-
-    def launch_of(self, run: Run) -> Launch | None:
-        return self._files.read_launch(run.claim.id)
 
     def edits_of(self, run: Run) -> tuple[int, ...]:
         return self._files.read_edits(run.claim)
@@ -219,7 +224,7 @@ class Runs:
             return
         else:
             result = attempt.result or self._lost(run, "`gpuq run` ended without reporting an exit code").result
-        usage = run.brief.usage.but(framework=attempt.usage.framework)
+        usage = run.brief.usage.with_framework(attempt.usage.framework)
         self._settle(run, Outcome(ended_at=time.time(), result=result, usage=usage))
 
     def _keep_time(self, run: Run) -> None:
@@ -255,7 +260,7 @@ class Runs:
         )
         run.job = job
         del self.by_job[job.id]
-        if lesson := lesson_of(job, self._configuration.settings.jobs.context_mib):
+        if lesson := lesson_of(job):
             self._experience.learn(lesson)
             self._journal.changes.lessons.append(lesson)
             self.on_lesson(lesson)

@@ -13,7 +13,7 @@ from gpuq.machine.picture import gpu_views
 from gpuq.policy.advice import advise
 from gpuq.policy.explain import explain
 from gpuq.policy.snapshot import Explanation, Snapshot
-from gpuq.receipt import edit_notes, gpu_hours
+from gpuq.receipt import edit_notes, gpu_hours, uncapped_notes
 from gpuq.records.job import Job, Result
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
@@ -145,8 +145,8 @@ class Viewer:
             "peak_ram_mib": usage.peak_ram_mib,
             "cpu_s": usage.cpu_s,
             "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts),
-            "advice": advise(job.resources, attempt, self.now, self._daemon.settings.jobs.context_mib),
-            "notes": (*self._about_files(job), *attempt.notes),
+            "advice": advise(job.resources, attempt, self.now),
+            "notes": (*self._about_files(job), *uncapped_notes(usage.uncapped), *attempt.notes),
         }
 
     def _about_files(self, job: Job) -> list[str]:

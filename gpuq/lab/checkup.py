@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 
+from gpuq.caps import preload
 from gpuq.client.connection import Client, NotRunning
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError
@@ -18,6 +19,7 @@ from gpuq.lab.control import check_code, manager_of
 from gpuq.lab.findings import Checkup, Finding, Level, from_error, ok, problem, warning
 from gpuq.lab.glance import Glance
 from gpuq.lab.logout import check_logout
+from gpuq.machine.cuda_probe import REMEDY, probe
 from gpuq.machine.reading import Reading
 from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 from gpuq.protocol import Look
@@ -46,8 +48,11 @@ def examine(home: Home, glance: Glance) -> Checkup:
         *_check_workers(home, daemon_pid),
         *check_logout(home.is_lab, daemon_pid),
         *_check_earlier_queue(home),
+        *_check_preload(home),
     )
-    findings = (*check_driver(glance.reading(settings.host.driver_timeout_s)), *others)
+    timeout_s = settings.host.driver_timeout_s
+    reading = glance.reading(timeout_s)
+    findings = (*check_driver(reading), *_check_cuda(reading, timeout_s), *others)
     healthy = all(finding.level is not Level.PROBLEM for finding in findings)
     return Checkup(home=str(home.folder), healthy=healthy, findings=findings)
 
@@ -78,6 +83,18 @@ def check_driver(reading: Reading) -> Iterator[Finding]:
     elif usable:
         known = all(gpu.persistent for gpu in usable)
         yield ok("persistence", "Persistence mode is on." if known else "The driver reports no persistence mode.")
+
+
+def _check_cuda(reading: Reading, timeout_s: float) -> Iterator[Finding]:
+    uuids = [gpu.uuid for gpu in reading.gpus if gpu.uuid and not gpu.problem]
+    if uuids and (cause := probe(",".join(uuids), timeout_s)):
+        yield problem("cuda", f"{cause}, though the driver answers.", f"{REMEDY[0].upper()}{REMEDY[1:]}.")
+
+
+def _check_preload(home: Home) -> Iterator[Finding]:
+    if cause := preload.obstacle(home.folder):
+        found = from_error("caps", GpuqError(cause))
+        yield warning("caps", f"{found.text} A script that overwrites PYTHONPATH runs with no cap.", found.remedy or "")
 
 
 def _check_config(home: Home) -> tuple[Settings, Finding]:

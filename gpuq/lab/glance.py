@@ -1,12 +1,13 @@
 """One reading by the sampler's child, which works while `gpuq doctor` loads and makes its other checks."""
 
+import os
 import select
 import subprocess
 from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from gpuq.machine.reading import SAMPLER_COMMAND, SILENT, Reading
+from gpuq.machine.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 
 class Glance:
@@ -30,8 +31,12 @@ class Glance:
         self._child.stdout.close()
 
     def reading(self, timeout_s: float) -> Reading:
-        adapter, line = TypeAdapter(Reading), b""
         assert self._child.stdout
-        if select.select([self._child.stdout], [], [], timeout_s)[0]:
-            line = self._child.stdout.readline()
-        return adapter.validate_json(line) if line.endswith(b"\n") else SILENT
+        pipe, said = self._child.stdout.fileno(), b""
+        while select.select([pipe], [], [], timeout_s if said else OPENING_TIMEOUTS * timeout_s)[0]:
+            said += (more := os.read(pipe, 65536))
+            if said.strip() and said.endswith(b"\n"):
+                return TypeAdapter(Reading).validate_json(said)
+            if not more:
+                break
+        return SILENT

@@ -1,24 +1,24 @@
-"""The one place that calls NVML. Any call can be missing, unsupported, or hang."""
+"""The one place outside jobs that calls NVML. Any call can be missing, unsupported, or hang."""
 
 import ctypes
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pynvml
 
-from gpuq.machine.reading import GpuProcess, GpuReading, Reading
+from gpuq.machine.reading import LOST, GpuProcess, GpuReading, Reading
 from gpuq.units import MIB
 
 LIBRARY = "libnvidia-ml.so.1"
 UTILISATION_WINDOW_S = 2
 _PROBLEMS = {
-    pynvml.NVML_ERROR_GPU_IS_LOST: "lost by the driver",
-    pynvml.NVML_ERROR_UNKNOWN: "lost by the driver",
+    pynvml.NVML_ERROR_GPU_IS_LOST: LOST,
+    pynvml.NVML_ERROR_UNKNOWN: LOST,
     pynvml.NVML_ERROR_RESET_REQUIRED: "in need of a reset",
 }
 
@@ -40,6 +40,12 @@ class Driver:
             self._library_file = _loaded_library_file()
             self._sound_lists = _process_lists_are_sound()
 
+    def set_up_gpus(self) -> Iterator[int]:
+        """One at a time. The driver may set a GPU up only when its handle is first asked for, which takes seconds."""
+        for index in range(0 if self._failure else _optional(pynvml.nvmlDeviceGetCount) or 0):
+            _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
+            yield index
+
     def read(self) -> Reading:
         if self._failure:
             return self._failure
@@ -52,12 +58,12 @@ class Driver:
     def _read_gpu(self, index: int, count: int) -> GpuReading:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            if index not in self._identities:
+            if index not in self._identities or self._identities[index].uuid != pynvml.nvmlDeviceGetUUID(handle):
                 self._identities[index] = _identify(handle, index, count)
             return self._measure(handle, self._identities[index])
         except pynvml.NVMLError as error:
             problem = _PROBLEMS.get(error.value) or f"unreadable: {error}"
-            return replace(self._identities.get(index, GpuReading(index=index)), problem=problem)
+            return replace(self._identities.get(index, GpuReading(index=index)), problem=problem, faulty=True)
 
     def _measure(self, handle: Any, gpu: GpuReading) -> GpuReading:
         if (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]:

@@ -85,6 +85,18 @@ def read_process(pid: int) -> Process | None:
     )
 
 
+def ram_in_use_mib(processes: Iterable[Process]) -> float:
+    """Counts once the pages that forked loaders share. The kernel walks every page for this, so it is slow."""
+    total_mib = 0.0
+    for process in processes:
+        try:
+            lines = Path(f"/proc/{process.id.pid}/smaps_rollup").read_text().splitlines()
+            total_mib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+        except OSError:
+            total_mib += process.rss_mib if process.id.alive else 0
+    return total_mib
+
+
 def owner_of(pid: int) -> int | None:
     try:
         return os.stat(f"/proc/{pid}").st_uid

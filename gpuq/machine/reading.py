@@ -14,8 +14,11 @@ class GpuProcess:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuReading:
-    index: int
+    index: int  # the driver's, until numbering.py has put gpuq's in its place
+    driver_index: int | None = None  # None for a GPU that the driver no longer lists
+    cuda_name: str | None = None  # for CUDA_VISIBLE_DEVICES
     problem: str | None = None  # why it cannot be used
+    faulty: bool = False  # the problem is one that a reset may cure
     uuid: str | None = None
     name: str | None = None
     total_mib: int | None = None
@@ -39,6 +42,10 @@ class Reading:
     replaced: bool = False  # the library on disk is no longer the one that was loaded
 
 
-# The child that gives a reading for each line on its stdin, and what its silence comes to.
+# The child that gives a reading for each line on its stdin. Before the first, it prints an empty line when it has
+# opened the driver, and another as it sets up each GPU.
 SAMPLER_COMMAND = (sys.executable, "-P", "-m", "gpuq.machine.sampler_process")
+# Without persistence mode, opening takes up to 3 s a GPU, so it gets this many times the timeout of a reading.
+OPENING_TIMEOUTS = 6
 SILENT = Reading(problem="the NVIDIA driver does not answer")
+LOST = "lost by the driver"

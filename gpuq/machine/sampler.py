@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from gpuq.machine.processes import kill_child
-from gpuq.machine.reading import SAMPLER_COMMAND, SILENT, Reading
+from gpuq.machine.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 _READING = TypeAdapter(Reading)
 _LONGEST_LINE = 16 * 1024 * 1024
@@ -27,7 +27,7 @@ class Sampler:
 
     async def read(self, timeout_s: float, *, afresh: bool = False) -> Reading:
         if self._child and not afresh:
-            reading = await self._ask(self._child, timeout_s)
+            reading = await self._ask(self._child, timeout_s, first_s=timeout_s)
             if reading and self._newcomers_meet:
                 return Reading(gpus=reading.gpus, problem=self._newcomers_meet.problem)
             if reading and not reading.replaced:
@@ -48,7 +48,7 @@ class Sampler:
             limit=_LONGEST_LINE,
         )
         try:
-            reading = await self._ask(child, timeout_s) or SILENT
+            reading = await self._ask(child, timeout_s, first_s=OPENING_TIMEOUTS * timeout_s) or SILENT
         except asyncio.CancelledError:
             self._kill(child)
             raise
@@ -60,12 +60,15 @@ class Sampler:
             self._child, self._newcomers_meet = child, None
         return reading
 
-    async def _ask(self, child: Child, timeout_s: float) -> Reading | None:
+    async def _ask(self, child: Child, timeout_s: float, first_s: float) -> Reading | None:
+        """Waits `first_s` for the child's first line, and `timeout_s` for each after it."""
         assert child.stdin and child.stdout
         child.stdin.write(b"\n")
         with suppress(TimeoutError, ConnectionError):
-            async with asyncio.timeout(timeout_s):
-                if (line := await child.stdout.readline()).endswith(b"\n"):
+            async with asyncio.timeout(first_s) as timeout:
+                while (line := await child.stdout.readline()) == b"\n":
+                    timeout.reschedule(asyncio.get_running_loop().time() + timeout_s)
+                if line.endswith(b"\n"):
                     return _READING.validate_json(line)
                 child.stdin.close()
                 await child.stdin.wait_closed()  # or asyncio logs the broken pipe of a dead child as a fault

@@ -11,6 +11,9 @@ from gpuq.machine.nvml import Driver
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it goes quietly with a daemon that was killed
     driver = Driver()
+    print(flush=True)
+    for _ in driver.set_up_gpus():
+        print(flush=True)
     for _ in sys.stdin.buffer:
         print(json.dumps(asdict(driver.read())), flush=True)
 

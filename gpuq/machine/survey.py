@@ -4,14 +4,17 @@ All of it is given an owner when it is read, so a job that ends takes its share 
 need not wait for another reading.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpuq.machine.accounts import user_name
 from gpuq.machine.neighbours import Reservation
+from gpuq.machine.numbering import renumber
 from gpuq.machine.processes import ProcessTable, owner_of, read_process
-from gpuq.machine.reading import GpuProcess, GpuReading, Reading
+from gpuq.machine.reading import LOST, GpuProcess, GpuReading, Reading
+from gpuq.machine.utilisation import UtilisationSplitter
 from gpuq.policy.snapshot import Card, Outsider
 from gpuq.records.usage import Share
 from gpuq.text import printable
@@ -42,8 +45,11 @@ def fallback_size(configured_mib: int | None, host_ram_mib: int) -> tuple[int, b
 
 
 class Surveyor:
-    def __init__(self) -> None:
+    def __init__(self, numbers: dict[str, int] | None = None) -> None:
+        """`numbers` are those that GPUs already have, by UUID, and are kept up to date."""
+        self._numbers = {} if numbers is None else numbers
         self._cards: dict[int, Card] = {}
+        self._splitters: dict[int, UtilisationSplitter] = defaultdict(UtilisationSplitter)
         self._unowned_before_mib: dict[int, int] = {}
         self._loads: dict[tuple[int, str, int], float] = {}
         self._earlier_loads: dict[tuple[int, str, int], float] = {}
@@ -58,17 +64,18 @@ class Surveyor:
         """`vacated` are cards that a job left during the reading. `fallback_mib` is from `fallback_size`."""
         self._earlier_loads, self._loads = self._loads, {}
         shares: dict[int, dict[int, Share]] = defaultdict(dict)
+        reading = renumber(reading, self._numbers)
         for gpu in reading.gpus:
             card = self._describe(gpu, fallback_mib)
             if not gpu.problem:
                 card = self._share_out(card, gpu, tenants, gpu.index in vacated, shares)
             self._cards[gpu.index] = card
-        cards = [
-            replace(card, unavailable=reading.problem or "lost by the driver")
-            if reading.problem or index >= len(reading.gpus)
-            else card
-            for index, card in sorted(self._cards.items())
-        ]
+        read = {gpu.index for gpu in reading.gpus}
+        cards = []
+        for index, card in sorted(self._cards.items()):
+            if index not in read:
+                card = replace(card, unavailable=LOST, outsiders=())
+            cards.append(replace(card, unavailable=reading.problem) if reading.problem else card)
         return Survey(reading, cards, shares)
 
     def _describe(self, gpu: GpuReading, fallback_mib: tuple[int, bool]) -> Card:
@@ -80,6 +87,7 @@ class Surveyor:
         capacity_mib, shareable = (gpu.capacity_mib, True) if gpu.capacity_mib else fallback_mib
         return replace(
             card,
+            cuda_name=gpu.cuda_name,
             capacity_mib=capacity_mib,
             one_process=gpu.one_process or not shareable,
             distances=gpu.distances,
@@ -94,7 +102,9 @@ class Surveyor:
         vacated: bool,
         shares: dict[int, dict[int, Share]],
     ) -> Card:
-        utilisation = _split_utilisation(gpu)
+        our_pids = {p.pid for p in gpu.processes or () if any(p.pid in tenant.pids for tenant in tenants)}
+        splitter = self._splitters[gpu.index]
+        utilisation = splitter.split(gpu, our_pids, vacated, time.monotonic())
         ours: dict[int, list[GpuProcess]] = defaultdict(list)
         outsiders: list[Outsider] = []
         nameless: list[GpuProcess] = []  # of another pid namespace, hidden from us, or just gone
@@ -114,7 +124,7 @@ class Surveyor:
         unowned_mib = max(0, used_mib - explained_mib)
         sizeless = any(process.mib is None for process in gpu.processes or ())
         murky = bool(nameless) or sizeless or gpu.processes is None or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
-        unowned_util = (gpu.util or 0) if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
+        unowned_util = splitter.unlisted if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
 
         unseen = []
         for tenant in tenants:
@@ -141,7 +151,10 @@ class Surveyor:
         self._unowned_before_mib[card.index] = unowned_mib
         if unowned_mib:
             load = self._smooth((card.index, "unowned", 0), unowned_util)
-            outsiders.append(Outsider(user=None, what="unknown", pid=None, mib=unowned_mib, util=round(load)))
+            only_drawing = bool(gpu.processes) and all(p.graphics for p in gpu.processes or () if p.pid not in our_pids)
+            outsiders.append(
+                Outsider(user=None, what="unknown", pid=None, mib=unowned_mib, util=round(load), graphics=only_drawing)
+            )
         return replace(card, outsiders=tuple(outsiders))
 
     def _share_of(
@@ -163,6 +176,7 @@ class Surveyor:
             mib=sum(sizes) if len(sizes) == len(processes) else None,
             util=round(util) if told_apart else None,
             load=None if gpu.util is None else self._smooth((gpu.index, "job", job), util),
+            pids=tuple(process.pid for process in processes),
         )
 
     def _smooth(self, key: tuple[int, str, int], util: float) -> float:
@@ -171,23 +185,12 @@ class Surveyor:
         return self._loads[key]
 
 
-def _split_utilisation(gpu: GpuReading) -> dict[int, float]:
-    """The card's figure is sound; those for processes are not always, so they only say how to divide it."""
-    processes = gpu.processes or ()
-    weights = {process.pid: process.util or 0 for process in processes}
-    if not any(weights.values()):
-        weights = {process.pid: int(not process.graphics) for process in processes}
-    total = sum(weights.values()) or 1
-    return {
-        process.pid: 0 if process.graphics else (gpu.util or 0) * weights[process.pid] / total for process in processes
-    }
-
-
 def _identify(listed: GpuProcess) -> Outsider | None:
     process, uid = read_process(listed.pid), owner_of(listed.pid)
     if not process or uid is None:
         return None
-    return Outsider(user=user_name(uid), what=printable(process.name), pid=listed.pid, mib=listed.mib or 0)
+    name = printable(process.name)
+    return Outsider(user=user_name(uid), what=name, pid=listed.pid, mib=listed.mib or 0, graphics=listed.graphics)
 
 
 def with_neighbours(

@@ -13,7 +13,7 @@ PEGGED_CORE = 0.9
 MARGIN = 1.15
 
 
-def advise(resources: Resources, attempt: Attempt, now: float, context_mib: int) -> str | None:
+def advise(resources: Resources, attempt: Attempt, now: float) -> str | None:
     usage = attempt.usage
     if not attempt.gpus or usage.watched_s < CONCLUSIVE_S:
         return None
@@ -29,11 +29,10 @@ def advise(resources: Resources, attempt: Attempt, now: float, context_mib: int)
     if not succeeded or resources.auto_mem or not usage.peak_mem_mib:
         return None
     needed_mib = usage.peak_mem_mib
-    if framework := usage.framework:
-        # Polling can miss a brief peak that the framework saw. Where it keeps no figure for its pool, the
-        # pool grows in doubling steps, and the live tensors are the real need.
-        own_mib = (framework.pool_mib or framework.tensors_mib) + context_mib
-        needed_mib = max(needed_mib, own_mib) if framework.pool_mib else own_mib
+    if (framework := usage.framework) and not framework.pool_mib:
+        # Where the framework keeps no figure for its pool, the pool grows in doubling steps, and the live tensors
+        # are the real need.
+        needed_mib = framework.total_mib or needed_mib
     enough_mib = 1024 * math.ceil(needed_mib * MARGIN / 1024)
     if enough_mib <= 0.7 * (attempt.reserved_mib or min(attempt.capacities_mib)):
         return f"--mem {format_size(enough_mib)} would have done, and would start sooner"

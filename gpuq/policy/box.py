@@ -37,7 +37,7 @@ class Slot:
         """Once this queue's jobs had left."""
         if need.mib is None:
             return not self.shut_to_whole and self.card.capacity_mib >= need.least_capacity_mib
-        if self.card.one_process and self.card.outsiders:
+        if self.card.locked_by_outsider:
             return False
         return need.mib <= self.card.capacity_mib - self.outside_mib
 
@@ -131,7 +131,7 @@ def _shut_to_whole(card: Card, idle_percent: int) -> bool:
     if not card.outsiders:
         return False
     return (
-        card.one_process
+        card.locked_by_outsider
         or sum(outsider.util for outsider in card.outsiders) > IDLE_UTIL
         or sum(outsider.mib for outsider in card.outsiders) * 100 >= card.capacity_mib * idle_percent
     )

@@ -109,6 +109,7 @@ class Lesson(Record):
     seconds: float
     succeeded: bool
     peak_mib: int | None = None  # on one card
+    context_mib: int | None = None  # of one process, if it was measured
     util: float | None = None  # its own mean share of a card
     out_of_memory_at_mib: int | None = None
 
@@ -162,6 +163,10 @@ class Program:
             ]
             self._nearest[words] = nearest(peaks, words)
         return self._nearest[words]
+
+    @cached_property
+    def context_mib(self) -> int | None:
+        return next((lesson.context_mib for lesson in reversed(self.lessons) if lesson.context_mib), None)
 
     @cached_property
     def utils(self) -> list[tuple[Words, int | None, float]]:

@@ -83,6 +83,8 @@ def _kept(lack: Lack, keep: Keep) -> str:
 
 def _out_of_reach(job: Waiting, need: Need, state: Round) -> str | None:
     """What would stop the job even if all of this queue's jobs ended."""
+    if not state.snapshot.cards:
+        return "the NVIDIA driver has listed no GPU yet"
     slots = state.box.slots_for(job)
     if sum(slot.would_fit(need) for slot in slots) >= job.resources.gpus:
         return None

@@ -37,5 +37,8 @@ def fit(
     alone = replace(snapshot, backlog=backlog)
     for start in plan(alone, now):
         what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
-        return Fit(fits=True, gpus=start.gpus, message=f"{what} free on {name_gpus(start.gpus)}.")
+        # Scripts put these in CUDA_VISIBLE_DEVICES, so after a GPU has vanished they must be the driver's new ones.
+        names = {card.index: card.cuda_name or "" for card in snapshot.cards}
+        indices = tuple(int(names[number]) if names[number].isdigit() else number for number in start.gpus)
+        return Fit(fits=True, gpus=indices, message=f"{what} free on {name_gpus(start.gpus)}.")
     return Fit(fits=False, message=f"Not now: {explain(alone, now, [0], False)[0].reason}.")

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from gpuq.policy.room import held_mib
 from gpuq.policy.snapshot import Card, Running
+from gpuq.records.peaks import LARGEST_CONTEXT_MIB
 from gpuq.units import format_size
 
-# Contexts differ in size, so a job that keeps to its cap can still be a little over.
+# The driver rounds, and libraries keep small buffers, so a job can be a little over without doing harm.
 TOLERANCE_MIB = 256
 
 
@@ -25,6 +26,11 @@ def _excess_mib(job: Running, card: Card) -> int:
     if card.index not in job.gpus:
         return used_mib
     return 0 if job.reserved_mib is None else max(0, used_mib - job.reserved_mib)
+
+
+def _obeys_cap(job: Running, card: Card) -> bool:
+    """Whether contexts that were larger than gpuq allowed for can explain all that it holds too much."""
+    return _excess_mib(job, card) <= job.capped.get(card.index, 0) * LARGEST_CONTEXT_MIB
 
 
 def _bounded(job: Running, card: Card, here: Sequence[Running]) -> Running:
@@ -52,7 +58,7 @@ def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]
                 for other in here
                 if other is not job and held_mib(other, card) - other.used_mib[card.index] > TOLERANCE_MIB
             )
-            if victims and min(excess_mib, short_mib) > TOLERANCE_MIB:
+            if victims and min(excess_mib, short_mib) > TOLERANCE_MIB and not _obeys_cap(job, card):
                 reserved_mib = used_mib - excess_mib
                 found.append(
                     Overuse(

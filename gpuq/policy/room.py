@@ -45,7 +45,7 @@ def card_loads(snapshot: Snapshot) -> list[Load]:
         for outsider in card.outsiders:
             outside += outsider.mib
             util += outsider.util
-        taken = card.one_process and (promised or card.outsiders)
+        taken = (card.one_process and promised) or card.locked_by_outsider
         loads.append(
             Load(
                 index=card.index,

@@ -23,18 +23,24 @@ class Outsider:
     pid: int | None
     mib: int
     util: int = 0
+    graphics: bool = False  # it only draws, like Xorg, and so has no CUDA context
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Card:
-    index: int
+    index: int  # gpuq's number for it, which stays the same when the driver renumbers
     uuid: str
+    cuda_name: str | None = None  # its index as CUDA counts now, or its UUID where that is in doubt
     name: str
     capacity_mib: int  # 0 if it has never been read
     outsiders: tuple[Outsider, ...] = ()
     one_process: bool = False  # exclusive compute mode: no sharing, with jobs or with outsiders
     distances: Mapping[int, int] = field(default_factory=dict)  # to other cards by index; lower is nearer
     unavailable: str | None = None  # why nothing may start here now, such as "drained: new fan"
+
+    @property
+    def locked_by_outsider(self) -> bool:
+        return self.one_process and not all(outsider.graphics for outsider in self.outsiders)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -76,6 +82,7 @@ class Running:
     reserved_mib: int | None  # on each of its GPUs; None for whole cards
     used_mib: Mapping[int, int] = field(default_factory=dict)  # by card, its own or not; absent if unknown
     util: Mapping[int, float] = field(default_factory=dict)  # recent share by card; absent until it is there
+    capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     ram_mib: int = 0  # in use now
     warm_peak_mib: int | None = None  # its peak on one card, once that has held steady through real work
     sweep: int | None = None

@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpuq.records.handover import Brief
@@ -16,20 +17,34 @@ MAX_RESTARTS = 3
 RESTART_WITHIN_S = 30 * 60
 # An error that a script caught and got over is followed by more output than this.
 LAST_WORDS = 60
+# Of what a job may hold. A workspace that did not fit can be a large part of the rest.
+NEAR_CAP = 0.75
 
 _NOT_A_FAILURE = re.compile(r"this is not a failure|\bW tensorflow|^W\d{4} |Warning:|^\W*(\w+\W+){0,8}WARN(ING)?\b")
 _SIGNS = {
     Reason.OUT_OF_RAM: r"DefaultCPUAllocator: (can't allocate|not enough) memory|^\S*(?<!OutOf)MemoryError\b"
     r"|std::bad_alloc|OOM when allocating tensor.*by allocator (mkl)?cpu",
-    Reason.OUT_OF_MEMORY: r"CUDA out of memory|CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-    r"|ResourceExhaustedError|OOM when allocating tensor|Dst tensor is not initialized|cudaErrorMemoryAllocation"
-    r"|(RESOURCE_EXHAUSTED|Resource exhausted).*(Out of memory|Failed to allocate)|Out of memory allocating"
+    Reason.OUT_OF_MEMORY: r"CUDA out of memory|CUDA (driver )?error: out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED"
+    r"|OOM when allocating tensor|Dst tensor is not initialized|cudaErrorMemoryAllocation|would exceed allowed memory"
+    r"|(RESOURCE_EXHAUSTED|Resource exhausted|ResourceExhaustedError).*([Oo]ut of memory|[Ff]ailed to allocate)"
+    r"|^failed to allocate memory|Out of memory (allocating|while trying to allocate)|^torch\.(cuda\.)?OutOfMemoryError"
     r"|is less than desired GPU memory utilization",
     Reason.UNSUPPORTED_GPU: r"no kernel image is available",
 }
+# Libraries say these when they find no room for a workspace or a handle, and for other causes too.
+_PERHAPS_OUT_OF_MEMORY = re.compile(
+    r"Unable to find a valid cuDNN algorithm|(FIND|GET) was unable to find an engine|No algorithm worked"
+    r"|Failed to get convolution algorithm|DNN library initialization failed|ResourceExhaustedError"
+    r"|CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)"
+)
+# TensorFlow raises ResourceExhaustedError for these too.
+_OTHER_RESOURCE = re.compile(r"No space left on device|Disk quota exceeded|Too many open files|File too large")
 _ANOTHER_ERROR = re.compile(r"^[\w.]+(Error|Exception)(:|$)")
 _RELAYED_ERROR = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
-_TRIED = re.compile(r"Tried to allocate ([0-9]{1,9}(?:\.[0-9]+)?) ([MG])iB")
+# JAX prints a list of its largest buffers under the error, and a note under that.
+_JAX_REPORT = re.compile(r"^BufferAssignment (OOM Debugging|stats)|^Peak buffers:")
+_JAX_REPORT_LINE = re.compile(r"^\s|^$|^-+$|^For simplicity, JAX has removed")
+_TRIED = re.compile(r"(?:Tried to allocate|Requested +:) ([0-9]{1,9}(?:\.[0-9]+)?) ([MG])iB")
 _RANK = re.compile(r"^\[rank\d+\]: ")
 _RETRIABLE = {Reason.ERROR, Reason.LOST, Reason.TIMEOUT, Reason.GPU_FAULT, Reason.CROWDED_OUT}
 
@@ -44,20 +59,33 @@ class Exit:
     log_tail: str = ""
 
 
-def diagnose(log_tail: str) -> Reason | None:
+def diagnose(log_tail: str, near_cap: bool = False) -> Reason | None:
     """Goes by the last error, since scripts catch these and carry on."""
-    lines = [_RANK.sub("", line[:2000]) for line in log_tail.splitlines()]
+    lines = _without_jax_reports(_RANK.sub("", line[:2000]) for line in log_tail.splitlines())
     # A launcher adds a long report of its own under the error of the process that failed.
     relayed = any(_RELAYED_ERROR.search(line) for line in lines)
     for line in reversed(lines if relayed else lines[-LAST_WORDS:]):
         if _NOT_A_FAILURE.search(line):
             continue
+        if _OTHER_RESOURCE.search(line):
+            return None
         for reason, sign in _SIGNS.items():
             if re.search(sign, line):
                 return reason
+        if near_cap and _PERHAPS_OUT_OF_MEMORY.search(line):
+            return Reason.OUT_OF_MEMORY
         if _ANOTHER_ERROR.search(line) and not _RELAYED_ERROR.search(line) and not relayed:
             return None
     return None
+
+
+def _without_jax_reports(lines: Iterable[str]) -> list[str]:
+    kept, in_report = [], False
+    for line in lines:
+        in_report = bool(_JAX_REPORT.search(line) or (in_report and _JAX_REPORT_LINE.search(line)))
+        if not in_report:
+            kept.append(line)
+    return kept
 
 
 def conclude(job: Job, exit: Exit, brief: Brief, usage: Usage) -> Result:
@@ -83,7 +111,9 @@ def cut_short(job: Job, stop: Stop, seconds: float) -> Result:
 def _cause(job: Job, exit: Exit, brief: Brief, usage: Usage) -> tuple[Reason, str]:
     if brief.gpu_fault:
         return Reason.GPU_FAULT, brief.gpu_fault
-    reason = diagnose(exit.log_tail)
+    limit_mib = job.attempt.reserved_mib or min(job.attempt.capacities_mib, default=math.inf)
+    near_cap = bool(brief.crowded_by) or (usage.peak_mem_mib or 0) >= NEAR_CAP * limit_mib
+    reason = diagnose(exit.log_tail, near_cap)
     if reason is Reason.OUT_OF_RAM:
         return reason, "ran out of host RAM, not GPU memory: load less at once, or use fewer loader processes"
     if reason is Reason.UNSUPPORTED_GPU:

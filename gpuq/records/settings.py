@@ -78,7 +78,7 @@ class Jobs(Section):
     context_mib: Size = Field(
         default=500,
         alias="context",
-        description="The part of --mem left to the CUDA context, outside the cap.",
+        description="The part of --mem left to the CUDA context until a program's own has been measured.",
     )
     idle_after_s: Duration = Field(
         default=900, alias="idle_after", description="A job that leaves its GPUs idle this long is flagged."
@@ -128,7 +128,7 @@ class Host(Section):
     driver_timeout_s: Duration = Field(
         default=10,
         alias="driver_timeout",
-        description="A driver that is silent for this long counts as hung.",
+        description="A driver that is silent for this long counts as hung. It gets six times as long to open.",
     )
     gpu_memory_mib: Size | None = Field(
         default=None,

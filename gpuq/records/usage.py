@@ -19,6 +19,7 @@ class Share:
     mib: int | None  # None where the driver does not tell it apart
     util: int | None  # likewise
     load: float | None  # the best guess at its recent utilisation, for placement; None until it is on the card
+    pids: tuple[int, ...] = ()  # its processes there
 
 
 class Sample(NamedTuple):
@@ -49,11 +50,16 @@ class Usage(Record):
     peak_ram_mib: int | None = None
     cpu_s: float = 0
     framework: FrameworkPeak | None = None
+    uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
+
+    def with_framework(self, peak: FrameworkPeak | None) -> "Usage":
+        return self.but(framework=peak.at_least(self.framework)) if peak else self
 
     @property
     def peak_mem_mib(self) -> int | None:
-        """On its fullest card."""
-        peak = max((gpu.peak_mib for gpu in self.gpus.values()), default=0)
+        """On its fullest card. The framework's own count catches a peak that falls between two samples."""
+        sampled = max((gpu.peak_mib for gpu in self.gpus.values()), default=0)
+        peak = max(sampled, (self.framework and self.framework.total_mib) or 0)
         return peak if peak or self.watched_s >= CONCLUSIVE_S else None
 
     @property

@@ -54,6 +54,8 @@ class Bookmarks(Record):
     last_id: int = 0
     latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
     drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under WHOLE_MACHINE
+    gpu_numbers: dict[str, int] = Field(default_factory=dict)  # by GPU UUID
+    boot_id: str = ""  # under which those numbers were given
     recent_use: dict[str, float] = Field(default_factory=dict)
     recent_use_at: float = 0
 

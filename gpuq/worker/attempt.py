@@ -1,7 +1,6 @@
 """One attempt, from its claim to its outcome."""
 
 import os
-import secrets
 import shutil
 import signal
 import time
@@ -16,7 +15,7 @@ from gpuq.comforts.redirection import argv_to_run
 from gpuq.job_variables import environment_for
 from gpuq.machine.processes import ProcessId
 from gpuq.policy.verdict import Exit, conclude, cut_short
-from gpuq.receipt import closing_lines, opening_lines
+from gpuq.receipt import closing_lines, opening_lines, uncapped_notes
 from gpuq.records.handover import Brief, Launch, Outcome
 from gpuq.records.job import Result, Stop
 from gpuq.records.states import Reason
@@ -30,6 +29,7 @@ from gpuq.worker.notifications import tell_of_end, tell_of_idleness, wants_to_he
 from gpuq.worker.supervision import Forewarning, Supervisor
 
 EXAMINATION_S = 3
+CUDA_CHECK_S = 60
 
 
 def run_attempt(files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, link: Link) -> bool:
@@ -53,7 +53,8 @@ class _Run:
         self._changed: tuple[int, ...] = ()
         self._submitted: Mapping[str, str] = {}
         self._told_idle = False
-        self._peaks_folder = f"/tmp/gpuq-peaks-{secrets.token_hex(8)}"
+        self._told_uncapped: tuple[str, ...] = ()
+        self._peaks_folder = order.peaks_folder
 
     def carry_out(self, environment: Mapping[str, str] | None, port: int | None) -> bool:
         self._submitted = environment or {}
@@ -81,7 +82,15 @@ class _Run:
         if brief.idle and not self._told_idle and not brief.stop:
             self._told_idle = True
             tell_of_idleness(self._job, brief.usage.idle_s, self._submitted, self._logs[0].descriptor)
+        if brief.uncapped:
+            with self._as_user():
+                self._tell_of_uncapped(brief.usage)
         return brief
+
+    def _tell_of_uncapped(self, usage: Usage) -> None:
+        untold = tuple(name for name in usage.uncapped if name not in self._told_uncapped)
+        self._told_uncapped += untold
+        self._logs[0].add(uncapped_notes(untold))
 
     def _open_files(self) -> None:
         job, path = self._job, self._job.log
@@ -108,7 +117,7 @@ class _Run:
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
                     raise NotStarted(f"the copy of its code, {copy}, is gone: submit it again")
-            environment = environment_for(self._order, submitted, self._peaks_folder, port)
+            environment = environment_for(self._order, submitted, port)
             job = job.but(command=command.but(argv=argv_to_run(command)))
         try:
             if self._cgroup:
@@ -149,9 +158,9 @@ class _Run:
         ended_at = time.time()
         with self._as_user():
             log_tail = "\n".join(log.tail() for log in self._logs) if code else ""
-            framework = read_peaks(self._peaks_folder)
+            framework = read_peaks(self._peaks_folder, self._order.context_mib)
         exit = Exit(code=code, seconds=supervisor.seconds, stop=supervisor.stop, log_tail=log_tail)
-        usage = self._reread_brief().usage.but(cpu_s=supervisor.cpu_s, framework=framework)
+        usage = self._reread_brief().usage.but(cpu_s=supervisor.cpu_s).with_framework(framework)
         result = conclude(job, exit, self._brief, usage)
         if code and not exit.stop and job.attempt.gpus:
             self._record(Outcome(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
@@ -162,18 +171,22 @@ class _Run:
 
     def _await_examination(self) -> None:
         """The daemon's last reading is older than the failure, and may not show its cause."""
-        deadline = time.monotonic() + EXAMINATION_S
-        while not self._reread_brief().examined and (left_s := deadline - time.monotonic()) > 0:
+        began = time.monotonic()
+        while not self._reread_brief().examined:
+            patience_s = CUDA_CHECK_S if self._brief.checking_cuda else EXAMINATION_S
+            if (left_s := began + patience_s - time.monotonic()) <= 0:
+                return
             signal.sigtimedwait({signal.SIGUSR1}, left_s)
 
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
         attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes)
-        receipt = closing_lines(self._job.with_attempt(attempt), ended_at, self._order.context_mib)
+        receipt = closing_lines(self._job.with_attempt(attempt), ended_at)
         sender_log = None
         if wants_to_hear(self._job, result):
             sender_log = os.dup(self._logs[0].descriptor) if self._logs else os.open(os.devnull, os.O_WRONLY)
         if self._logs:
             with self._as_user():
+                self._tell_of_uncapped(usage)
                 self._logs[0].add(receipt)
                 for log in self._logs:
                     log.close()

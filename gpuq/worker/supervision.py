@@ -5,17 +5,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
-from gpuq.machine.processes import Process, ProcessTable
+from gpuq.machine.processes import Process, ProcessTable, ram_in_use_mib
 from gpuq.policy.verdict import timed_out
 from gpuq.records.handover import Brief
 from gpuq.records.job import Stop
 from gpuq.records.states import Reason
-from gpuq.units import MIB, format_size
+from gpuq.units import format_size
 from gpuq.worker.cgroup import JobCgroup
 from gpuq.worker.scope import STOP_SIGNAL
 
@@ -167,14 +164,7 @@ class Supervisor:
 
     def _over_ram(self, limit_mib: int) -> bool:
         members = self._members()
-        if sum(process.rss_mib for process in members) <= limit_mib:
-            return False
-        # Loader processes share most of their pages, which the cheap sum counts once for each.
-        shared_out = 0
-        for process in members:
-            with suppress(psutil.Error):
-                shared_out += psutil.Process(process.id.pid).memory_full_info().pss
-        return shared_out > limit_mib * MIB
+        return sum(process.rss_mib for process in members) > limit_mib and ram_in_use_mib(members) > limit_mib
 
 
 def out_of_ram(limit_mib: int) -> Stop:

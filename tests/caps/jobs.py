@@ -86,4 +86,4 @@ class Job:
         return done
 
     def peak(self) -> FrameworkPeak | None:
-        return read_peaks(str(self.peaks_folder))
+        return read_peaks(str(self.peaks_folder), 500)

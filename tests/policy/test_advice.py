@@ -21,7 +21,7 @@ def advice(*peaks_mib: int, util: int = 80, state: State = State.SUCCEEDED, auto
         result=Result(state=state),
         usage=Usage(gpus=gpus, watched_s=100).but(**usage),
     )
-    return advise(Resources(gpus=len(gpus), auto_mem=auto), ended, 100, 500) or ""
+    return advise(Resources(gpus=len(gpus), auto_mem=auto), ended, 100) or ""
 
 
 def test_an_untouched_gpu_is_reported_only_after_long_enough() -> None:

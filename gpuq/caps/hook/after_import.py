@@ -13,6 +13,7 @@ CAPS = {
     "tensorflow.python.client.device_lib": ("cap_tensorflow", "patch_device_lib"),
     "jaxlib.xla_client": ("cap_jax", "patch_options"),
     "jax._src.xla_bridge": ("cap_jax", "patch_backends"),
+    "cupy": ("cap_cupy", "patch"),
     "torch.distributed.run": ("own_port", "patch_torchrun"),
     "deepspeed.constants": ("own_port", "patch_deepspeed"),
 }
@@ -26,6 +27,7 @@ def find_spec(name: str, path: "Any", target: "Any", call: "Any") -> "Any":
     if name not in CAPS or name in _being_found:
         return None
     _being_found.add(name)
+    call("card_guard", "follow_renumbering")
     try:
         for finder in list(sys.meta_path):
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

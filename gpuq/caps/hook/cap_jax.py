@@ -2,14 +2,12 @@
 
 import os
 
+from . import report
 from .patching import after, before
-from .peak_writer import PeakWriter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .peak_writer import Peaks
 
 
 def patch_options(xla_client: "Any") -> None:
@@ -18,22 +16,23 @@ def patch_options(xla_client: "Any") -> None:
 
 
 def patch_backends(xla_bridge: "Any") -> None:
-    def read_peaks() -> "Peaks":
-        peaks: Peaks = {}
+    def read() -> "dict[int, report.Memory]":
+        memories = {}
         # Not backends(), which would start them again after the script has cleared them.
         for backend in list(xla_bridge._backends.values()):
             for device in backend.local_devices() if backend.platform == "gpu" else ():
                 stats = device.memory_stats()
                 if stats:
-                    peaks[device.local_hardware_id] = stats["peak_bytes_in_use"], stats.get("peak_pool_bytes")
-        return peaks
+                    sizes = stats["peak_bytes_in_use"], stats.get("peak_pool_bytes"), stats.get("pool_bytes")
+                    memories[device.local_hardware_id] = report.Memory(*sizes)
+        return memories
 
-    def start_peaks(backend: "Any", platform: str) -> None:
+    def start_report(backend: "Any", platform: str) -> None:
         if backend.platform == "gpu":
-            writer.start()
+            allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+            report.add("JAX", read, capped=allocator in ("default", "bfc"))
 
-    writer = PeakWriter("JAX", read_peaks)
-    after(xla_bridge, "_init_backend", start_peaks)
+    after(xla_bridge, "_init_backend", start_report)
 
 
 def _keep_one_fraction() -> None:

@@ -1,16 +1,14 @@
-"""PyTorch: a share of each GPU, set when the script itself starts CUDA."""
+"""PyTorch: a share of each GPU, set when the script itself starts CUDA, and moved as the context is measured."""
 
 import os
 from contextlib import suppress
 
-from .patching import before
-from .peak_writer import PeakWriter
+from . import report
+from .patching import after, before
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .peak_writer import Peaks
 
 # Older versions can create a context on each GPU that is capped, in every rank of a job.
 CAPS_WITHOUT_CONTEXT_SINCE = (2, 11)
@@ -18,52 +16,67 @@ CAPS_WITHOUT_CONTEXT_SINCE = (2, 11)
 
 def patch(torch: "Any") -> None:
     cap = _Cap(torch)
-    torch.cuda._lazy_call(cap.start)
     before(torch._C, "_cuda_setMemoryFraction", cap.clamp)
+    after(torch._C, "_cuda_setDevice", lambda _, device: cap.apply(device))
     for reset in "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats":
-        before(torch._C, reset, lambda device: cap.peaks.write())
+        before(torch._C, reset, lambda device: report.write())
+    torch.cuda._lazy_call(cap.start)
 
 
 class _Cap:
     def __init__(self, torch: "Any") -> None:
         self._torch = torch
+        self._set_fraction = getattr(torch._C, "_cuda_setMemoryFraction", None)  # as it is before the patch
         self._devices = range(0)
-        self._capped: set[int] = set()
-        self.peaks = PeakWriter("PyTorch", self._read_peaks_and_cap_used_devices)
+        self._native = True
+        self._limits: dict[int, int] = {}  # gpuq's, in bytes, on the GPUs that are capped so far
+        self._asked: dict[int, float] = {}  # the script's own shares
 
     def start(self) -> None:
         # An error here would reach the script as DeferredCudaCallError.
+        capped = False
         with suppress(Exception):
             self._devices = range(self._torch._C._cuda_getDeviceCount())
+            # cudaMallocAsync, the other back end, creates a context on each GPU that is capped.
+            self._native = getattr(self._torch._C, "_cuda_getAllocatorBackend", lambda: "native")() == "native"
             version = tuple(int(part) for part in self._torch.__version__.split(".")[:2])
-            if len(self._devices) == 1 or version >= CAPS_WITHOUT_CONTEXT_SINCE:
+            if len(self._devices) == 1 or (self._native and version >= CAPS_WITHOUT_CONTEXT_SINCE):
                 for device in self._devices:
-                    self._cap(device)
+                    self.apply(device)
+            # With no caching, the allocator keeps no count and has no limit.
+            capped = bool(self._set_fraction) and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
         with suppress(Exception):
-            self.peaks.start()
+            report.add("PyTorch", self._read, capped, self._set_limit)
 
     def clamp(self, fraction: float, device: int) -> "tuple[float, int]":
-        self._capped.add(device)
+        self._asked[device] = fraction
         if "GPUQ_JOB_CAP_MIB" in os.environ:
-            total_bytes = self._torch.cuda.get_device_properties(device).total_memory
-            fraction = min(fraction, int(os.environ["GPUQ_JOB_CAP_MIB"]) * 2**20 / total_bytes)
+            self._limits.setdefault(device, int(os.environ["GPUQ_JOB_CAP_MIB"]) * 2**20)
+        if device in self._limits:
+            fraction = min(fraction, self._limits[device] / self._torch.cuda.get_device_properties(device).total_memory)
         return fraction, device
 
-    def _cap(self, device: int) -> None:
-        if "GPUQ_JOB_CAP_MIB" not in os.environ or device in self._capped:
-            return
-        # PYTORCH_CUDA_ALLOC_CONF may have set a lower share.
-        current = getattr(self._torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
-        self._torch.cuda.set_per_process_memory_fraction(*self.clamp(current(device), device))
+    def apply(self, device: int) -> None:
+        if "GPUQ_JOB_CAP_MIB" in os.environ and device in self._devices and device not in self._limits:
+            # PYTORCH_CUDA_ALLOC_CONF may have set a lower share.
+            current = getattr(self._torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
+            self._torch.cuda.set_per_process_memory_fraction(current(device), device)
 
-    def _read_peaks_and_cap_used_devices(self) -> "Peaks":
-        peaks: Peaks = {}
+    def _set_limit(self, device: int, limit: int, give_back_cache: bool) -> None:
+        if self._set_fraction and limit != self._limits[device]:
+            self._limits[device] = limit
+            self._set_fraction(*self.clamp(self._asked[device], device))
+        # A lower limit frees nothing by itself. cudaMallocAsync's way of freeing would break a graph's capture.
+        if give_back_cache and self._native:
+            self._torch._C._cuda_setDevice(device)  # or freeing would create a context on the first GPU
+            self._torch.cuda.empty_cache()
+
+    def _read(self) -> "dict[int, report.Memory]":
+        memories = {}
         for device in self._devices:
             stats = self._torch.cuda.memory_stats_as_nested_dict(device)
             if stats and stats["reserved_bytes"]["all"]["peak"]:
-                peaks[device] = (
-                    stats["allocated_bytes"]["all"]["peak"],
-                    stats["reserved_bytes"]["all"]["peak"],
-                )
-                self._cap(device)
-        return peaks
+                pool = stats["reserved_bytes"]["all"]
+                memories[device] = report.Memory(stats["allocated_bytes"]["all"]["peak"], pool["peak"], pool["current"])
+                self.apply(device)
+        return memories

@@ -7,41 +7,40 @@ where it would make the script's own set_memory_growth raise.
 import os
 import sys
 
+from . import report
 from .patching import after, before
-from .peak_writer import PeakWriter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .peak_writer import Peaks
-
 
 def patch_context(module: "Any") -> None:
     physical: list[int] = []  # the GPU under each logical device
 
-    def read_peaks() -> "Peaks":
+    def read() -> "dict[int, report.Memory]":
         context = module.context_safe()
         if not context._initialized:  # asking would initialise it
             return {}
         totals = dict.fromkeys(physical, 0)
         for logical, device in enumerate(physical):
             totals[device] += context.get_memory_info(f"GPU:{logical}")["peak"]
-        return {device: (total, None) for device, total in totals.items()}
+        # TensorFlow does not tell the size of its pool, which is known only while it is still empty.
+        return {device: report.Memory(total, None, None if total else 0) for device, total in totals.items()}
 
-    def start_peaks(_: None, context: "Any") -> None:
+    def start_report(_: None, context: "Any") -> None:
         physical[:] = _physical_devices(context.config.gpu_options)
         if physical:
-            peaks.start()
+            report.add("TensorFlow", read, _obeys_limits())
 
-    peaks = PeakWriter("TensorFlow", read_peaks)
     after(module.Context, "config", lambda config, context: _limit_devices(config.gpu_options))
-    after(module.Context, "_initialize_logical_devices", start_peaks)
-    before(module.Context, "reset_memory_stats", lambda context, device: peaks.write())
+    after(module.Context, "_initialize_logical_devices", start_report)
+    before(module.Context, "reset_memory_stats", lambda context, device: report.write())
 
 
 def patch_session(module: "Any") -> None:
     def limit(session: "Any", target: "Any" = "", graph: "Any" = None, config: "Any" = None) -> "Any":
+        report.add("TensorFlow session", None, _obeys_limits())
         # With no configuration of its own, a session takes the context's.
         return session, target, graph, config if config is None else _limited_copy(config)
 
@@ -55,6 +54,10 @@ def patch_device_lib(module: "Any") -> None:
         return (_limited_copy(session_config or default),)
 
     before(module, "list_local_devices", limit)
+
+
+def _obeys_limits() -> bool:
+    return not os.environ.get("TF_GPU_ALLOCATOR")
 
 
 def _limit_devices(options: "Any") -> None:

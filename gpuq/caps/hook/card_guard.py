@@ -2,6 +2,8 @@
 
 import os
 
+_renumbering_checked = False
+
 
 def check() -> None:
     # Read afresh: a process can be given other GPUs while it runs, and os.environ.clear() must end.
@@ -22,9 +24,35 @@ def check() -> None:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 
 
-def visible_cards() -> "list[str]":
-    """The machine's index of each GPU that this process sees, in CUDA's order."""
-    return _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+def follow_renumbering() -> None:
+    """If a GPU has vanished since the job started, its numbers may mean other cards, so it goes by UUID."""
+    global _renumbering_checked
+    own, uuids = _own_cards(), _own_uuids()
+    if _renumbering_checked or not uuids or not all(card.isdigit() for card in own):
+        return
+    _renumbering_checked = True
+    from .nvml import Nvml
+
+    nvml = Nvml()
+    try:
+        now = nvml.uuids(max(map(int, own)) + 1)
+    finally:
+        nvml.close()
+    # CUDA does not count a lost GPU that NVML still lists.
+    if None in now or [now[int(card)] for card in own] != uuids:
+        visible = visible_uuids()
+        os.environ["GPUQ_JOB_GPUS"] = ",".join(uuids)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+
+
+def visible_uuids() -> "list[str]":
+    """Of each GPU that this process sees, in CUDA's order. One whose UUID is not known keeps its number."""
+    uuids = dict(zip(_own_cards(), _own_uuids()))  # noqa: B905 (Python 3.6 has no `strict`)
+    return [uuids.get(card, card) for card in _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
+
+
+def _own_uuids() -> "list[str]":
+    return [uuid for uuid in os.environ.get("GPUQ_JOB_UUIDS", "").split(",") if uuid]
 
 
 def _own_cards() -> "list[str]":
@@ -47,7 +75,7 @@ def _named_cards(text: str) -> "list[str]":
 
 
 def _card_with_uuid(prefix: str) -> str:
-    for position, uuid in enumerate(os.environ.get("GPUQ_JOB_UUIDS", "").split(",")):
+    for position, uuid in enumerate(_own_uuids()):
         if uuid.startswith(prefix):
             return _own_cards()[position]
     return prefix

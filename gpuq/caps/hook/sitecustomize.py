@@ -20,7 +20,7 @@ def call(module: str, function: str, *arguments: "Any") -> "Any":
 
 class FrameworkFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name.partition(".")[0] in ("torch", "tensorflow", "jax", "jaxlib", "deepspeed"):
+        if name.partition(".")[0] in ("torch", "tensorflow", "jax", "jaxlib", "cupy", "deepspeed"):
             return call("after_import", "find_spec", name, path, target, call)
         return None
 

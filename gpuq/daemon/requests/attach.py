@@ -26,15 +26,15 @@ async def attach(daemon: Daemon, caller: Caller, request: Attach) -> Launch:
     # Nothing may run on a start that a crash of the daemon could take back.
     await acknowledge(daemon)
     run = _held(daemon, caller, request.id)
-    if run and not run.job.attempt.stop and (launch := daemon.runs.launch_of(run)):
-        return launch
+    if run and not run.job.attempt.stop and run.launch:
+        return run.launch
     raise Refused(f"Job {request.id} was stopped before it could start: see `gpuq show {request.id}`.")
 
 
 async def detach(daemon: Daemon, caller: Caller, request: Detach) -> Shown:
     if run := _held(daemon, caller, request.id):
         job, attempt = run.job, run.job.attempt
-        usage = run.brief.usage.but(framework=request.framework)
+        usage = run.brief.usage.with_framework(request.framework)
         exit = Exit(code=request.code, seconds=attempt.seconds(time.time()), stop=attempt.stop)
         result = conclude(job, exit, run.brief, usage)
         daemon.runs.amend(run, job.with_attempt(attempt.but(result=result, usage=usage)))

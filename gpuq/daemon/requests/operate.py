@@ -24,7 +24,7 @@ def _command(name: str, numbers: Iterable[int]) -> str:
 
 async def _store(daemon: Daemon) -> None:
     daemon.keeper.save()
-    daemon.scheduler.wake()
+    await daemon.monitor.follow_drains()
     await acknowledge(daemon)
 
 

@@ -18,7 +18,10 @@ def allocate(mib, device=0):
 
 def _stats(device):
     tensors = peak_mib[device] * 2**20
-    return {"allocated_bytes": {"all": {"peak": tensors}}, "reserved_bytes": {"all": {"peak": 2 * tensors}}}
+    return {
+        "allocated_bytes": {"all": {"peak": tensors}},
+        "reserved_bytes": {"all": {"peak": 2 * tensors, "current": 2 * tensors}},
+    }
 
 
 _C = SimpleNamespace(

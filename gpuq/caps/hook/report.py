@@ -1,0 +1,191 @@
+"""Measures this process's GPU memory about once a second, and keeps the figures in a file named for its pid.
+
+The file is fresh whenever the process is killed. gpuq/caps/peaks.py reads it, and so do the job's other processes.
+"""
+
+import _thread
+import atexit
+import json
+import os
+import sys
+import time
+from collections import namedtuple
+from contextlib import suppress
+
+from .budget import Budget, Process
+from .card_guard import visible_uuids
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .nvml import Nvml
+
+# One allocator's bytes on one GPU. The last two are None if the framework does not tell.
+Memory = namedtuple("Memory", "peak_tensors peak_pool pool")
+# `read` gives a Memory by CUDA's number for each GPU. `set_limit`, where the cap can change, takes that number,
+# the limit in bytes, and whether to give back the cache.
+Allocator = namedtuple("Allocator", "read capped set_limit")
+
+FIRST_PAUSE_S = 0.02
+LONGEST_PAUSE_S = 1.0
+# Every write covers the last one, so the file is never truncated and never half written.
+FILE_BYTES = 4096
+
+_reporters: "dict[int, _Reporter]" = {}  # by pid, since a forked child needs its own
+
+
+def add(
+    framework: str,
+    read: "Callable[[], dict[int, Memory]] | None",
+    capped: bool,
+    set_limit: "Callable[[int, int, bool], None] | None" = None,
+) -> None:
+    """`read` starts a thread, so give it only once the framework is on the GPU and forking is unsafe anyway."""
+    if os.getpid() not in _reporters:
+        _reporters[os.getpid()] = _Reporter()
+    _reporters[os.getpid()].add(framework, Allocator(read, capped, set_limit))
+
+
+def write() -> None:
+    if os.getpid() in _reporters:
+        _reporters[os.getpid()].write()
+
+
+def finish() -> None:
+    """The last write, for a process that ends or outlives its reservation."""
+    if os.getpid() in _reporters:
+        _reporters.pop(os.getpid()).write(last=True)
+
+
+class _Reporter:
+    def __init__(self) -> None:
+        self._folder = os.environ["GPUQ_JOB_PEAKS"]
+        self._reserved = int(os.environ.get("GPUQ_JOB_MEM_MIB", 0)) * 2**20
+        self._allocators: dict[str, Allocator] = {}
+        self._budgets: dict[str, Budget] = {}
+        self._uuids: list[str] = []
+        self._nvml: Nvml | None = None
+        self._record: dict[str, Any] = {"first_s": time.monotonic(), "tensors": {}, "pool": {}, "context": {}}
+        self._most_tensors = 0
+        self._lock = _thread.allocate_lock()
+        self._thread: int | None = None
+        self._finished = False
+        self._pause_s = FIRST_PAUSE_S
+        with suppress(OSError):  # an earlier process of the job had this pid
+            os.rename(self._path(os.getpid()), self._path(f"{os.getpid()}-{self._record['first_s']}"))
+
+    def add(self, framework: str, allocator: Allocator) -> None:
+        self._allocators[framework] = allocator
+        if allocator.read and self._thread is None:
+            self._uuids = visible_uuids()
+            with suppress(Exception):
+                from .nvml import Nvml
+
+                self._nvml = Nvml()
+            atexit.register(finish)
+            if "multiprocessing.util" in sys.modules:  # its forked children skip atexit
+                sys.modules["multiprocessing.util"].Finalize(None, finish, exitpriority=0)
+            # Not threading.Thread: some scripts join every thread that they can list.
+            self._thread = _thread.start_new_thread(self._keep_writing, ())
+        self.write()
+
+    def write(self, last: bool = False) -> None:
+        if not self._lock.acquire(timeout=LONGEST_PAUSE_S):
+            return
+        try:
+            if not self._finished:
+                with suppress(Exception):
+                    self._update()
+                with suppress(OSError):
+                    self._save()
+            # A thread inside a framework's C++ when Python shuts down aborts the process.
+            self._finished |= last
+        finally:
+            self._lock.release()
+
+    def _keep_writing(self) -> None:
+        while not self._finished:
+            time.sleep(self._pause_s)
+            self._pause_s = min(1.25 * self._pause_s, LONGEST_PAUSE_S)
+            self.write()
+
+    def _update(self) -> None:
+        before = self._read_allocators()
+        listed = [self._list_processes(uuid) for uuid in self._uuids]
+        memories = self._read_allocators()
+        for device, uuid in enumerate(self._uuids):
+            here = memories.get(device, {})
+            self._note_peaks(uuid, here)
+            pools = [memory.pool for memory in here.values()]
+            # The driver's figure and the pool's can be compared only if the pool stood still in between.
+            steady = pools == [memory.pool for memory in before.get(device, {}).values()] and None not in pools
+            context = listed[device].get(os.getpid(), 0) - sum(filter(None, pools))
+            if steady and context > 0:
+                self._note_context(uuid, context)
+                self._set_limits(device, here, context, listed[device])
+
+    def _read_allocators(self) -> "dict[int, dict[str, Memory]]":
+        memories: dict[int, dict[str, Memory]] = {}
+        for framework, allocator in list(self._allocators.items()):
+            for device, memory in allocator.read().items() if allocator.read else ():
+                memories.setdefault(device, {})[framework] = memory
+        return memories
+
+    def _list_processes(self, uuid: str) -> "dict[int, int]":
+        with suppress(OSError, AttributeError):
+            return self._nvml.bytes_by_pid(uuid) if self._nvml else {}
+        return {}
+
+    def _note_peaks(self, uuid: str, memories: "dict[str, Memory]") -> None:
+        for framework, memory in memories.items():
+            if memory.peak_tensors > self._most_tensors:
+                self._most_tensors, self._record["framework"] = memory.peak_tensors, framework
+        pools = [memory.peak_pool for memory in memories.values()]
+        sizes = {
+            "tensors": sum(memory.peak_tensors for memory in memories.values()),
+            "pool": 0 if None in pools else sum(pools),
+        }
+        for kind, size in sizes.items():
+            if size > self._record[kind].get(uuid, 0):  # scripts reset the framework's own peak
+                self._record[kind][uuid] = size
+
+    def _note_context(self, uuid: str, context: int) -> None:
+        if uuid not in self._record["context"]:
+            self._pause_s = FIRST_PAUSE_S  # a new context goes on growing as libraries load their kernels
+        self._record["context"][uuid] = context
+
+    def _set_limits(self, device: int, memories: "dict[str, Memory]", context: int, listed: "dict[int, int]") -> None:
+        uuid = self._uuids[device]
+        for framework, memory in memories.items():
+            set_limit = self._allocators[framework].set_limit
+            # Setting a limit changes the calling thread's current GPU, so the script's own threads never do it.
+            if self._reserved and set_limit and _thread.get_ident() == self._thread:
+                # Another framework's pool is, like the context, room that this one cannot have.
+                outside = context + sum(other.pool for other in memories.values()) - memory.pool
+                own = Process(outside, max(memory.peak_tensors, self._record["tensors"].get(uuid, 0)), memory.pool)
+                budget = self._budgets.setdefault(uuid, Budget(self._reserved))
+                set_limit(device, *budget.decide(own, self._others(uuid, listed), time.monotonic()))
+
+    def _others(self, uuid: str, listed: "dict[int, int]") -> "list[Process]":
+        """The job's other processes on that GPU. A process of another job has no file in this folder."""
+        others = []
+        for pid in listed.keys() - {os.getpid()}:
+            with suppress(OSError, ValueError, KeyError), open(self._path(pid), "rb") as file:
+                record = json.loads(file.read(FILE_BYTES).decode())
+                context = record["context"][uuid]
+                others.append(Process(context, record["tensors"].get(uuid, 0), max(0, listed[pid] - context)))
+        return others
+
+    def _save(self) -> None:
+        self._record["last_s"] = time.monotonic()
+        self._record["capped"] = all(allocator.capped for allocator in list(self._allocators.values()))
+        descriptor = os.open(self._path(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        try:
+            os.write(descriptor, json.dumps(self._record).ljust(FILE_BYTES).encode())
+        finally:
+            os.close(descriptor)
+
+    def _path(self, name: object) -> str:
+        return os.path.join(self._folder, f"{name}.json")
