@@ -55,6 +55,7 @@ int sim_device_count(void) {
 }
 
 int sim_slot(int device) { return sim_device_count(), visible[device]; }
+const char *sim_name(int device) { return gpus[sim_slot(device)].name; }
 const char *sim_uuid(int device) { return gpus[sim_slot(device)].uuid; }
 u64 sim_total_bytes(int device) { return gpus[sim_slot(device)].total - gpus[sim_slot(device)].reserved; }
 u64 sim_held_bytes(int device) { return held.bytes[sim_slot(device)]; }
@@ -147,15 +148,20 @@ int sim_work(int first, int count, unsigned util, double solo_seconds) {
 }
 
 void sim_record(const char *event, const char *tag, int first, int count, u64 mib) {
+    sim_record_set(event, tag, count ? ((1u << count) - 1) << first : 0, mib);
+}
+
+void sim_record_set(const char *event, const char *tag, unsigned devices, u64 mib) {
     char list[4 * MAX_GPUS] = "";
-    for (int i = 0; i < count; i++) sprintf(list + strlen(list), "%s%d", i ? "," : "", sim_slot(first + i));
+    for (int device = 0; device < MAX_GPUS; device++)
+        if (devices >> device & 1) sprintf(list + strlen(list), "%s%d", *list ? "," : "", sim_slot(device));
     int fd = open(in_box("ledger.jsonl"), O_WRONLY | O_APPEND | O_CLOEXEC);
     dprintf(fd, "{\"t\":%.6f,\"event\":\"%s\",\"tag\":\"%s\",\"pid\":%d,\"uid\":%d,\"gpus\":[%s],\"mib\":%llu}\n", now(),
             event, tag, getpid(), getuid(), list, mib);
     close(fd);
 }
 
-/* The rest is the part of CUDA's driver API that gpuq and its examples call. */
+/* The rest is the part of CUDA's driver API that gpuq, its examples and PyTorch look up in this library. */
 
 static __thread int current;
 
@@ -203,12 +209,38 @@ int cuDeviceGetUuid(unsigned char bytes[16], int device) {
     return SIM_OK;
 }
 
-/* A context is its device's number plus one, so that none is null. */
 int cuDevicePrimaryCtxRetain(long *context, int device) { return *context = device + 1, sim_book(device, 0); }
 int cuCtxSetCurrent(long context) { return current = context ? context - 1 : 0, SIM_OK; }
+
+int cuCtxGetCurrent(long *context) {
+    if (init_result) return init_result;
+    *context = sim_held_bytes(current) ? current + 1 : 0;
+    return SIM_OK;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    if (init_result) return init_result;
+    *flags = 0;
+    *active = sim_held_bytes(device) > 0;
+    return SIM_OK;
+}
+
 int cuCtxSynchronize(void) { return SIM_OK; }
 /* No address is backed by memory, and nothing is freed before the process ends. */
 int cuMemAlloc_v2(u64 *address, size_t size) { return *address = sim_held_bytes(current), sim_book(current, size); }
 int cuMemsetD8_v2(u64 address, unsigned char value, size_t size) {
     return sim_work(current, 1, 33, size / MEMSET_BYTES_A_SECOND);
 }
+
+/* PyTorch compiles a few of its kernels, such as prod's, when they are first used. They take no time here. */
+int cuModuleLoadData(const void **module, const void *image) {
+    *module = image;
+    return SIM_OK;
+}
+
+int cuModuleGetFunction(const void **function, const void *module, const char *name) {
+    *function = module;
+    return SIM_OK;
+}
+
+int cuLaunchKernel(void) { return SIM_OK; }

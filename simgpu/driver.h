@@ -22,10 +22,14 @@ static inline double now(void) {
 
 int cuInit(unsigned flags);
 int cuGetErrorString(int code, const char **text);
+int cuDeviceGetUuid(unsigned char bytes[16], int device);
+/* A context is its device's number plus one, so that none is null. */
+int cuCtxSetCurrent(long context);
 
 /* These read CUDA_VISIBLE_DEVICES, once, and need no cuInit. */
 int sim_device_count(void);
 int sim_slot(int device);
+const char *sim_name(int device);
 const char *sim_uuid(int device);
 u64 sim_total_bytes(int device);
 u64 sim_free_bytes(int device);
@@ -43,3 +47,5 @@ int sim_work(int first, int count, unsigned util, double solo_seconds);
 
 /* Adds a line to the ledger. */
 void sim_record(const char *event, const char *tag, int first, int count, u64 mib);
+/* The same for any set of devices, one bit each. */
+void sim_record_set(const char *event, const char *tag, unsigned devices, u64 mib);
