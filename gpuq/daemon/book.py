@@ -2,8 +2,9 @@
 
 import time
 from bisect import bisect_left
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
@@ -11,9 +12,10 @@ from gpuq.daemon.dependencies import Dependencies
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.policy_inputs import as_waiting
 from gpuq.daemon.tally import Tally
+from gpuq.machine.accounts import group_names
 from gpuq.policy.backlog import Backlog
 from gpuq.records.job import ANY_HOST, UNPOSTED, Job, Result
-from gpuq.records.request import Grid
+from gpuq.records.request import Account, Grid
 from gpuq.records.states import Reason, State
 from gpuq.records.sweep import Sweep
 from gpuq.store.records import RECENT_JOBS, Saved
@@ -33,6 +35,7 @@ class Book:
         self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
         self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs`
         self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
+        self.accounts: Counter[Account] = Counter()  # how many of `jobs` each has
         self.waiting_attached: dict[int, Job] = {}
         self.leaving: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
         self.stubs: dict[int, Job] = {}
@@ -62,8 +65,8 @@ class Book:
         changes[job.id] = changes.get(job.id, (old,))[0], job
         if old:
             self._unindex(old)
-        # A job that replaces its stub can differ from it in anything.
-        if old and old.away and not job.away:
+        # A job that replaces its stub can differ from it in anything, and an owner can get a name late.
+        if old and ((old.away and not job.away) or old.account.name != job.account.name):
             self.tally.hold(job, 1)
             self.tally.hold(old, -1)
         elif not old:
@@ -86,6 +89,9 @@ class Book:
     def put_sweep(self, sweep: Sweep) -> None:
         if old := self.sweeps.get(sweep.id):
             self.tally.count(old.template, -old.unmade)
+            if old.template.account.name != sweep.template.account.name:
+                self.tally.hold(sweep.template, 1, self.grids[sweep.id])
+                self.tally.hold(old.template, -1, self.grids[sweep.id])
         self.tally.count(sweep.template, sweep.unmade)
         self.sweeps[sweep.id] = sweep
         if result := sweep.result:
@@ -147,6 +153,13 @@ class Book:
             if (job := self.jobs.get(job_id)) and job.state.waiting and not job.away:
                 self.put(job.but(**ending))
 
+    def regroup(self, uids: Container[int]) -> None:
+        """The names of these users' groups may have changed, and the backlog holds copies of them."""
+        for job in self.jobs.values():
+            waiting = self.backlog.get(job.id) if job.account.uid in uids and not job.away else None
+            if waiting and waiting.groups != (groups := group_names(job.account)):
+                self.backlog.add(replace(waiting, groups=groups))
+
     def store_again(self) -> None:
         """After Redis has lost its latest writes."""
         changes = self._journal.changes
@@ -165,6 +178,7 @@ class Book:
 
     def _index(self, job: Job) -> None:
         self.tally.count(job, 1)
+        self.accounts[job.account] += 1
         if job.away:
             self.stubs[job.id] = job
             return
@@ -180,6 +194,7 @@ class Book:
 
     def _unindex(self, job: Job) -> None:
         self.tally.count(job, -1)
+        self.accounts[job.account] -= 1
         self.singles[job.account.name].pop(job.id, None)
         for index in (self.waiting_attached, self.leaving, self.stubs):
             index.pop(job.id, None)

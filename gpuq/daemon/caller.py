@@ -2,26 +2,32 @@
 
 import array
 import os
+import pwd
 import socket
 from dataclasses import dataclass
 
+from gpuq.daemon import directory
 from gpuq.errors import Refused
 from gpuq.machine.accounts import group_names, user_name
-from gpuq.protocol import Cancel, peer_of
+from gpuq.protocol import Cancel
 from gpuq.records.job import Job
 from gpuq.records.request import Account
 
 _SO_PEERGROUPS = 59
 
+_memberships: directory.BackgroundCache[tuple[int, int], tuple[int, ...]] = directory.BackgroundCache(
+    lambda ids: directory.group_list(pwd.getpwuid(ids[0]).pw_name, ids[1])
+)
 
-def account_of(connection: socket.socket) -> Account:
-    _, uid, gid = peer_of(connection)
-    name = user_name(uid)
+
+async def account_of(connection: socket.socket, uid: int, gid: int) -> Account:
     try:
-        groups = array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)).tolist()
+        groups = tuple(array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
     except OSError:  # Linux before 4.13, or more groups than Python's buffer holds
-        groups = os.getgrouplist(name, gid)
-    return Account(name=name, uid=uid, gid=gid, groups=tuple(groups))
+        groups = await _memberships.fetch((uid, gid)) or (gid,)
+    account = Account(name="", uid=uid, gid=gid, groups=groups)
+    await directory.learn(account)
+    return account.but(name=user_name(uid))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.directory import is_placeholder
 from gpuq.daemon.inspection import watched_s
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import Run
@@ -122,6 +123,8 @@ class Chronicle:
         harmless = self._configuration.settings.scheduling.idle_outsider_percent / 100
         for card in survey.cards:
             for user, share in shares([card], ()).items():
+                if is_placeholder(user):  # it would stay in reports as a person of its own
+                    continue
                 theirs = [outsider for outsider in card.outsiders if outsider.user == user]
                 # A desktop stands in nobody's way, and would be charged day and night.
                 if share >= harmless or any(outsider.util for outsider in theirs):

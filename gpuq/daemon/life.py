@@ -14,7 +14,9 @@ from contextlib import suppress
 from filelock import FileLock, Timeout
 
 from gpuq.client.connection import Client, NotRunning
+from gpuq.daemon import directory
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.names import Names
 from gpuq.daemon.server import Server
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import Home
@@ -74,6 +76,7 @@ def _take(lock: FileLock, home: Home) -> bool:
 
 
 async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
+    names = Names(home)
     # Loading makes no garbage, and each collection would walk all that is loaded so far.
     gc.disable()
     daemon = Daemon(home)
@@ -89,7 +92,11 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
     server = Server(daemon, router.answer if router else None)
     daemon.pool.provide(0)
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(daemon.journal.run()), group.create_task(daemon.monitor.run())]
+        tasks = [group.create_task(daemon.journal.run())]
+        # Before the first sample, and so before any job can take a GPU beyond its group's quota.
+        await directory.learn(*daemon.book.accounts)
+        names.apply(daemon)
+        tasks += [group.create_task(names.follow(daemon)), group.create_task(daemon.monitor.run())]
         await daemon.monitor.next_sample(FLUSH_S)
         if router and daemon.exchange:
             tasks.append(group.create_task(router.run()))
@@ -100,6 +107,7 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
         on_ready()
         await daemon.stop_asked.wait()
         await _wind_down(daemon, server)
+        names.save()
         for task in tasks:
             task.cancel()
     daemon.journal.server.stop()

@@ -74,19 +74,21 @@ class Server:
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task, connection = asyncio.current_task(), writer.get_extra_info("socket")
         assert task
-        account, pid = account_of(connection), peer_of(connection)[0]
+        pid, uid, gid = peer_of(connection)
         limits = resource_limits(pid)
-        user = self._users[account.uid]
+        user = self._users[uid]
         user.connections += 1
         self._connections[task] = False
         try:
-            self._admit(account.uid, user)
+            self._admit(uid, user)
             while True:
                 header = await reader.readexactly(HEADER.size)
                 self._daemon.configuration.refresh()
-                caller = Caller(account, pid, self._daemon.settings.host.admin_group, limits=limits)
                 try:
                     request = await self._receive(header, reader, user)
+                    # For each request, since a connection can outlast a name or an outage.
+                    account = await account_of(connection, uid, gid)
+                    caller = Caller(account, pid, self._daemon.settings.host.admin_group, limits=limits)
                     self._connections[task] = not isinstance(request, Wait)
                     async with aclosing(self._answer_to(caller, request)) as parts:
                         async for part in parts:

@@ -122,7 +122,9 @@ class Changes:
             with needing_redis(self._exchange, moving):
                 parcels = await self._exchange.store.parcels([i for i in moving if places[i] == ANY_HOST])
                 for parcel in parcels:
-                    toward(caller, parcel.job.account.name).must_own(parcel.job)
+                    # The uid settles it for a job submitted here, whose owner may have got another name since.
+                    from_here = self._queue.submitter(self._book.jobs.get(parcel.job.id))
+                    (caller if from_here else toward(caller, parcel.job.account.name)).must_own(parcel.job)
                 recalled = [await self._queue.recall(parcel) for parcel in parcels]
             if any(recalled):
                 deadline = time.monotonic() + RECALL_PATIENCE_S

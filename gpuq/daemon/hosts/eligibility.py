@@ -6,7 +6,7 @@ from asyncio.subprocess import DEVNULL
 from collections import defaultdict
 from collections.abc import Callable
 
-from gpuq.daemon.hosts.identity import local_account
+from gpuq.daemon.hosts.identity import find_account
 from gpuq.machine.processes import kill_child
 from gpuq.records.hosts import Parcel
 from gpuq.records.request import Account, Command
@@ -54,7 +54,7 @@ class Eligibility:
     async def _look(self, key: _Key, parcel: Parcel, submitter: Account | None, first_uid: int) -> None:
         try:
             async with self._turns[parcel.job.account.uid]:
-                found = await asyncio.to_thread(local_account, parcel.job.account, first_uid)
+                found = await find_account(parcel.job.account, first_uid)
                 account = submitter or found
                 finding = account if isinstance(account, str) else await _probe(parcel, account)
         finally:

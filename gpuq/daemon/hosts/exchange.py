@@ -14,6 +14,7 @@ from pathlib import Path
 from redis import RedisError
 from redis import TimeoutError as RedisTimeout
 
+from gpuq.daemon import directory
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.bulletins import Bulletins
 from gpuq.daemon.hosts.eligibility import Eligibility
@@ -191,6 +192,8 @@ class Exchange:
             if self.problem:
                 raise Unavailable(f"{resources.host} cannot be found, because {self.problem}: try again later.")
             return f"There is no host {resources.host}: choose among {', '.join([self.name, *others])}, or any."
+        if resources.host != ANY_HOST and not directory.users.get(account.uid):
+            return f"No name was found for uid {account.uid}, and {resources.host} needs one: use --host here."
         causes = [here] * (resources.host == ANY_HOST)
         causes += self.roster.refusals(account, resources, self._daemon.settings.scheduling)
         return causes[0] if all(causes) else None

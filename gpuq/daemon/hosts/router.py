@@ -11,7 +11,7 @@ from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.changes import Change, Changes
 from gpuq.daemon.hosts.exchange import Exchange
-from gpuq.daemon.hosts.identity import local_account, toward, visitor
+from gpuq.daemon.hosts.identity import NO_ANSWER, find_account, toward, visitor
 from gpuq.daemon.hosts.overview import Overview, Parts
 from gpuq.daemon.hosts.places import needing_redis, places_of
 from gpuq.daemon.requests import HANDLERS, answer_here, look
@@ -72,7 +72,7 @@ class Router:
         taken = kind in _ABOUT_ONE or issubclass(kind, (*_ABOUT_THIS_HOST, *Change.__args__))
         if not taken or not (request := if_readable(kind, question.body)):
             raise Refused(f"{self._name} takes no such request from another host: send it there.")
-        caller = await asyncio.to_thread(self._caller, question, request)
+        caller = await self._caller(question, request)
         if isinstance(request, Change):
             parts = self._change(caller, request, relayed=True)
         elif kind in _ABOUT_ONE:
@@ -82,10 +82,14 @@ class Router:
         async for part in parts:
             yield part
 
-    def _caller(self, question: Question, request: Record) -> Caller:
-        account = local_account(question.account, self._daemon.settings.hosts.first_uid)
+    async def _caller(self, question: Question, request: Record) -> Caller:
+        account = await find_account(question.account, self._daemon.settings.hosts.first_uid)
         if not isinstance(account, str):
             return Caller(account, 0, None, question.is_admin)
+        if account == NO_ANSWER:  # so there is no telling whose the uid is here
+            if isinstance(request, Change | protocol.Rerun):
+                raise Unavailable(f"{NO_ANSWER}, so nothing was changed: try again later.")
+            return toward(Caller(question.account, 0, None, question.is_admin), None)
         if isinstance(request, protocol.Rerun):
             raise Refused(f"Job {request.id} is on {self._name}, and {account}: run it again from there.")
         return visitor(question.account, question.is_admin)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.hosts.eligibility import Eligibility
-from gpuq.daemon.hosts.identity import local_account
+from gpuq.daemon.hosts.identity import known_account
 from gpuq.daemon.policy_inputs import as_waiting
 from gpuq.daemon.requests.admit import acknowledge
 from gpuq.machine.accounts import group_names
@@ -58,7 +58,7 @@ class SharedQueue:
             if objection := self._objection(parcel):
                 self.objections[job_id] = objection
                 backlog.remove(job_id)
-            elif not backlog.get(job_id):
+            elif not (waiting := backlog.get(job_id)) or waiting.groups != group_names(parcel.job.account):
                 self.objections.pop(job_id, None)
                 backlog.add(as_waiting(parcel.job, None))
                 self._daemon.scheduler.wake()
@@ -70,10 +70,10 @@ class SharedQueue:
         cards, rules, account = daemon.monitor.survey.cards, daemon.settings.scheduling, job.account
         if refusal(job.resources, account.name, group_names(account), cards, rules, daemon.monitor.total_ram_mib):
             return "it can never fit there"
-        submitter = self._submitter(self._book.jobs.get(job.id))
+        submitter = self.submitter(self._book.jobs.get(job.id))
         return self._eligibility.objection(parcel, submitter, daemon.settings.hosts.first_uid)
 
-    def _submitter(self, stub: Job | None) -> Account | None:
+    def submitter(self, stub: Job | None) -> Account | None:
         """If it was submitted here. A parcel's word is not enough, and its groups may be another host's."""
         return stub.account if stub and stub.trip and stub.trip.origin == self._name else None
 
@@ -140,9 +140,9 @@ class SharedQueue:
         (parcel, environment), daemon = unpacked, self._daemon
         known = self._book.jobs.get(job_id) or daemon.journal.unsaved(job_id)
         known = known or next(iter(await daemon.journal.read(lambda store: store.jobs([job_id]))), None)
-        job, account = parcel.job, self._submitter(known)
+        job, account = parcel.job, self.submitter(known)
         if to_run and not account:
-            found = await asyncio.to_thread(local_account, job.account, daemon.settings.hosts.first_uid)
+            found = known_account(job.account, daemon.settings.hosts.first_uid)
             account = None if isinstance(found, str) else found
         self._drop(job_id)
         if not known or _stands_for(known, parcel):

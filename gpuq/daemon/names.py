@@ -1,0 +1,84 @@
+"""Keeps the names of users and groups across restarts, and brings open jobs up to date with them."""
+
+import asyncio
+from contextlib import suppress
+
+from gpuq.daemon import directory
+from gpuq.daemon.core import Daemon
+from gpuq.home import Home
+from gpuq.machine import accounts
+from gpuq.machine.accounts import group_names, user_name
+from gpuq.records.base import Record
+from gpuq.records.job import Job
+from gpuq.records.request import Account
+
+CHECK_EVERY_S = 1
+
+
+class _Known(Record):
+    users: dict[int, str]
+    groups: dict[int, str]
+
+
+class Names:
+    def __init__(self, home: Home) -> None:
+        """From here on, no call of `user_name` or `group_names` in this process blocks."""
+        accounts.users, accounts.groups = directory.users, directory.groups
+        self._file = home.private / "names.json"
+        self._saved = _Known(users={}, groups={})
+        self._groups: dict[Account, tuple[str, ...]] = {}
+        # Without these, a restart during an outage would lift the quotas.
+        with suppress(OSError, ValueError):
+            self._saved = _Known.decode(self._file.read_bytes())
+        directory.users.values |= self._saved.users
+        directory.groups.values |= self._saved.groups
+
+    async def follow(self, daemon: Daemon) -> None:
+        while True:
+            await asyncio.sleep(CHECK_EVERY_S)
+            self.apply(daemon)
+            self.save()
+
+    def apply(self, daemon: Daemon) -> None:
+        book, before = daemon.book, self._groups
+        self._groups = {account: group_names(account) for account in +book.accounts}
+        if changed := {account.uid for account, names in self._groups.items() if names != before.get(account)}:
+            book.regroup(changed)
+            daemon.scheduler.wake()
+        if any(map(_with_name, self._groups)):
+            _name_owners(daemon)
+
+    def save(self) -> None:
+        if (directory.users.values, directory.groups.values) != (self._saved.users, self._saved.groups):
+            known = _Known(users=dict(directory.users.values), groups=dict(directory.groups.values))
+            draft = self._file.with_suffix(".new")
+            with suppress(OSError):  # a full disk is reported elsewhere
+                draft.write_bytes(known.encode())
+                draft.replace(self._file)
+                self._saved = known
+
+
+def _with_name(account: Account) -> Account | None:
+    """If it was recorded under its number. A name stays, since a rename cannot be told from a reused uid."""
+    if account.name == str(account.uid) != (name := user_name(account.uid)):
+        return account.but(name=name)
+    return None
+
+
+def _name_owners(daemon: Daemon) -> None:
+    """Quotas and fair share go by name, so jobs left under a number would count as another person's."""
+    book, here = daemon.book, daemon.exchange and daemon.exchange.name
+
+    def named(job: Job) -> Job | None:
+        # On another host, the uid may be someone else.
+        account = _with_name(job.account) if not job.trip or job.trip.origin == here else None
+        return job.but(account=account) if account else None
+
+    for sweep in list(book.sweeps.values()):
+        if template := named(sweep.template):
+            book.put_sweep(sweep.but(template=template))
+    for job in list(filter(None, map(named, book.jobs.values()))):
+        if run := daemon.runs.by_job.get(job.id):
+            daemon.runs.amend(run, job)
+        else:
+            book.put(job)
