@@ -48,6 +48,11 @@ def alive(pid):
     return False
 
 
+def peak_of(mib):
+    """What `simjob(mib)` holds in its start-up spike, where it has the room."""
+    return mib + (mib - CONTEXT_MIB) // 4
+
+
 def simjob(mib, seconds=FOREVER, util=30, **options):
     """`mib` and `grow_mib` are what the driver shows, context included, once the start-up spike is over."""
     argv = ["simjob"]

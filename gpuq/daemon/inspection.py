@@ -78,7 +78,8 @@ class Inspector:
             return None
         if run.job.attempt.reserved_mib is not None:
             capped = {pid for pid, report in reports.items() if report.capped}
-            run.capped = {card: len(capped.intersection(share.pids)) for card, share in run.shares.items()}
+            own = {card: share for card, share in run.shares.items() if card in run.job.attempt.gpus}
+            run.capped = {card: len(capped.intersection(share.pids)) for card, share in own.items()}
             self._note_uncapped(run, pids - capped, capped, now)
         return framework_peak(reports.values(), run.launch.context_mib)
 

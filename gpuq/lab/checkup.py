@@ -1,4 +1,4 @@
-"""The checks of `gpuq doctor`. They need no daemon, start none and change nothing."""
+"""The checks of `gpuq doctor`. Without --gpu, they need no daemon, start none and change nothing."""
 
 import grp
 import os
@@ -36,7 +36,7 @@ OLDEST_REDIS = 6
 LOW_DISK_FACTOR = 16
 
 
-def examine(home: Home, glance: Glance) -> Checkup:
+def examine(home: Home, glance: Glance, gpu: bool = False, python: str | None = None) -> Checkup:
     settings, configuration = _check_config(home)
     daemon_pid, daemon = _check_daemon(home)
     others = (
@@ -53,8 +53,14 @@ def examine(home: Home, glance: Glance) -> Checkup:
     timeout_s = settings.host.driver_timeout_s
     reading = glance.reading(timeout_s)
     findings = (*check_driver(reading), *_check_cuda(reading, timeout_s), *others)
+    report = None
+    if gpu:
+        from gpuq.lab.gpu_checkup import bug_report, examine_gpus, find_python
+
+        trials = examine_gpus(home, find_python(python)) if reading.gpus else []
+        findings, report = (*findings, *trials), bug_report(reading, findings, trials)
     healthy = all(finding.level is not Level.PROBLEM for finding in findings)
-    return Checkup(home=str(home.folder), healthy=healthy, findings=findings)
+    return Checkup(home=str(home.folder), healthy=healthy, findings=findings, bug_report=report)
 
 
 def check_driver(reading: Reading) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ class Checkup(Record):
     home: str
     healthy: bool  # no finding is a problem
     findings: tuple[Finding, ...]
+    bug_report: str | None = None  # with --gpu
 
 
 def ok(check: str, text: str) -> Finding:

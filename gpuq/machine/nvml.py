@@ -38,6 +38,7 @@ class Driver:
         self._identities: dict[int, GpuReading] = {}
         if not self._failure:
             self._library_file = _loaded_library_file()
+            self._version = _optional(pynvml.nvmlSystemGetDriverVersion)
             self._sound_lists = _process_lists_are_sound()
 
     def set_up_gpus(self) -> Iterator[int]:
@@ -53,7 +54,7 @@ class Driver:
         if not count:
             return Reading(problem="the NVIDIA driver finds no GPU", absent=count == 0)
         gpus = tuple(self._read_gpu(index, count) for index in range(count))
-        return Reading(gpus=gpus, replaced=not os.path.exists(self._library_file))
+        return Reading(gpus=gpus, version=self._version, replaced=not os.path.exists(self._library_file))
 
     def _read_gpu(self, index: int, count: int) -> GpuReading:
         try:

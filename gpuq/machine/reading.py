@@ -38,6 +38,7 @@ class GpuReading:
 class Reading:
     gpus: tuple[GpuReading, ...] = ()
     problem: str | None = None  # why no GPU can be used
+    version: str | None = None  # of the driver
     absent: bool = False  # no driver is there at all
     replaced: bool = False  # the library on disk is no longer the one that was loaded
 

@@ -19,6 +19,7 @@ RESTART_WITHIN_S = 30 * 60
 LAST_WORDS = 60
 # Of what a job may hold. A workspace that did not fit can be a large part of the rest.
 NEAR_CAP = 0.75
+OTHER_BUILD = "install a build that has them (for a GTX 1080 Ti, PyTorch 2.14 or older built for cu126)"
 
 _NOT_A_FAILURE = re.compile(r"this is not a failure|\bW tensorflow|^W\d{4} |Warning:|^\W*(\w+\W+){0,8}WARN(ING)?\b")
 _SIGNS = {
@@ -117,10 +118,7 @@ def _cause(job: Job, exit: Exit, brief: Brief, usage: Usage) -> tuple[Reason, st
     if reason is Reason.OUT_OF_RAM:
         return reason, "ran out of host RAM, not GPU memory: load less at once, or use fewer loader processes"
     if reason is Reason.UNSUPPORTED_GPU:
-        return reason, (
-            "its framework was built with no kernels for this GPU: install a build that has them "
-            "(for a GTX 1080 Ti, PyTorch 2.14 or older built for cu126)"
-        )
+        return reason, f"its framework was built with no kernels for this GPU: {OTHER_BUILD}"
     if reason is Reason.OUT_OF_MEMORY and job.attempt.gpus:
         reserved_mib = job.attempt.reserved_mib
         if brief.crowded_by and (usage.peak_mem_mib or 0) <= (reserved_mib or math.inf):

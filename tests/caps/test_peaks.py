@@ -20,13 +20,31 @@ def test_only_processes_that_overlap_on_one_gpu_add_up(tmp_path: Path) -> None:
     write(tmp_path / "first.json", (10, 20), 300)
     write(tmp_path / "second.json", (21, 30), 200)
     write(tmp_path / "elsewhere.json", (0, 100), 350, gpu="1")
-    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="PyTorch", tensors_mib=400, pool_mib=800)
+    assert read_peaks(str(tmp_path), 500) == FrameworkPeak(
+        framework="PyTorch", tensors_mib=400, pool_mib=800, total_mib=1800
+    )
 
 
 def test_two_frameworks_are_named_for_the_larger_and_a_partly_known_pool_is_unknown(tmp_path: Path) -> None:
     write(tmp_path / "a.json", (0, 9), 100)
     write(tmp_path / "b.json", (5, 5), 300, framework="TensorFlow", pool={})
-    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="TensorFlow", tensors_mib=400)
+    assert read_peaks(str(tmp_path), 500) == FrameworkPeak(framework="TensorFlow", tensors_mib=400, total_mib=1500)
+
+
+def test_measured_contexts_count_also_where_a_process_has_no_tensors(tmp_path: Path) -> None:
+    write(tmp_path / "rank0.json", (0, 9), 100, context={"0": 1300 * 2**20})
+    write(tmp_path / "rank1.json", (0, 9), 100, gpu="1", context={"0": 800 * 2**20, "1": 1300 * 2**20})
+    peak = read_peaks(str(tmp_path), 500)
+    assert peak and (peak.total_mib, peak.context_mib) == (200 + 1300 + 800, 1300)
+
+
+@pytest.mark.parametrize(("measured_mib", "kept_mib"), [(300, None), (900, 900)])
+def test_a_context_measured_only_at_the_start_can_only_raise_the_allowance(
+    tmp_path: Path, measured_mib: int, kept_mib: int | None
+) -> None:
+    write(tmp_path / "a.json", (0, 9), 100, framework="TensorFlow", pool={}, context={"0": measured_mib * 2**20})
+    peak = read_peaks(str(tmp_path), 500)
+    assert peak and (peak.total_mib, peak.context_mib) == (100 + (kept_mib or 500), kept_mib)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +62,7 @@ def test_two_frameworks_are_named_for_the_larger_and_a_partly_known_pool_is_unkn
 )
 def test_impossible_figures_are_no_peak(tmp_path: Path, changes: dict[str, Any]) -> None:
     write(tmp_path / "a.json", (0, 1), 100, **changes)
-    assert read_peaks(str(tmp_path)) is None
+    assert read_peaks(str(tmp_path), 500) is None
 
 
 def test_junk_is_skipped(tmp_path: Path) -> None:
@@ -56,5 +74,7 @@ def test_junk_is_skipped(tmp_path: Path) -> None:
     (tmp_path / "huge.json").touch()
     os.truncate(tmp_path / "huge.json", 2**40)
     write(tmp_path / "real.json", (0, 1), 100)
-    assert read_peaks(str(tmp_path)) == FrameworkPeak(framework="PyTorch", tensors_mib=100, pool_mib=200)
-    assert read_peaks(str(tmp_path / "fifo.json")) is None
+    assert read_peaks(str(tmp_path), 500) == FrameworkPeak(
+        framework="PyTorch", tensors_mib=100, pool_mib=200, total_mib=700
+    )
+    assert read_peaks(str(tmp_path / "fifo.json"), 500) is None

@@ -83,6 +83,8 @@ class Site:
         """A host that is wired up and not yet started."""
         box = self.hosts[name] = Box(cards, lab=True, **settings)
         box.name, box.work = name, self.work
+        (box.folder / "bin").mkdir()
+        (box.folder / "bin/simjob").symlink_to(box.simgpu / "bin/simjob")  # which finds its machine by its real path
         shutil.copy(box.simgpu / "bin/simjob", self.folder / "bin")  # for submit's own check
         box.environment["XDG_STATE_HOME"] = str(self.work / "state")
         namespace = f"{self._hub}-{name}"
@@ -103,7 +105,7 @@ class Site:
         own_disk = box.folder / "local"
         own_disk.mkdir(exist_ok=True)
         box.environment["PATH"] = f"{self.folder}/bin:{os.environ['PATH']}"
-        mounts = f"mount --bind {box.simgpu}/bin {self.folder}/bin && mount --bind {own_disk} {self.folder}/local"
+        mounts = f"mount --bind {box.folder}/bin {self.folder}/bin && mount --bind {own_disk} {self.folder}/local"
         line = f"{mounts} && exec {GPUQ} daemon start --lab"
         started = box.popen("ip", "netns", "exec", f"{self._hub}-{box.name}", "sh", "-c", line)
         errors = started.communicate()[1]

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from gpuq.protocol import NOTHING_TO_CANCEL
-from tests.box import GPUQ, simjob, until
+from tests.box import GPUQ, peak_of, simjob, until
 from tests.hosts.site import OTHER_USER, USER, glance
 
 ONE_GPU = [11264]
@@ -49,7 +49,7 @@ def test_a_sweep_spreads_and_dependencies_and_learned_memory_span_hosts(site):
     assert c.ended(doomed).reason == "dependency" and not site.ledger()
     (site.work / "go").touch()
     assert b.gpuq("wait", sweep).stdout == f"Sweep {sweep} ended: 40/40 succeeded.\n"
-    assert c.ended(last).reserved_mib < 3000
+    assert c.ended(last).reserved_mib < 1.5 * peak_of(2000)
     starts = [line for line in site.ledger() if line["event"] == "start"]
     assert sorted(int(line["tag"]) for line in starts) == list(range(41))
     assert min(Counter(line["host"] for line in starts).values()) >= 8

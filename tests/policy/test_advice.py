@@ -46,7 +46,7 @@ def test_a_smaller_size_is_advised_after_a_success_that_left_much_unused() -> No
 
 
 def test_the_frameworks_own_peak_corrects_the_drivers() -> None:
-    greedy = FrameworkPeak(framework="TensorFlow", tensors_mib=2000)
+    greedy = FrameworkPeak(framework="TensorFlow", tensors_mib=2000, total_mib=2500)
     assert advice(9 * G, framework=greedy).startswith("--mem 3G")
-    brief_spike = FrameworkPeak(framework="PyTorch", tensors_mib=4000, pool_mib=4500)
+    brief_spike = FrameworkPeak(framework="PyTorch", tensors_mib=4000, pool_mib=4500, total_mib=5000)
     assert advice(2000, framework=brief_spike).startswith("--mem 6G")

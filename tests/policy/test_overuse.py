@@ -37,6 +37,18 @@ def test_an_automatic_job_that_grows_into_what_it_gave_up_is_stopped() -> None:
     assert stopped(lab) == [(grown, (later,))]
 
 
+def test_a_capped_job_is_not_stopped_for_its_contexts_but_is_for_more() -> None:
+    lab = sharing((5, 6), (5, 1))
+    lab.cards[0] = replace(lab.cards[0], capacity_mib=10 * G)
+    assert stopped(lab) == [(1, (2,))]
+    lab.observe(1, capped={0: 1})
+    assert stopped(lab) == []
+    lab.observe(1, used_mib={0: 8 * G})
+    assert stopped(lab) == [(1, (2,))]
+    lab.observe(1, capped={0: 2})
+    assert stopped(lab) == []
+
+
 def test_the_worst_overrun_alone_is_stopped_if_that_is_enough() -> None:
     assert stopped(sharing((1, 2), (2, 6), (5, 1))) == [(2, (3,))]
 

@@ -10,6 +10,16 @@ from .attempts import attempt, job
 from .lab import HOUR, G
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+ASYNC_OOM = """torch.cuda.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
+Currently allocated     : 1.00 GiB
+Requested               : 4.88 GiB
+"""
+JAX_OOM = (
+    "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8589934592 bytes.\n"
+    "BufferAssignment OOM Debugging.\nBufferAssignment stats:\n      parameter allocation:    2.00GiB\nPeak buffers:\n"
+    + "\tBuffer 1:\n\t\tSize: 8.00GiB\n\t\tXLA Label: fusion\n\t\tShape: f32[4]\n\t\t=====\n\n\n" * 15
+    + "--------------------\nFor simplicity, JAX has removed its internal frames from the traceback.\n"
+)
 
 
 def out_of_memory(record: Job, seconds: float = 60, peak_mib: int = 0, blame: str | None = None) -> Result:
@@ -32,10 +42,43 @@ def out_of_memory(record: Job, seconds: float = 60, peak_mib: int = 0, blame: st
         ("2026-01-01 10:00:00: W tensorflow/core/op_kernel.cc] OOM when allocating tensor", None),
         (f"{OOM}\nretrying with a smaller batch\nKeyError: 'label'", None),
         (f"{OOM}\n" + "step\n" * 100, None),
+        (ASYNC_OOM, Reason.OUT_OF_MEMORY),
+        (JAX_OOM, Reason.OUT_OF_MEMORY),
+        (JAX_OOM + "step\n" * 100, None),
+        (JAX_OOM + "KeyError: 'label'", None),
+        ("ResourceExhaustedError: {{function_node Mul}} failed to allocate memory [Op:Mul]", Reason.OUT_OF_MEMORY),
     ],
 )
 def test_the_last_error_in_the_log_is_the_cause(log: str, reason: Reason | None) -> None:
     assert diagnose(log) is reason
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution",
+        "RuntimeError: FIND was unable to find an engine to execute this computation",
+        "RuntimeError: GET was unable to find an engine to execute this computation",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "UnknownError: Failed to get convolution algorithm. This is probably because cuDNN failed to initialize",
+    ],
+)
+@pytest.mark.parametrize(
+    ("reserved", "peak", "reason"),
+    [(4 * G, 3800, Reason.OUT_OF_MEMORY), (4 * G, G, Reason.ERROR), (None, 10 * G, Reason.OUT_OF_MEMORY)],
+)
+def test_an_ambiguous_error_counts_only_near_the_cap(log: str, reserved: int | None, peak: int, reason: Reason) -> None:
+    usage = Usage(gpus={0: GpuUsage(peak_mib=peak)})
+    assert conclude(job(reserved), Exit(code=1, seconds=1, log_tail=log), Brief(), usage).reason is reason
+
+
+@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded", "Too many open files"])
+def test_tensorflows_other_exhausted_resources_are_not_gpu_memory(cause: str) -> None:
+    for log in (
+        f"ResourceExhaustedError: ckpt/part-0; {cause}",
+        f"ResourceExhaustedError: Graph error:\nckpt; {cause}",
+    ):
+        assert diagnose(log, near_cap=True) is None
 
 
 def test_a_job_that_exits_cleanly_succeeded_whatever_it_printed() -> None:

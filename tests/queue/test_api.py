@@ -47,7 +47,7 @@ def test_jobs_and_sweeps(make_box):
     said = run(
         make_box(),
         """
-        job = gpuq.submit(["simjob", "--mib", 3000, "--seconds", 1], mem="4G")
+        job = gpuq.submit(["simjob", "--mib", 2550, "--spike-mib", 0, "--seconds", 1], mem="4G")
         after = gpuq.sweep(["sh", "-c", "echo $X {n}"], {"n": range(3)}, after=[job], gpus=0, env={"X": "x"})
         assert after.wait().counts == {"succeeded": 3}
         assert (job.wait().exit_code, max(row.job_mib or 0 for row in job.usage())) == (0, 3000)
@@ -132,7 +132,7 @@ def test_a_reservation_sets_the_environment_and_what_is_left_after_it_stays_coun
             print(held, os.environ["CUDA_VISIBLE_DEVICES"], os.environ["GPUQ_JOB_CAP_MIB"])
             with pytest.raises(gpuq.Refused, match="already runs as job 1"):
                 gpuq.reserve(mem="1G")
-            subprocess.Popen(["simjob", "--mib", "7000", "--seconds", "600"])
+            subprocess.Popen(["simjob", "--mib", "6550", "--seconds", "600"])
             input()
         print("CUDA_VISIBLE_DEVICES" in os.environ)
         with pytest.raises(gpuq.NoRoom):
@@ -141,11 +141,11 @@ def test_a_reservation_sets_the_environment_and_what_is_left_after_it_stays_coun
         """,
     )
     assert script.stdout.readline() == "<gpuq job 1: GPU 0> 0 7692\n"
-    box.on_gpu(1)
+    box.when(1, lambda view: view.mem_mib == 7000 < view.peak_mem_mib, "to be past its spike")
     waiting = box.queue(simjob(7000), 8192)
     print(file=script.stdin, flush=True)
     assert script.stdout.readline() == "False\n"
-    assert (box.show(1).state, box.show(1).peak_mem_mib) == ("succeeded", 7000)
+    assert (box.show(1).state, box.show(1).peak_mem_mib) == ("succeeded", 8192)
     until(lambda: box.status().gpus[0].outside_mib == 7000, "the memory to count as outside")
     assert box.show(waiting).state == "queued"
 

@@ -24,12 +24,12 @@ def script(path, text, mode=0o755):
 
 def test_the_first_command_starts_the_daemon_and_says_where_the_job_runs(make_box):
     box = make_box()
-    said = box.gpuq("submit", "--mem", "8G", *simjob(7000, 1)).stdout
+    said = box.gpuq("submit", "--mem", "8G", *simjob(6000, 1)).stdout
     assert said.startswith("Job 1 started on GPU 0.")
     box.gpuq("wait", 1)
-    assert box.gpuq("logs").stdout.splitlines()[-1].endswith("; peak 6.8G of 8G asked")
+    assert box.gpuq("logs").stdout.splitlines()[-1].endswith("; peak 7.2G of 8G asked")
     shown = json.loads(box.gpuq("show", 1, "--json").stdout)
-    wanted = {"id": 1, "state": "succeeded", "reason": None, "exit_code": 0, "gpus": [0], "peak_mem_mib": 7000}
+    wanted = {"id": 1, "state": "succeeded", "reason": None, "exit_code": 0, "gpus": [0], "peak_mem_mib": 7387}
     assert {key: shown[key] for key in wanted} == wanted
 
 

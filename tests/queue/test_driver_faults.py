@@ -63,8 +63,8 @@ def test_jobs_are_placed_and_measured_without_a_feature(make_box, fault):
     box = make_box([11264, 11264])
     box.fault(fault)
     job = box.start().queue(simjob(7000, util=40), 8192)
-    view = box.when(job, lambda view: view.mem_mib and view.util, "to be measured")
-    assert (view.gpus, view.mem_mib, view.util, box.ledger()[0]["gpus"]) == ((0,), 7000, 40, [0])
+    view = box.when(job, lambda view: (view.mem_mib, view.util) == (7000, 40), "to be measured")
+    assert (view.gpus, box.ledger()[0]["gpus"]) == ((0,), [0])
     assert (box.status().gpus[0].power_w is None) == (fault == "no-power")
 
 

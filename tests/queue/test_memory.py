@@ -3,7 +3,7 @@
 import shlex
 import signal
 
-from tests.box import alive, simjob, until
+from tests.box import alive, peak_of, simjob, until
 
 GATED = "until [ -e go ]; do sleep 0.05; done; exec "
 
@@ -14,8 +14,8 @@ def later(argv):
 
 def test_a_job_may_stay_over_its_reservation_while_there_is_room_and_is_charged(make_box):
     box = make_box([11264]).start()
-    greedy = box.queue(simjob(7000), 2048)
-    box.on_gpu(greedy)
+    greedy = box.queue(simjob(7000, ignore_cap=True), 2048)
+    box.when(greedy, lambda view: view.mem_mib == 7000, "to be past its spike")
     waiting = box.queue(["true"], 8192)
     box.when(greedy, lambda view: view.gpu_hours and view.mean_util, "to be sampled again")
     assert (box.show(greedy).state, box.show(waiting).state) == ("running", "queued")
@@ -24,7 +24,10 @@ def test_a_job_may_stay_over_its_reservation_while_there_is_room_and_is_charged(
 
 def test_a_job_that_eats_a_neighbours_room_is_the_one_stopped_and_both_are_told(make_box):
     box = make_box([11264]).start()
-    victim, greedy = box.queue(later(simjob(7000, 0.2)), 8192), box.queue(simjob(7000), 2048)
+    victim, greedy = (
+        box.queue(later(simjob(7000, 0.2)), 8192),
+        box.queue(simjob(7000, ignore_cap=True, spike_mib=0), 2048),
+    )
     stopped = box.ended(greedy)
     assert stopped.reason == "over-reservation" and f"job {victim} needed that room" in stopped.message
     assert f"gpuq rerun {greedy} --mem 8G" in box.log(greedy)
@@ -62,13 +65,13 @@ def test_a_declared_job_that_runs_out_fails_with_the_figure_to_try(box):
 
 def test_auto_starts_on_a_whole_card_and_then_packs_at_what_it_learned(make_box):
     box = make_box([11264], scheduling={"default_mem": " Auto"}).start()
-    sweep = box.submit("--array", "1-5", *simjob(2000, 2, util=20, tag="{index}"))
+    sweep = box.submit("--array", "1-4", *simjob(2000, 2, util=20, tag="{index}"))
     box.gpuq("wait", sweep)
-    first, *rest = (box.show(sweep + member) for member in range(1, 6))
-    assert first.reserved_mib is None and all(2000 < view.reserved_mib < 3000 for view in rest)
+    first, *rest = (box.show(sweep + member) for member in range(1, 5))
+    assert first.reserved_mib is None and all(1 < view.reserved_mib / peak_of(2000) < 1.5 for view in rest)
     assert max(view.started_at for view in rest) < min(view.ended_at for view in rest)
     box.gpuq("daemon", "stop")
-    assert box.show(box.submit(*simjob(2000, 2, util=20, tag=1))).reserved_mib < 3000
+    assert box.show(box.submit(*simjob(2000, 2, util=20, tag=1))).reserved_mib < 1.5 * peak_of(2000)
     assert box.show(box.submit("--mem", "whole", *simjob(2000))).resources.auto_mem is False
 
 

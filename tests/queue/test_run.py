@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.box import GPUQ, alive, simjob, until
+from tests.box import GPUQ, alive, peak_of, simjob, until
 
 
 class Terminal:
@@ -88,7 +88,7 @@ def test_it_waits_its_turn_saying_why_and_leaves_the_queue_however_it_ends(box):
 
 
 def test_it_is_sampled_and_survives_a_restart_of_the_daemon(box):
-    line = "simjob --mib 3000 --seconds 600 & until [ -e go ]; do sleep 0.05; done; kill $!; wait; exit 3"
+    line = "simjob --mib 2550 --seconds 600 & until [ -e go ]; do sleep 0.05; done; kill $!; wait; exit 3"
     client = box.popen(GPUQ, "run", "--mem", "4G", "sh", "-c", line)
     until(box.ledger, "the command to start")
     box.on_gpu(1)
@@ -98,7 +98,7 @@ def test_it_is_sampled_and_survives_a_restart_of_the_daemon(box):
     box.kill("daemon")
     (box.work / "go").touch()
     assert client.wait(30) == 3
-    assert (box.ended(1).exit_code, box.show(1).peak_mem_mib) == (3, 3000)
+    assert (box.ended(1).exit_code, box.show(1).peak_mem_mib) == (3, peak_of(3000))
 
 
 def test_the_card_is_held_until_the_last_process_ends(box):

@@ -11,7 +11,7 @@ DOWN, ENTER = "\x1b[B", "\r"
 
 def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
     box = make_box([11264], jobs={"grace": "1s"}).start()
-    noisy = r"printf 'epoch 1\r\033[31mepoch 2\033]0;stolen\007\n'; exec simjob --mib 2000 --seconds 600"
+    noisy = r"printf 'epoch 1\r\033[31mepoch 2\033]0;stolen\007\n'; exec simjob --mib 1550 --spike-mib 0 --seconds 600"
     running, waiting = box.queue(["sh", "-c", noisy], name="[red]first"), box.queue(simjob(100), name="second")
     with Terminal(box, GPUQ, "top") as top:
         top.shows(r"\[red\]first .* GPU 0")

@@ -87,9 +87,16 @@ class _Reporter:
             atexit.register(finish)
             if "multiprocessing.util" in sys.modules:  # its forked children skip atexit
                 sys.modules["multiprocessing.util"].Finalize(None, finish, exitpriority=0)
-            # Not threading.Thread: some scripts join every thread that they can list.
-            self._thread = _thread.start_new_thread(self._keep_writing, ())
+            self._start_thread()
         self.write()
+
+    def _start_thread(self) -> None:
+        """Not threading.Thread: some scripts join every thread that they can list."""
+        starting = _thread.allocate_lock()
+        starting.acquire()
+        self._thread = _thread.start_new_thread(self._keep_writing, (starting.release,))
+        # Python before 3.12 crashes if it shuts down before a new thread has begun to run.
+        starting.acquire()
 
     def write(self, last: bool = False) -> None:
         if not self._lock.acquire(timeout=LONGEST_PAUSE_S):
@@ -105,7 +112,8 @@ class _Reporter:
         finally:
             self._lock.release()
 
-    def _keep_writing(self) -> None:
+    def _keep_writing(self, started: "Callable[[], None]") -> None:
+        started()
         while not self._finished:
             time.sleep(self._pause_s)
             self._pause_s = min(1.25 * self._pause_s, LONGEST_PAUSE_S)
