@@ -65,7 +65,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
     Region region;
     if (!find_region(pointer, &region)) return cudaSuccess;
-    int on_host = region.kind == PINNED_MEMORY || region.kind == REGISTERED_MEMORY;
+    int on_host = is_on_host(region);
     attributes->type = on_host ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
     attributes->device = region.device;
     attributes->devicePointer = (void *)pointer;

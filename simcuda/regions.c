@@ -1,4 +1,4 @@
-/* The addresses that have been handed out. They are the host's, and cost RAM only where something is written. */
+/* The addresses that have been handed out. All are the host's, and only pinned memory is ever written to. */
 #include "simcuda.h"
 #include <search.h>
 #include <sys/mman.h>
@@ -18,8 +18,6 @@ void *add_region(Region region) {
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
         region.start = mmap(NULL, region.size, PROT_READ | PROT_WRITE, flags, -1, 0);
         if (region.start == MAP_FAILED) return NULL;
-        /* Or each small copy would take 2 MiB of RAM. */
-        madvise(region.start, region.size, MADV_NOHUGEPAGE);
     }
     Region *kept = malloc(sizeof *kept);
     *kept = region;

@@ -1,7 +1,6 @@
 /* The driver's calls behind `expandable_segments:True`: addresses are reserved once, and memory is mapped into them
  * piece by piece. As driver calls, they do not set the runtime's last error. */
 #include "simcuda.h"
-#include <sys/mman.h>
 
 #define GRANULARITY (2 * MIB)
 
@@ -41,10 +40,7 @@ int cuMemRelease(Piece *piece) {
     return error;
 }
 
-/* Reserved addresses can be written to from the start. */
+/* Nothing is stored at a GPU's addresses, so it does not matter where a piece is. */
 int cuMemMap(void *start, size_t size, size_t offset, Piece *piece, u64 flags) { return SIM_OK; }
 int cuMemSetAccess(void *start, size_t size, const void *access, size_t count) { return SIM_OK; }
-
-int cuMemUnmap(void *start, size_t size) {
-    return madvise(start, size, MADV_DONTNEED) ? cudaErrorInvalidValue : SIM_OK;
-}
+int cuMemUnmap(void *start, size_t size) { return SIM_OK; }

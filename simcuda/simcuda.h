@@ -60,11 +60,17 @@ void note_held(int device, u64 bytes);
 typedef enum { DEVICE_MEMORY, POOL_MEMORY, PINNED_MEMORY, REGISTERED_MEMORY, RESERVED_ADDRESSES } Kind;
 typedef struct { char *start; size_t size; Kind kind; int device; } Region;
 
+static inline int is_on_host(Region region) { return region.kind == PINNED_MEMORY || region.kind == REGISTERED_MEMORY; }
+
 /* Returns the new region's start, or NULL. With a null `start` it maps addresses of its own. */
 void *add_region(Region region);
 /* Finds the region that has this address anywhere in it. */
 int find_region(const void *address, Region *found);
 void remove_region(Region region);
+
+/* copies.c */
+
+void forget_copies(void);
 
 /* pools.c */
 
@@ -72,6 +78,8 @@ cudaError_t free_to_pool(Region region);
 
 /* work.c */
 
+/* A copy takes as long as a kernel. */
+cudaError_t add_work(u64 kernels);
 cudaError_t launch(u64 kernels);
 /* Waits until the kernels launched on this thread's device have had their time. */
 cudaError_t finish_work(void);

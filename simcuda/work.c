@@ -30,13 +30,19 @@ cudaError_t finish_work(void) {
     return fail(error);
 }
 
-cudaError_t launch(u64 kernels) {
+cudaError_t add_work(u64 kernels) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_pace);
     TRY(need_context());
     if (capture(kernels)) return cudaSuccess;
     u64 count = waiting[current_device()] += kernels;
     return count * kernel_s >= BATCH_S || count >= BATCH_KERNELS ? finish_work() : cudaSuccess;
+}
+
+cudaError_t launch(u64 kernels) {
+    TRY(add_work(kernels));
+    forget_copies();
+    return cudaSuccess;
 }
 
 /* The build makes every function that launches a kernel call this one. */

@@ -244,3 +244,6 @@ int cuModuleGetFunction(const void **function, const void *module, const char *n
 }
 
 int cuLaunchKernel(void) { return SIM_OK; }
+
+/* NVIDIA's compiler library asks for the driver's private functions. It copes with a refusal, but not with no answer. */
+int cuGetExportTable(const void **table, const void *id) { return SIM_UNKNOWN; }
