@@ -1,7 +1,7 @@
 /* What can be read from a GPU: zeros, except for small copies made since the last kernel.
  *
  * Those are kept because DDP, for one, sends its models' shapes through the GPU and compares them. They are forgotten
- * because a kernel may have written anywhere, and a stale value can pass for its result, such as a count of elements. */
+ * because a kernel may have written anywhere, and a stale value can pass for its result, such as a count. */
 #include "simcuda.h"
 
 #define LARGEST_KEPT (64 * 1024)

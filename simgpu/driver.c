@@ -232,7 +232,7 @@ int cuMemsetD8_v2(u64 address, unsigned char value, size_t size) {
     return sim_work(current, 1, 33, size / MEMSET_BYTES_A_SECOND);
 }
 
-/* PyTorch compiles a few of its kernels, such as prod's, when they are first used. They take no time here. */
+/* PyTorch compiles a few kernels, such as prod's, when they are first used. They take no time here. */
 int cuModuleLoadData(const void **module, const void *image) {
     *module = image;
     return SIM_OK;
@@ -245,5 +245,5 @@ int cuModuleGetFunction(const void **function, const void *module, const char *n
 
 int cuLaunchKernel(void) { return SIM_OK; }
 
-/* NVIDIA's compiler library asks for the driver's private functions. It copes with a refusal, but not with no answer. */
+/* NVRTC asks for the driver's private functions. It copes with a refusal, but not with no answer. */
 int cuGetExportTable(const void **table, const void *id) { return SIM_UNKNOWN; }

@@ -33,7 +33,7 @@ PRELUDE = """
     def say(value): print(json.dumps(value), flush=True)
     def allocate(mib, device="cuda"): return torch.ones(mib * 2**18, device=device)
 """
-# Each line of input asks for that many seconds of work at SLOW_KERNELS' pace, and is answered with the time that it took.
+# Each line of input asks for that many seconds of work at SLOW_KERNELS' pace, and is answered with the time taken.
 WORKER = """
     say(runtime.cudaFree(None))
     for line in sys.stdin:
