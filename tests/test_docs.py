@@ -11,7 +11,7 @@ from gpuq.cli import build
 from gpuq.cli.commands import MODULES
 from tests.box import GPUQ, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "simgpu/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("sim*/README.md"), *sorted(ROOT.glob("docs/*.md"))]
 # These never end, or change the machine. Their words are checked here, and they have tests of their own.
 NOT_RUN_HERE = re.compile(r"sudo |GPUQ_HOME=|gpuq (top|web|install|uninstall|daemon run)|--watch|--host|--notify")
 STAND_INS = {

@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_files_that_gpuq_never_imports(wheel: Path) -> None:
     units = {path.name for path in ROOT.glob("systemd/*") if path.suffix != ".md"}
 
     assert Path("gpuq/caps/hook/sitecustomize.py") in hook
-    assert hook <= packed
+    assert hook | {Path("gpuq/caps/preload.c")} <= packed
     assert units <= {path.name for path in packed}
 
 

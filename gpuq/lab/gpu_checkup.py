@@ -96,8 +96,9 @@ def examine_gpus(home: Home, python: str) -> list[Finding]:
                     ask(Cancel(ids=left), Message)
     findings = [finding for trial in trials for finding in _judge(trial)]
     if not installed:
-        text = f"{python} has none of {', '.join(FRAMEWORKS.values())}, so no cap was tried."
-        findings.append(warning("cap", text, "Activate the environment that you train in, or name it with --python."))
+        text = f"The Python that was checked has none of {', '.join(FRAMEWORKS.values())}, so no cap was tried."
+        remedy = f"It was {python}: activate the environment that you train in, or name its Python with --python."
+        findings.append(warning("cap", text, remedy))
     return findings
 
 

@@ -1,12 +1,14 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
 from gpuq.lab.checkup import check_driver
 from gpuq.lab.logout import judge_logout
 from gpuq.machine.reading import GpuReading, Reading
+from tests.box import simjob
 
 SESSION = "0::/user.slice/user-1000.slice/session-3.scope"
 USER_SERVICE = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/gpuq.service"
@@ -27,6 +29,27 @@ def test_a_sound_machine_passes_and_no_daemon_is_started(make_box):
     box = make_box()
     assert set(doctor(box, "ok")) == {"driver", "gpus", "persistence", "config", "socket", "redis", "disk"}
     assert not box.processes("daemon") and not box.home.private.exists()
+
+
+def test_gpu_tries_each_card_that_has_room_and_leaves_running_jobs_alone(make_box):
+    box = make_box([11264] * 3).start()
+    box.fault("fastest-first")
+    whole, part = box.queue(simjob(1000)), box.queue(simjob(1000), 8192)
+    done = box.gpuq("doctor", "--python", sys.executable, code=None, env={"SIMCUDA_CONTEXT_MIB": "700"})
+    report = done.stdout.split("```")[1]
+    assert "NVIDIA driver 580.95.05" in report and str(box.home.folder) not in report
+    assert "warning cuda: GPU 0 was not tried: needs 1.5G; the most free is 0" in report
+    for gpu in (1, 2):
+        assert f"ok cuda: CUDA starts on GPU {gpu}, the card that NVML named; a bare context takes 700 MiB" in report
+    assert "has none of PyTorch" in report
+    assert {job.id for job in box.status().jobs if not job.ended_at} == {whole, part}
+    assert "is no program" in box.refusal("doctor", "--python", "no-such-python")
+    assert "does not run as Python" in box.refusal("doctor", "--python", "false")
+
+
+def test_gpu_says_when_cuda_does_not_start(box):
+    box.fault("no-cuda")
+    assert "problem cuda: CUDA does not work on GPU 3" in box.gpuq("doctor", "--gpu", code=1).stdout
 
 
 def test_it_loads_nothing_slow(box):

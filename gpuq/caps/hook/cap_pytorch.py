@@ -58,9 +58,9 @@ class _Cap:
 
     def apply(self, device: int) -> None:
         if "GPUQ_JOB_CAP_MIB" in os.environ and device in self._devices and device not in self._limits:
-            # PYTORCH_CUDA_ALLOC_CONF may have set a lower share.
+            # PYTORCH_CUDA_ALLOC_CONF may have set a lower share. With no limit, cudaMallocAsync gives a huge one.
             current = getattr(self._torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
-            self._torch.cuda.set_per_process_memory_fraction(current(device), device)
+            self._torch.cuda.set_per_process_memory_fraction(min(1.0, current(device)), device)
 
     def _set_limit(self, device: int, limit: int, give_back_cache: bool) -> None:
         if self._set_fraction and limit != self._limits[device]:
