@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from gpuq.client.connection import Client
-from gpuq.daemon.chronicle import Chronicle
+from gpuq.daemon.accounting import Chronicle
 from gpuq.daemon.configuration import Configuration
+from gpuq.models.job import Job
+from gpuq.models.request import Account
+from gpuq.models.states import State
 from gpuq.protocol import Submitted
-from gpuq.records.job import Job
-from gpuq.records.request import Account
-from gpuq.records.states import State
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import CHUNK, Store
 from gpuq.store.server import RedisServer

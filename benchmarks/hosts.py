@@ -17,7 +17,7 @@ from benchmarks.race.workloads import jobs_of, simjob
 from gpuq.client.connection import Client
 from gpuq.protocol import Cancel, Drain, Message, Resume, Submitted
 from tests.box import Box, until
-from tests.hosts.site import USER, Site, can_make_networks, glance
+from tests.cluster.site import USER, Site, can_make_networks, glance
 
 CARDS = [11264] * 4
 SETTINGS = {"limits": {"requests_a_second": 100_000}}

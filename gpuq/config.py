@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gpuq.errors import Refused
-from gpuq.records.settings import Quota, Section, Settings
+from gpuq.models.settings import Quota, Section, Settings
 
 
 def read_settings(path: Path) -> Settings:

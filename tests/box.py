@@ -17,12 +17,12 @@ from pathlib import Path
 
 import psutil
 
-from gpuq.client.command import capture
 from gpuq.client.connection import Client
 from gpuq.home import Home
+from gpuq.models.request import Resources
+from gpuq.models.views import Shown, Status
 from gpuq.protocol import Look, Show, Submit, Submitted
-from gpuq.records.request import Resources
-from gpuq.records.views import Shown, Status
+from gpuq.submission.command import capture
 
 ROOT = Path(__file__).resolve().parent.parent
 GPUQ = str(Path(sys.executable).with_name("gpuq"))
@@ -252,7 +252,7 @@ def _part(process):
     if "gpuq.worker" in words:
         parent = process.parent()
         return "template" if parent and "gpuq.daemon" in parent.cmdline() else "worker"
-    return "daemon" if "gpuq.daemon" in words else "sampler" if "gpuq.machine.sampler_process" in words else None
+    return "daemon" if "gpuq.daemon" in words else "sampler" if "gpuq.host.sampler_process" in words else None
 
 
 def _toml(value):

@@ -11,7 +11,7 @@ import sys
 
 if "gpuq.daemon" in sys.orig_argv:
     import grp, json, pathlib, pwd, time
-    from gpuq.machine import accounts
+    from gpuq.host import accounts
 
     accounts.FRESH_S = 0.3
     folder = pathlib.Path(__file__).parent

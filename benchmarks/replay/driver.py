@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from benchmarks.replay.machine import CAPACITY_MIB, GPUS, Run
 from benchmarks.replay.streams import Job
-from gpuq.policy.backlog import Backlog
-from gpuq.policy.experience import Experience, Lesson, kin_of
-from gpuq.policy.fairshare import RecentUse
-from gpuq.policy.plan import plan
-from gpuq.policy.snapshot import Card, Outsider, Running, Snapshot, Waiting
-from gpuq.records.request import Resources
-from gpuq.records.settings import Settings
+from gpuq.models.request import Resources
+from gpuq.models.settings import Settings
+from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.estimator import Experience, Lesson, kin_of
+from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.plan import plan
+from gpuq.scheduler.snapshot import Card, Outsider, Running, Snapshot, Waiting
 
 
 class Gpuq:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from statistics import median
 
 from benchmarks.replay.machine import CAPACITY_MIB, GPUS
-from gpuq.policy.backlog import Backlog
-from gpuq.policy.box import as_running
-from gpuq.policy.experience import LESSONS_A_PROGRAM, Experience, Lesson, kin_of
-from gpuq.policy.explain import explain, queue_order
-from gpuq.policy.plan import plan
-from gpuq.policy.snapshot import Card, Snapshot, Waiting
-from gpuq.records.request import Resources
-from gpuq.records.settings import Scheduling
+from gpuq.models.request import Resources
+from gpuq.models.settings import Scheduling
+from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.capacity import as_running
+from gpuq.scheduler.estimator import LESSONS_A_PROGRAM, Experience, Lesson, kin_of
+from gpuq.scheduler.explain import explain, queue_order
+from gpuq.scheduler.plan import plan
+from gpuq.scheduler.snapshot import Card, Snapshot, Waiting
 
 REQUESTS = {
     "alike": [Resources(mem_mib=3072)],

@@ -9,11 +9,11 @@ from typing import TypedDict, TypeVar
 
 from pydantic import ValidationError
 
-from gpuq.client.command import current_folder
-from gpuq.client.resources import amendment
 from gpuq.errors import Refused
+from gpuq.models.base import Record, first_problem
 from gpuq.protocol import Amendment
-from gpuq.records.base import Record, first_problem
+from gpuq.submission.command import current_folder
+from gpuq.submission.resources import amendment
 
 Built = TypeVar("Built", bound=Record)
 Item = TypeVar("Item")

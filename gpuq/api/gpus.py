@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpuq.errors import NoRoom
-from gpuq.machine.nvml import Driver
+from gpuq.host.nvml import Driver
 from gpuq.units import parse_size
 
 
@@ -52,7 +52,7 @@ def require(
     from gpuq.api.arguments import parse_placement
     from gpuq.client.availability import check_now
     from gpuq.home import Home
-    from gpuq.records.request import Resources
+    from gpuq.models.request import Resources
 
     asked = parse_placement(mem, {"gpus": gpus, "gpu_type": gpu_type, "gpu_ids": gpu_ids})
     fit = check_now(asked.resources(Resources()), Home.find())

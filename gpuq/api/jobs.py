@@ -20,17 +20,17 @@ from gpuq.api.arguments import (
     refusing_invalid,
 )
 from gpuq.client.connection import Client, ask
-from gpuq.client.grids import named_values
 from gpuq.client.logs import open_log, read, readable_job
-from gpuq.client.order import Order
-from gpuq.client.resources import parse_occasions
-from gpuq.client.submission import place
 from gpuq.client.waiting import follow
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.models.usage import Sample
+from gpuq.models.views import JobView, Samples, Shown, SweepView
 from gpuq.protocol import Amendment, Cancel, Message, ReadSamples, Show
-from gpuq.records.usage import Sample
-from gpuq.records.views import JobView, Samples, Shown, SweepView
+from gpuq.submission.order import Order
+from gpuq.submission.resources import parse_occasions
+from gpuq.submission.submit import place
+from gpuq.submission.sweeps import named_values
 
 
 @dataclass(frozen=True)

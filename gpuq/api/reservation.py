@@ -9,11 +9,11 @@ from typing import Self, Unpack
 from gpuq.api.arguments import Placement, build, only_known, parse_placement
 from gpuq.caps import in_process
 from gpuq.client.attachment import Attachment
-from gpuq.client.command import capture
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
+from gpuq.models.request import Resources
 from gpuq.protocol import Submit
-from gpuq.records.request import Resources
+from gpuq.submission.command import capture
 from gpuq.text import name_gpus
 
 

@@ -83,7 +83,7 @@ def _run(arguments: list[str]) -> int:
     except ValueError as error:  # pydantic's is one, and --help need not load it
         from pydantic import ValidationError
 
-        from gpuq.records.base import first_problem
+        from gpuq.models.base import first_problem
 
         if not isinstance(error, ValidationError):
             raise

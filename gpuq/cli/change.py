@@ -8,9 +8,9 @@ from gpuq.cli import options
 from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
-from gpuq.client.resources import amendment
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment, Cancel, CancelAllOf, Edit, Hold, Message, Release
+from gpuq.submission.resources import amendment
 
 
 def cancel(

@@ -7,9 +7,9 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.availability import check_now
-from gpuq.client.resources import amendment
 from gpuq.home import Home
-from gpuq.records.request import Resources
+from gpuq.models.request import Resources
+from gpuq.submission.resources import amendment
 
 
 def check(

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from gpuq.admin import units
+from gpuq.admin.control import check_code, manager_of, stop_daemon
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home
-from gpuq.lab import units
-from gpuq.lab.control import check_code, manager_of, stop_daemon
-from gpuq.machine.systemd import DAEMON_UNIT, Manager
+from gpuq.host.systemd import DAEMON_UNIT, Manager
 from gpuq.store.program import find_server
 
 daemon = typer.Typer(help="Start, stop or restart the daemon. Any command starts a personal one.", no_args_is_help=True)
@@ -26,7 +26,7 @@ def _home(lab: bool) -> Home:
 
 def _offer_config(home: Home) -> None:
     """After the start, by which the daemon has made the folder and found it safe."""
-    from gpuq.lab.default_config import default_config
+    from gpuq.admin.default_config import default_config
 
     if not os.path.lexists(home.config):
         with suppress(OSError):  # the file sets nothing, so a full disk need not fail the start

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
+from gpuq.admin.driver_reading import Glance
 from gpuq.cli import options
 from gpuq.cli.output import print_json, say
 from gpuq.home import Home
-from gpuq.lab.glance import Glance
 
 
 def doctor(
@@ -25,7 +25,7 @@ def doctor(
     changes nothing.
     """
     with Glance() as glance:
-        from gpuq.lab.checkup import examine
+        from gpuq.admin.checkup import examine
 
         checkup = examine(Home.find(), glance, gpu or python is not None, python)
     if json:

@@ -6,9 +6,9 @@ from typer import Argument, Option
 
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
-from gpuq.client.resources import parse_numbers
 from gpuq.errors import Refused
 from gpuq.protocol import Drain, Message, Resume, Retire
+from gpuq.submission.resources import parse_numbers
 
 Indices = Annotated[list[str] | None, Argument(metavar="[GPU]...", help="By default, the whole machine.")]
 

@@ -18,7 +18,7 @@ def install(
     ] = False,
 ) -> None:
     """Serve every user of this machine from systemd, or upgrade. Running jobs carry on."""
-    from gpuq.lab import installation, user_service
+    from gpuq.admin import installation, user_service
 
     if user and login_defaults:
         raise Refused("--login-defaults is for every user of the machine: leave it out, or leave out --user.")
@@ -36,7 +36,7 @@ def uninstall(
     ] = False,
 ) -> None:
     """Remove the services. The history and the configuration are kept."""
-    from gpuq.lab import installation, user_service
+    from gpuq.admin import installation, user_service
 
     if user and (stop_jobs or purge):
         raise Refused("--user removes the service alone, and your queue carries on: leave out the other options.")

@@ -14,9 +14,9 @@ from gpuq.client.connection import ask
 from gpuq.client.logs import open_log, read, read_until_ended, readable_job
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.models.states import Reason
+from gpuq.models.views import JobView, Shown
 from gpuq.protocol import Show
-from gpuq.records.states import Reason
-from gpuq.records.views import JobView, Shown
 from gpuq.text import printable
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpuq.records.base import Record
+from gpuq.models.base import Record
 from gpuq.text import printable
 
 

@@ -9,11 +9,11 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark
 from gpuq.client.connection import ask
-from gpuq.display import report_wording, wording
 from gpuq.errors import Refused
+from gpuq.models.accounting import Report, ReportLine
 from gpuq.protocol import ReadReport
-from gpuq.records.accounts import Report, ReportLine
 from gpuq.text import printable
+from gpuq.ui import report_wording, wording
 from gpuq.units import parse_duration
 
 
@@ -49,7 +49,7 @@ def spreadsheet_cell(value: object) -> object:
 
 
 def _draw(figures: Report) -> None:
-    from gpuq.display.tables import Screen, table, text
+    from gpuq.ui.terminal.tables import Screen, table, text
 
     screen = Screen()
     period = f"{wording.clock(figures.since)} to {wording.clock(figures.until)}"

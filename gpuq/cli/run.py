@@ -9,17 +9,17 @@ from typer import Argument, Option
 from gpuq.cli import options
 from gpuq.cli.output import remark
 from gpuq.client.attachment import Attachment
-from gpuq.client.command import capture, check_programs
-from gpuq.client.foreground import die_likewise, run_in_foreground
-from gpuq.client.resources import amendment
-from gpuq.display import wording
 from gpuq.errors import GpuqError
+from gpuq.execution.foreground import die_likewise, run_in_foreground
 from gpuq.home import Home
+from gpuq.models.request import Resources
+from gpuq.models.states import Reason
+from gpuq.models.views import JobView
 from gpuq.protocol import Submit
-from gpuq.records.request import Resources
-from gpuq.records.states import Reason
-from gpuq.records.views import JobView
+from gpuq.submission.command import capture, check_programs
+from gpuq.submission.resources import amendment
 from gpuq.text import name_gpus
+from gpuq.ui import wording
 
 NOT_RUN = 126
 

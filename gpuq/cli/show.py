@@ -8,10 +8,10 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import Client
-from gpuq.display.facts import Facts, job_facts, member_lines, sweep_facts
 from gpuq.errors import GpuqError
+from gpuq.models.views import JobView, Member, Members, Shown
 from gpuq.protocol import ListMembers, Show
-from gpuq.records.views import JobView, Member, Members, Shown
+from gpuq.ui.facts import Facts, job_facts, member_lines, sweep_facts
 
 FIRST_MEMBERS = 12
 

@@ -9,9 +9,9 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.client.connection import Client
 from gpuq.errors import Refused
+from gpuq.models.base import Record
+from gpuq.models.views import Alike, Lines, Status, in_order
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
-from gpuq.records.base import Record
-from gpuq.records.views import Alike, Lines, Status, in_order
 
 
 def status(
@@ -24,7 +24,7 @@ def status(
     if watch:
         if json or everything:
             raise Refused("--watch shows one screenful: use it without --json and --all.")
-        from gpuq.top.watch import watch_status
+        from gpuq.ui.top.watch import watch_status
 
         watch_status(user)
         return
@@ -33,8 +33,8 @@ def status(
     if json:
         print(_as_json(picture, more))
     else:
-        from gpuq.display.status_screen import status_lines  # JSON needs no rich
-        from gpuq.display.tables import Screen
+        from gpuq.ui.terminal.status_screen import status_lines  # JSON needs no rich
+        from gpuq.ui.terminal.tables import Screen
 
         screen = Screen()
         screen.show(status_lines(picture, everything, screen, more=more))

@@ -11,13 +11,13 @@ from gpuq.cli import options
 from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import ask
-from gpuq.client.grids import parse_array, parse_sweeps, read_commands
-from gpuq.client.order import Order
-from gpuq.client.resources import amendment, parse_occasions
-from gpuq.client.submission import keep_snapshot, place
 from gpuq.errors import Refused
+from gpuq.models.states import State
 from gpuq.protocol import MAX_NEEDS, Rerun, Submitted
-from gpuq.records.states import State
+from gpuq.submission.order import Order
+from gpuq.submission.resources import amendment, parse_occasions
+from gpuq.submission.submit import keep_snapshot, place
+from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
 
 

@@ -18,12 +18,12 @@ def top(user: options.User = None) -> None:
         raise Refused("gpuq top needs a terminal: use `ssh -t`, or `gpuq status` in a script.")
     # Loading makes no garbage, and each collection would walk all that is loaded so far.
     gc.disable()
-    from gpuq.top.poller import Poller
+    from gpuq.ui.top.poller import Poller
 
     listed = min(MAX_LISTED, shutil.get_terminal_size().lines // 2)
     poller = Poller(Home.find(), Look(user=user, waiting=listed, ended=listed))
     poller.start()  # the daemon answers while textual loads
-    from gpuq.top.app import Top
+    from gpuq.ui.top.app import Top
 
     app = Top(poller)
     gc.freeze()

@@ -14,12 +14,12 @@ from typer import Option
 from gpuq.cli import options
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client
-from gpuq.display import wording
-from gpuq.display.curves import charts, read_samples
 from gpuq.errors import Refused
+from gpuq.models.views import JobLine, Samples
 from gpuq.protocol import ReadSamples
-from gpuq.records.views import JobLine, Samples
 from gpuq.text import printable
+from gpuq.ui import wording
+from gpuq.ui.curves import charts, read_samples
 
 # nvidia-smi's names are for the whole card, as they are there.
 COLUMNS = {
@@ -47,7 +47,7 @@ def usage(
     if csv and json:
         raise Refused("--csv and --json are two formats: give one.")
     if plot:
-        from gpuq.display.plot import check_name
+        from gpuq.ui.plot import check_name
 
         check_name(plot)
     with Client.start() as client:
@@ -84,7 +84,7 @@ def _title(job: JobLine) -> str:
 
 
 def _plot(samples: Samples, path: Path) -> None:
-    from gpuq.display import plot
+    from gpuq.ui import plot
 
     if not samples.rows:
         raise Refused(f"{_why_none(samples.job)}, so there is nothing to plot.")
@@ -93,8 +93,8 @@ def _plot(samples: Samples, path: Path) -> None:
 
 
 def _draw(samples: Samples) -> None:
-    from gpuq.display.tables import Screen, text
-    from gpuq.top.charts import AXIS_WIDTH, draw_chart, legend
+    from gpuq.ui.terminal.tables import Screen, text
+    from gpuq.ui.top.charts import AXIS_WIDTH, draw_chart, legend
 
     screen = Screen()
     lines = [text(_title(samples.job), "bold")]

@@ -18,6 +18,6 @@ def web(
     ] = None,
 ) -> None:
     """Serve a read-only dashboard, and /metrics for Prometheus."""
-    from gpuq.web.server import serve
+    from gpuq.ui.web.server import serve
 
     serve(Home.find(), listen, port, allow_host or [])

@@ -9,15 +9,15 @@ from contextlib import ExitStack, closing, suppress
 from gpuq.caps.peaks import read_peaks
 from gpuq.client.connection import Client, Interrupted, NotRunning, Reply, ask
 from gpuq.client.waiting import RECONNECT_S, follow
-from gpuq.comforts.ports import own_port
 from gpuq.errors import GpuqError, NoRoom, Refused
+from gpuq.execution.environment import environment_for
+from gpuq.execution.ports import own_port
 from gpuq.home import Home
-from gpuq.job_variables import environment_for
+from gpuq.models.attempt_files import Launch
+from gpuq.models.base import Record
+from gpuq.models.states import State
+from gpuq.models.views import JobView, Shown
 from gpuq.protocol import Attach, Cancel, Detach, Message, Submit, Submitted
-from gpuq.records.base import Record
-from gpuq.records.handover import Launch
-from gpuq.records.states import State
-from gpuq.records.views import JobView, Shown
 
 # Long enough for a restart of the daemon, and short enough not to hold a terminal up.
 PATIENCE_S = 15

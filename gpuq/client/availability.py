@@ -7,9 +7,9 @@ from contextlib import suppress
 from gpuq.client.connection import Client, NotRunning
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.models.request import Resources
+from gpuq.models.views import Fit
 from gpuq.protocol import Check
-from gpuq.records.request import Resources
-from gpuq.records.views import Fit
 
 
 def check_now(resources: Resources, home: Home) -> Fit:
@@ -19,9 +19,9 @@ def check_now(resources: Resources, home: Home) -> Fit:
         return client.call(Check(resources=resources), Fit)
 
     from gpuq.config import read_settings
-    from gpuq.machine.accounts import user_name
-    from gpuq.machine.picture import look_alone
-    from gpuq.policy.fit import fit
+    from gpuq.host.accounts import user_name
+    from gpuq.host.without_daemon import look_alone
+    from gpuq.scheduler.fit import fit
 
     snapshot, reading = look_alone(read_settings(home.config))
     return fit(resources, user_name(os.getuid()), (), snapshot, time.time(), reading.problem)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from gpuq.client.connection import Client
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.machine.accounts import user_name
+from gpuq.host.accounts import user_name
+from gpuq.models.states import State
+from gpuq.models.views import JobLine, Status, SweepView
 from gpuq.protocol import Look
-from gpuq.records.states import State
-from gpuq.records.views import JobLine, Status, SweepView
 
 PATIENCE_S = 1
 MOST = 50

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home, short_path
+from gpuq.models.base import FORMAT, Record
 from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, frame, peer_of
-from gpuq.records.base import FORMAT, Record
 
 # The daemon answers, or says that it is still waiting, well within this.
 ANSWER_TIMEOUT_S = 60

@@ -11,9 +11,9 @@ import psutil
 from gpuq.client.connection import Client
 from gpuq.errors import GpuqError
 from gpuq.home import Home
+from gpuq.models.timeline import KEPT_PULSES, PULSE_EVERY_S, Pulse, Pulses, pulse_of
+from gpuq.models.views import GpuView, Status
 from gpuq.protocol import Look, ReadPulses
-from gpuq.records.timeline import KEPT_PULSES, PULSE_EVERY_S, Pulse, Pulses, pulse_of
-from gpuq.records.views import GpuView, Status
 from gpuq.units import MIB
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from gpuq.client.waiting import follow
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.records.views import JobView, Shown
+from gpuq.models.views import JobView, Shown
 
 BLOCK = 256 * 1024
 POLL_S = 0.1

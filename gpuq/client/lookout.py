@@ -7,12 +7,12 @@ from contextlib import suppress
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.machine.picture import gpu_views, without_jobs
-from gpuq.machine.reading import Reading
-from gpuq.machine.sampler import Sampler
-from gpuq.machine.survey import Surveyor
-from gpuq.records.settings import Settings
-from gpuq.records.views import GpuView
+from gpuq.host.attribution import Surveyor
+from gpuq.host.reading import Reading
+from gpuq.host.sampler import Sampler
+from gpuq.host.without_daemon import gpu_views, without_jobs
+from gpuq.models.settings import Settings
+from gpuq.models.views import GpuView
 
 
 class Lookout:

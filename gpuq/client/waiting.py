@@ -7,9 +7,9 @@ from collections.abc import Generator
 from gpuq.client.connection import ANSWER_TIMEOUT_S, Client, Interrupted, NotRunning, Stopped
 from gpuq.errors import Unavailable
 from gpuq.home import Home
+from gpuq.models.states import State
+from gpuq.models.views import Shown
 from gpuq.protocol import Wait
-from gpuq.records.states import State
-from gpuq.records.views import Shown
 from gpuq.units import format_duration
 
 RECONNECT_S = 0.2

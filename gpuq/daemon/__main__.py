@@ -9,10 +9,10 @@ import socket
 import sys
 from pathlib import Path
 
-from gpuq.daemon.life import prepare, serve
+from gpuq.daemon.serving import prepare, serve
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.machine.systemd import Manager
+from gpuq.host.systemd import Manager
 
 MAX_LOG_BYTES = 16 * 1024 * 1024
 LOG_FORMAT = "%(asctime)s %(message)s"

@@ -1,8 +1,8 @@
 """Attempts that a client started itself, since only it has the terminal, or that are the client itself."""
 
 from gpuq.daemon.run import Run
-from gpuq.machine.processes import ProcessId, ProcessTable, owner_of
-from gpuq.records.job import Job
+from gpuq.host.processes import ProcessId, ProcessTable, owner_of
+from gpuq.models.job import Job
 
 
 def holder_lives(job: Job) -> bool:

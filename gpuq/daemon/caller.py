@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from gpuq.daemon import directory
 from gpuq.errors import Refused
-from gpuq.machine.accounts import group_names, user_name
+from gpuq.host.accounts import group_names, user_name
+from gpuq.models.job import Job
+from gpuq.models.request import Account
 from gpuq.protocol import Cancel
-from gpuq.records.job import Job
-from gpuq.records.request import Account
 
 _SO_PEERGROUPS = 59
 

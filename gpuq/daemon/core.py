@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 from redis import RedisError
 
-from gpuq.attempts import AttemptFiles
 from gpuq.caps import preload
-from gpuq.daemon.book import Book
-from gpuq.daemon.bookmarks import Keeper
-from gpuq.daemon.chronicle import Chronicle
+from gpuq.daemon.accounting import Chronicle
+from gpuq.daemon.attempts import Runs
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
+from gpuq.daemon.job_table import Book
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.pool import Pool
 from gpuq.daemon.run import Run
-from gpuq.daemon.runs import Runs
 from gpuq.daemon.scheduler import Scheduler
+from gpuq.daemon.state import Keeper
 from gpuq.errors import Unavailable
+from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
-from gpuq.policy.experience import Experience
-from gpuq.records.settings import Settings
+from gpuq.models.settings import Settings
+from gpuq.scheduler.estimator import Experience
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
@@ -33,7 +33,7 @@ from gpuq.store.server import RedisServer
 from gpuq.units import MIB
 
 if TYPE_CHECKING:
-    from gpuq.daemon.hosts.exchange import Exchange
+    from gpuq.cluster.exchange import Exchange
 
 TICK_S = 1
 UPKEEP_EVERY_S = 60
@@ -95,7 +95,7 @@ class Daemon:
 
         self.exchange: Exchange | None = None
         if self.settings.hosts.redis:
-            from gpuq.daemon.hosts import exchange
+            from gpuq.cluster import exchange
 
             self.exchange = exchange.Exchange(self, saved.lessons)
 

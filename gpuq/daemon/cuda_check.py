@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Collection, Iterable
 
-from gpuq.machine.cuda_probe import REMEDY, probe
+from gpuq.host.cuda_probe import REMEDY, probe
 
 RECHECK_EVERY_S = 3
 

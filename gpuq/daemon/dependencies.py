@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from gpuq.records.job import Job
+from gpuq.models.job import Job
 
 
 class Dependencies:

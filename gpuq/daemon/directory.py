@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuq.machine import accounts
-from gpuq.machine.accounts import Cache, Key, Value
-from gpuq.records.request import Account
+from gpuq.host import accounts
+from gpuq.host.accounts import Cache, Key, Value
+from gpuq.models.request import Account
 
 # Both count from the start of a look-up, so one that hangs delays only the first requests that need it.
 FIRST_WAIT_S, RECHECK_WAIT_S = 3, 0.5

@@ -4,18 +4,18 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gpuq.caps.peaks import framework_peak, read_reports
+from gpuq.daemon.attempts import Runs
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import Run
-from gpuq.daemon.runs import Runs
-from gpuq.machine.reading import SILENT
-from gpuq.machine.survey import Survey
-from gpuq.policy.metering import add_sample
-from gpuq.policy.overuse import Overuse, crowded_by, overuses
-from gpuq.policy.verdict import more_memory
-from gpuq.records.job import Stop
-from gpuq.records.peaks import FrameworkPeak
-from gpuq.records.states import Reason
-from gpuq.records.usage import Sample
+from gpuq.execution.exit_classification import more_memory
+from gpuq.execution.metering import add_sample
+from gpuq.host.attribution import Survey
+from gpuq.host.reading import SILENT
+from gpuq.models.job import Stop
+from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.states import Reason
+from gpuq.models.usage import Sample
+from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
 from gpuq.units import format_size

@@ -10,7 +10,7 @@ from typing import TypeVar
 from redis import RedisError
 
 from gpuq.errors import Unavailable
-from gpuq.records.job import Job
+from gpuq.models.job import Job
 from gpuq.store.records import Changes, Store
 from gpuq.store.server import RedisServer
 

@@ -10,19 +10,19 @@ from dataclasses import replace
 
 import psutil
 
-from gpuq.attempts import Stage
-from gpuq.daemon.book import Book
-from gpuq.daemon.bookmarks import Keeper
+from gpuq.daemon.attempts import Runs
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.cuda_check import CudaCheck
 from gpuq.daemon.inspection import Inspector
+from gpuq.daemon.job_table import Book
 from gpuq.daemon.run import Run
-from gpuq.daemon.runs import Runs
-from gpuq.machine.reading import Reading
-from gpuq.machine.sampler import Sampler
-from gpuq.machine.survey import Survey, Surveyor, Tenant, fallback_size
-from gpuq.policy.snapshot import Card
-from gpuq.records.usage import CONCLUSIVE_S
+from gpuq.daemon.state import Keeper
+from gpuq.execution.attempt_files import Stage
+from gpuq.host.attribution import Survey, Surveyor, Tenant, fallback_size
+from gpuq.host.reading import Reading
+from gpuq.host.sampler import Sampler
+from gpuq.models.usage import CONCLUSIVE_S
+from gpuq.scheduler.snapshot import Card
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from gpuq.daemon import directory
 from gpuq.daemon.core import Daemon
 from gpuq.home import Home
-from gpuq.machine import accounts
-from gpuq.machine.accounts import group_names, user_name
-from gpuq.records.base import Record
-from gpuq.records.job import Job
-from gpuq.records.request import Account
+from gpuq.host import accounts
+from gpuq.host.accounts import group_names, user_name
+from gpuq.models.base import Record
+from gpuq.models.job import Job
+from gpuq.models.request import Account
 
 CHECK_EVERY_S = 1
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.machine.cuda_probe import REMEDY
-from gpuq.machine.reading import Reading
-from gpuq.policy.snapshot import Snapshot
+from gpuq.host.cuda_probe import REMEDY
+from gpuq.host.reading import Reading
+from gpuq.scheduler.snapshot import Snapshot
 from gpuq.text import name_gpus
 from gpuq.units import format_size
 

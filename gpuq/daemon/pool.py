@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuq.home import Home
-from gpuq.machine.systemd import Manager
+from gpuq.host.systemd import Manager
 from gpuq.worker.link import BUSY, IDLE
 
 SPARES = 2

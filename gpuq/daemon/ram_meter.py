@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from gpuq.machine.processes import Process, ram_in_use_mib
+from gpuq.host.processes import Process, ram_in_use_mib
 
 # With no more than this outside its largest process, as under a shell, the cheap sum is near enough.
 NEGLIGIBLE_MIB = 64

@@ -6,15 +6,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuq.attempts import Claim
 from gpuq.daemon.ram_meter import RamMeter
-from gpuq.machine.accounts import group_names
-from gpuq.machine.processes import Process, ProcessTable
-from gpuq.policy.snapshot import Kin, Running
-from gpuq.records.handover import Brief, Launch
-from gpuq.records.job import Job
-from gpuq.records.usage import Share
-from gpuq.worker.cgroup import JobCgroup
+from gpuq.execution.attempt_files import Claim
+from gpuq.execution.cgroup import JobCgroup
+from gpuq.host.accounts import group_names
+from gpuq.host.processes import Process, ProcessTable
+from gpuq.models.attempt_files import Brief, Launch
+from gpuq.models.job import Job
+from gpuq.models.usage import Share
+from gpuq.scheduler.snapshot import Kin, Running
 
 
 @dataclass(kw_only=True)

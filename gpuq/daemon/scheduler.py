@@ -9,18 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuq.daemon.book import Book
-from gpuq.daemon.bookmarks import Keeper
+from gpuq.daemon.attempts import Runs
 from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.job_table import Book
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
-from gpuq.daemon.runs import Runs
+from gpuq.daemon.state import Keeper
 from gpuq.home import Home
-from gpuq.machine.neighbours import Neighbours, Reservation
-from gpuq.machine.survey import with_neighbours
-from gpuq.policy.experience import Experience
-from gpuq.policy.plan import plan
-from gpuq.policy.snapshot import Card, Running, Snapshot, Start
+from gpuq.host.attribution import with_neighbours
+from gpuq.host.neighbours import Neighbours, Reservation
+from gpuq.scheduler.estimator import Experience
+from gpuq.scheduler.plan import plan
+from gpuq.scheduler.snapshot import Card, Running, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 

@@ -19,9 +19,9 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests import HANDLERS, answer_here
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import short_path
-from gpuq.machine.processes import resource_limits
+from gpuq.host.processes import resource_limits
+from gpuq.models.base import FORMAT, Record, first_problem
 from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, Wait, frame, peer_of
-from gpuq.records.base import FORMAT, Record, first_problem
 from gpuq.units import MIB, format_size
 
 # A client gets this long to send a request that it has begun, and to take each part of an answer.

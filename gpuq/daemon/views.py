@@ -6,18 +6,18 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from gpuq.daemon.book import state_of
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.machine.picture import gpu_views
-from gpuq.policy.advice import advise
-from gpuq.policy.explain import explain
-from gpuq.policy.snapshot import Explanation, Snapshot
-from gpuq.receipt import edit_notes, gpu_hours, uncapped_notes
-from gpuq.records.job import Job, Result
-from gpuq.records.states import Reason, State
-from gpuq.records.sweep import Sweep
-from gpuq.records.views import GpuView, JobLine, JobView, Shown, SweepView
+from gpuq.daemon.job_table import state_of
+from gpuq.execution.advice import advise
+from gpuq.execution.receipt import edit_notes, gpu_hours, uncapped_notes
+from gpuq.host.without_daemon import gpu_views
+from gpuq.models.job import Job, Result
+from gpuq.models.states import Reason, State
+from gpuq.models.sweep import Sweep
+from gpuq.models.views import GpuView, JobLine, JobView, Shown, SweepView
+from gpuq.scheduler.explain import explain
+from gpuq.scheduler.snapshot import Explanation, Snapshot
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration
 

@@ -5,7 +5,7 @@ import re
 import signal
 
 from gpuq.errors import Refused
-from gpuq.records.request import EarlySignal
+from gpuq.models.request import EarlySignal
 from gpuq.units import MAX_SECONDS, parse_size
 
 _DEFAULT_WARNING_S = 60

@@ -8,7 +8,7 @@ import os
 import shlex
 from collections.abc import Callable, Mapping
 
-from gpuq.records.job import Job
+from gpuq.models.job import Job
 
 STAND_INS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bin")
 

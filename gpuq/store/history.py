@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from redis.client import Pipeline
 
-from gpuq.records.accounts import Totals, Use
-from gpuq.records.timeline import Stint
+from gpuq.models.accounting import Totals, Use
+from gpuq.models.timeline import Stint
 
 ACCOUNTS = "gpuq:accounts"  # user -> Use, without the attempts that still run
 STINTS = "gpuq:stints"  # Stint.key -> Stint

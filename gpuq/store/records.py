@@ -14,12 +14,12 @@ from redis import Redis
 from redis.client import Pipeline
 
 from gpuq.errors import Unavailable
-from gpuq.policy.experience import Lesson
-from gpuq.records.base import FORMAT, Record
-from gpuq.records.job import Job
-from gpuq.records.request import Grid
-from gpuq.records.states import State
-from gpuq.records.sweep import Sweep
+from gpuq.models.base import FORMAT, Record
+from gpuq.models.job import Job
+from gpuq.models.request import Grid
+from gpuq.models.states import State
+from gpuq.models.sweep import Sweep
+from gpuq.scheduler.estimator import Lesson
 from gpuq.store.attempt_queue import ENVIRONMENTS, Queues
 from gpuq.store.history import History, HistoryChanges
 

@@ -14,7 +14,7 @@ from redis import Redis, RedisError
 
 from gpuq.errors import Unavailable
 from gpuq.home import Home, short_path
-from gpuq.machine.systemd import REDIS_UNIT, Manager
+from gpuq.host.systemd import REDIS_UNIT, Manager
 from gpuq.protocol import peer_of
 from gpuq.store.attempt_queue import SOCKET_NAME
 from gpuq.store.program import find_server

@@ -15,9 +15,9 @@ from rq.job import Job as RqJob
 from rq.serializers import JSONSerializer
 
 from gpuq.errors import Refused
-from gpuq.policy.experience import Lesson
-from gpuq.records.hosts import Bulletin, Ending, Parcel, if_readable
-from gpuq.records.job import ANY_HOST, Result
+from gpuq.models.cluster import Bulletin, Ending, Parcel, if_readable
+from gpuq.models.job import ANY_HOST, Result
+from gpuq.scheduler.estimator import Lesson
 from gpuq.store.attempt_queue import AttemptQueue
 from gpuq.store.records import KEPT_LESSONS
 

@@ -10,7 +10,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from gpuq.errors import Refused
-from gpuq.records.settings import Hosts
+from gpuq.models.settings import Hosts
 
 TIMEOUT_S = 3
 # Each new one holds up the daemon while it loads certificates, so a crowd of requests takes turns on a few.

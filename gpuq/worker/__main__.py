@@ -14,13 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuq.errors import Unavailable
+from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.home import Home
-from gpuq.machine.systemd import Manager
-from gpuq.records.handover import Brief, Launch, Outcome
-from gpuq.records.settings import Settings
+from gpuq.host.systemd import Manager
+from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.settings import Settings
 from gpuq.worker.link import IDLE
 from gpuq.worker.rq_worker import serve
-from gpuq.worker.scope import STOP_SIGNAL, move_to_own_scope
+from gpuq.worker.scope import move_to_own_scope
 
 # The daemon replaces a worker as soon as it has gone, and the next would most likely fail in the same way.
 PAUSE_AFTER_FAILURE_S = 5

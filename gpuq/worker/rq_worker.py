@@ -13,13 +13,13 @@ from redis import RedisError
 from rq.exceptions import StopRequested
 from rq.serializers import JSONSerializer
 
-from gpuq.attempts import AttemptFiles
+from gpuq.execution.attempt_files import AttemptFiles
+from gpuq.execution.runner import run_attempt
+from gpuq.execution.supervisor import SIGNALS
 from gpuq.home import Home
-from gpuq.machine.processes import collect_orphans
+from gpuq.host.processes import collect_orphans
 from gpuq.store.attempt_queue import ENVIRONMENTS, AttemptQueue, Queues, connect
-from gpuq.worker.attempt import run_attempt
-from gpuq.worker.link import BUSY, IDLE, Link
-from gpuq.worker.supervision import SIGNALS
+from gpuq.worker.link import BUSY, IDLE, NEWS, Link
 
 
 @contextmanager
@@ -60,7 +60,7 @@ class AttemptWorker(rq.SimpleWorker):
         environment = self._environment(launch.job.environment)
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._link.tell(BUSY)
-        in_good_order = run_attempt(self._files, launch, environment, self._link)
+        in_good_order = run_attempt(self._files, launch, environment, lambda: self._link.tell(NEWS))
         if not in_good_order:
             os._exit(0)
         self._link.tell(IDLE)

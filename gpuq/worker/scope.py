@@ -1,20 +1,17 @@
 """Moves a worker out of the daemon's unit, which systemd empties at each restart, into a scope of its own."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
 from gpuq.config import read_settings
 from gpuq.errors import Refused, Unavailable
+from gpuq.execution.cgroup import divide, own_cgroup, scope_name
+from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.home import Home
-from gpuq.machine.processes import ProcessId
-from gpuq.machine.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
-from gpuq.worker.cgroup import divide, own_cgroup, scope_name
+from gpuq.host.processes import ProcessId
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 
-# systemd signals every process of a scope, in no set order. Jobs ignore this signal, so the worker always knows
-# of a shutdown before its job ends, and the job's one SIGTERM is the worker's.
-STOP_SIGNAL = signal.SIGURG
 MOVE_TIMEOUT_S = 25
 # For the worker to write the outcome, after the job's grace.
 WIND_UP_S = 15

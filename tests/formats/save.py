@@ -7,7 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
-from gpuq.records.base import FORMAT
+from gpuq.models.base import FORMAT
 from tests.box import Box, simjob, until
 
 SAVED = Path(__file__).parent

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from gpuq.models.base import FORMAT
+from gpuq.models.views import Samples
 from gpuq.protocol import ReadSamples
-from gpuq.records.base import FORMAT
-from gpuq.records.views import Samples
 from tests.formats.save import SAVED, answers
 
 # These say how things stand now, or who is asking, and are not stored.

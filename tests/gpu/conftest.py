@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpuq.records.settings import Host
+from gpuq.models.settings import Host
 from tests.box import simjob, until
 
 LARGEST_DESKTOP_MIB = 1024

@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from gpuq.machine.processes import kill_child
-from gpuq.machine.sampler import Sampler
+from gpuq.host.processes import kill_child
+from gpuq.host.sampler import Sampler
 from tests.box import alive, simjob, until
 
 

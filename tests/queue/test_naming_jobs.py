@@ -7,8 +7,8 @@ import pytest
 
 from gpuq.cli.ids import parse_ids
 from gpuq.errors import Refused
+from gpuq.models.request import Grid
 from gpuq.protocol import Edit, Hold, Message
-from gpuq.records.request import Grid
 from tests.box import simjob, until
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from gpuq.models.request import Resources
 from gpuq.protocol import Amendment, Edit, Message
-from gpuq.records.request import Resources
 from tests.box import GPUQ, alive, peak_of, simjob, until
 
 # One child in the background, and one that leaves the session and its parent.

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from gpuq.models.views import Samples
 from gpuq.protocol import ReadSamples
-from gpuq.records.views import Samples
 from tests.box import CAPACITY_MIB, ROOT, simjob, until
 
 from .test_training import TORCHRUN, finished

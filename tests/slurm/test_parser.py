@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuq.client import sbatch
-from gpuq.client.command import has_directives
-from gpuq.client.order import Order
-from gpuq.client.resources import amendment
-from gpuq.client.script import follow_directives
 from gpuq.errors import Refused
 from gpuq.slurm.directives import read_header, split_words
 from gpuq.slurm.options import SBATCH
 from gpuq.slurm.values import parse_time
+from gpuq.submission import sbatch
+from gpuq.submission.command import has_directives
+from gpuq.submission.order import Order
+from gpuq.submission.resources import amendment
+from gpuq.submission.script import follow_directives
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
 quickly = settings(max_examples=150, deadline=None)

@@ -1,9 +1,9 @@
 """A past, made without waiting for it."""
 
-from gpuq.records.job import Attempt, Job, Result
-from gpuq.records.request import Account, Command, Resources
-from gpuq.records.states import State
-from gpuq.records.usage import GpuUsage, Sample, Usage
+from gpuq.models.job import Attempt, Job, Result
+from gpuq.models.request import Account, Command, Resources
+from gpuq.models.states import State
+from gpuq.models.usage import GpuUsage, Sample, Usage
 from gpuq.store.records import Changes
 from gpuq.store.samples import SampleFiles
 from tests.box import CAPACITY_MIB

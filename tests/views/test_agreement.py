@@ -10,9 +10,9 @@ import re
 import psutil
 import pytest
 
-from gpuq.display import report_wording
+from gpuq.models.accounting import Report
 from gpuq.protocol import ReadReport
-from gpuq.records.accounts import Report
+from gpuq.ui import report_wording
 from gpuq.units import MIB, format_size
 from tests.box import CAPACITY_MIB, GPUQ, simjob, until
 from tests.views.viewers import Dashboard, Terminal

@@ -7,19 +7,19 @@ from types import SimpleNamespace
 import pytest
 
 from gpuq.cli.report import spreadsheet_cell
-from gpuq.daemon import chronicle as chronicle_module
-from gpuq.daemon.chronicle import Chronicle
+from gpuq.daemon import accounting as chronicle_module
+from gpuq.daemon.accounting import Chronicle
 from gpuq.daemon.configuration import Configuration
 from gpuq.home import Home
-from gpuq.records.accounts import Report, Use
-from gpuq.records.handover import Brief
-from gpuq.records.job import Result
-from gpuq.records.states import Reason, State
-from gpuq.records.timeline import Stint
+from gpuq.models.accounting import Report, Use
+from gpuq.models.attempt_files import Brief
+from gpuq.models.job import Result
+from gpuq.models.states import Reason, State
+from gpuq.models.timeline import Stint
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.server import RedisServer
-from gpuq.web.timeline import lanes
+from gpuq.ui.web.timeline import lanes
 from tests.views.past import PlainJournal, ended_job
 
 HOUR, DAY = 3600, 86400

@@ -6,12 +6,12 @@ import pytest
 from rich.cells import cell_len
 
 from gpuq.client.feed import Picture
-from gpuq.display.status_screen import status_lines
-from gpuq.display.tables import Screen
-from gpuq.records.timeline import Pulse
-from gpuq.records.views import GpuView, Holding, JobLine, OutsiderView, Status
-from gpuq.top.board import Board
-from gpuq.top.poller import Update
+from gpuq.models.timeline import Pulse
+from gpuq.models.views import GpuView, Holding, JobLine, OutsiderView, Status
+from gpuq.ui.terminal.status_screen import status_lines
+from gpuq.ui.terminal.tables import Screen
+from gpuq.ui.top.board import Board
+from gpuq.ui.top.poller import Update
 
 NOW = 1.7e9
 LONG_NAME = "[bold]训练\x1b[2J" + "x" * 80

@@ -7,12 +7,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 
-from gpuq.display.status_screen import status_lines
-from gpuq.display.tables import Screen
-from gpuq.records.accounts import Totals
-from gpuq.records.timeline import Pulse
-from gpuq.records.views import HostView
-from gpuq.web.metrics import exposition
+from gpuq.models.accounting import Totals
+from gpuq.models.timeline import Pulse
+from gpuq.models.views import HostView
+from gpuq.ui.terminal.status_screen import status_lines
+from gpuq.ui.terminal.tables import Screen
+from gpuq.ui.web.metrics import exposition
 from tests.views.test_screens import NOW, board_of, crowded
 
 SILENCE = "unreachable for 5m"

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from gpuq.display.curves import charts
-from gpuq.records.usage import Sample
-from gpuq.records.views import JobLine, Samples
+from gpuq.models.usage import Sample
+from gpuq.models.views import JobLine, Samples
 from gpuq.store.samples import SampleFiles
-from gpuq.top.charts import draw_chart
+from gpuq.ui.curves import charts
+from gpuq.ui.top.charts import draw_chart
 from tests.box import simjob
 from tests.views.past import MONTH_S, SPIKE_MIB, write_month_of_samples
 

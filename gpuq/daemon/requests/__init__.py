@@ -7,8 +7,8 @@ from typing import Any
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import attach, change, history, look, members, operate, submit
-from gpuq.records.base import Record
+from gpuq.daemon.requests import attach, change, history, members, operate, queries, submit
+from gpuq.models.base import Record
 
 Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
 
@@ -20,19 +20,19 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Hold: change.hold,
     protocol.Release: change.release,
     protocol.Edit: change.edit,
-    protocol.Show: look.show,
-    protocol.Wait: look.wait,
-    protocol.Look: look.status,
-    protocol.ListWaiting: look.list_waiting,
+    protocol.Show: queries.show,
+    protocol.Wait: queries.wait,
+    protocol.Look: queries.status,
+    protocol.ListWaiting: queries.list_waiting,
     protocol.ListMembers: members.list_members,
-    protocol.ReadSamples: look.read_samples,
+    protocol.ReadSamples: queries.read_samples,
     protocol.ReadReport: history.read_report,
     protocol.ReadTotals: history.read_totals,
     protocol.ReadStints: history.read_stints,
     protocol.ReadPulses: history.read_pulses,
     protocol.Attach: attach.attach,
     protocol.Detach: attach.detach,
-    protocol.Check: look.check,
+    protocol.Check: queries.check,
     protocol.Drain: operate.drain,
     protocol.Resume: operate.resume,
     protocol.Retire: operate.retire,

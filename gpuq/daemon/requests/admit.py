@@ -3,13 +3,13 @@
 import os
 
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.tally import job_bytes
+from gpuq.daemon.queue_counters import job_bytes
 from gpuq.errors import Refused, Unavailable
-from gpuq.machine.accounts import group_names
-from gpuq.policy.admission import refusal, time_limit
-from gpuq.policy.fit import no_driver
-from gpuq.records.job import ANY_HOST, Job, Trip
-from gpuq.records.request import Account, Grid, Resources
+from gpuq.host.accounts import group_names
+from gpuq.models.job import ANY_HOST, Job, Trip
+from gpuq.models.request import Account, Grid, Resources
+from gpuq.scheduler.admission import refusal, time_limit
+from gpuq.scheduler.fit import no_driver
 from gpuq.text import count
 from gpuq.units import MIB, format_size
 

@@ -9,10 +9,10 @@ from gpuq.daemon.requests.lookup import find
 from gpuq.daemon.run import Run
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
-from gpuq.policy.verdict import Exit, conclude
+from gpuq.execution.exit_classification import Exit, conclude
+from gpuq.models.attempt_files import Launch
+from gpuq.models.views import Shown
 from gpuq.protocol import Attach, Detach
-from gpuq.records.handover import Launch
-from gpuq.records.views import Shown
 
 
 def _held(daemon: Daemon, caller: Caller, job_id: int) -> Run | None:

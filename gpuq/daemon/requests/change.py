@@ -11,10 +11,10 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge, admit, bound_for_host, check_name
 from gpuq.daemon.requests.lookup import find, find_all, job_of
 from gpuq.errors import Refused
+from gpuq.models.job import Job, Result, Stop
+from gpuq.models.states import Reason, State
+from gpuq.models.sweep import Sweep
 from gpuq.protocol import NOTHING_TO_CANCEL, Amendment, Cancel, Edit, Hold, Message, Release
-from gpuq.records.job import Job, Result, Stop
-from gpuq.records.states import Reason, State
-from gpuq.records.sweep import Sweep
 from gpuq.text import count
 
 LISTED_IDS = 8

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
+from gpuq.models.accounting import Report, Totals
+from gpuq.models.timeline import Pulses, Stints
 from gpuq.protocol import ReadPulses, ReadReport, ReadStints, ReadTotals
-from gpuq.records.accounts import Report, Totals
-from gpuq.records.timeline import Pulses, Stints
 
 PAGE = 250
 

@@ -6,8 +6,8 @@ from functools import partial
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.errors import Refused
-from gpuq.records.job import Job
-from gpuq.records.sweep import Sweep
+from gpuq.models.job import Job
+from gpuq.models.sweep import Sweep
 from gpuq.store.records import Store
 
 

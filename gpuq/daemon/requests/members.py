@@ -7,17 +7,17 @@ from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from typing import Any
 
-from gpuq.daemon.book import state_of
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.job_table import state_of
 from gpuq.daemon.requests.lookup import find
 from gpuq.errors import Refused, Unavailable
+from gpuq.models.job import Job
+from gpuq.models.request import Grid
+from gpuq.models.states import State
+from gpuq.models.sweep import Sweep
+from gpuq.models.views import Member, Members
 from gpuq.protocol import ListMembers
-from gpuq.records.job import Job
-from gpuq.records.request import Grid
-from gpuq.records.states import State
-from gpuq.records.sweep import Sweep
-from gpuq.records.views import Member, Members
 from gpuq.store.records import Store
 
 PAGE = 500

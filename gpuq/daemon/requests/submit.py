@@ -4,23 +4,23 @@ import json
 import time
 from collections.abc import Mapping
 
-from gpuq.daemon.book import never_runs
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.job_table import never_runs
 from gpuq.daemon.monitor import JUST_READ_S
+from gpuq.daemon.queue_counters import environment_key
 from gpuq.daemon.requests.admit import admit, bound_for_host, check_name, check_room
 from gpuq.daemon.requests.change import amended, end
 from gpuq.daemon.requests.lookup import find, find_all, job_of
-from gpuq.daemon.tally import environment_key
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused, Unavailable
-from gpuq.machine.processes import ProcessId, owner_of, read_process
-from gpuq.policy.experience import program_name
+from gpuq.host.processes import ProcessId, owner_of, read_process
+from gpuq.models.job import Job
+from gpuq.models.request import Grid
+from gpuq.models.states import State
+from gpuq.models.sweep import Sweep
 from gpuq.protocol import Rerun, Submit, Submitted
-from gpuq.records.job import Job
-from gpuq.records.request import Grid
-from gpuq.records.states import State
-from gpuq.records.sweep import Sweep
+from gpuq.scheduler.estimator import program_name
 from gpuq.store.records import Store
 from gpuq.text import printable
 

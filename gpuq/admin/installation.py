@@ -1,0 +1,160 @@
+"""Installs, upgrades and removes the lab's services. Each method yields what it has to tell."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gpuq.admin import units
+from gpuq.admin.checkup import examine
+from gpuq.admin.control import stop_daemon
+from gpuq.admin.default_config import default_config
+from gpuq.admin.driver_reading import Glance
+from gpuq.admin.findings import Level
+from gpuq.admin.trust import code_in_use, require_trusted
+from gpuq.config import read_settings
+from gpuq.daemon.serving import prepare
+from gpuq.errors import Refused, Unavailable
+from gpuq.execution.attempt_files import AttemptFiles, Stage
+from gpuq.home import LAB_FOLDER, Home
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
+from gpuq.store.program import find_server
+from gpuq.store.server import configure
+from gpuq.text import count
+
+FIRST_WORKER_TIMEOUT_S = 60
+WEB_UNIT = "gpuq-web.service"  # written, and left for the administrator to enable
+SCRIPT_FOLDER = Path("/opt/gpuq")  # where scripts/install puts its environments
+
+systemctl = Manager.SYSTEM.systemctl
+
+
+class Installation:
+    def __init__(self, root: Path) -> None:
+        self.home = Home(root / LAB_FOLDER.relative_to("/"))
+        names = DAEMON_UNIT, REDIS_UNIT, WEB_UNIT
+        self.units = {name: root / units.SYSTEM_UNITS.relative_to("/") / name for name in names}
+        self.logind_settings = root / "etc/systemd/logind.conf.d/gpuq.conf"
+        self.login_defaults = root / "etc/profile.d/gpuq.sh"
+
+    @classmethod
+    def here(cls) -> "Installation":
+        if os.geteuid():
+            raise Refused("The lab's services take root: run this with sudo, or add --user for a queue of your own.")
+        if not systemd_runs():
+            raise Refused("systemd does not run this machine: `sudo gpuq daemon start --lab` serves it without.")
+        return cls(Path("/"))
+
+    def install(self, login_defaults: bool) -> Iterator[str]:
+        # scripts/install fetches Redis to there when the distribution has none.
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(SCRIPT_FOLDER / "tools/conda/bin")])
+        redis = Path(find_server()).absolute()
+        self._check_first(redis)
+        upgrade = self.units[DAEMON_UNIT].exists()
+        self.write_files(redis, login_defaults)
+        systemctl("daemon-reload")
+        self._reload_logind()
+        systemctl("stop", DAEMON_UNIT, REDIS_UNIT)
+        stop_daemon(self.home)  # one that was started by hand
+        earlier_workers = Manager.SYSTEM.workers()
+        systemctl("enable", DAEMON_UNIT)
+        start_service(Manager.SYSTEM, earlier_workers)
+        systemctl("try-restart", WEB_UNIT)
+        yield "Upgraded gpuq; running jobs carry on." if upgrade else "Installed gpuq for every user of this machine."
+        yield f"Its settings are in {self.home.config}."
+        if not upgrade:
+            yield f"Logging out no longer deletes a user's shared memory, which jobs need ({self.logind_settings})."
+            yield "Anyone with jobs left in a personal queue can finish them: `gpuq doctor` tells them how."
+        with Glance() as glance:
+            checkup = examine(self.home, glance)
+        for finding in checkup.findings:
+            if finding.level is not Level.OK:
+                yield f"{finding.level.capitalize()}: {finding.text} {finding.remedy}"
+
+    def _check_first(self, redis: Path) -> None:
+        """Whatever can be refused is refused before a working install is touched."""
+        require_trusted(code_in_use(), readable=True)
+        # Redis's folder comes first on the service's PATH, so the last two would be taken from there too.
+        require_trusted([redis, redis.with_name("systemctl"), redis.with_name("busctl")], readable=False)
+        read_settings(self.home.config)
+        if not Manager.SYSTEM.is_on_bus():
+            raise Refused("Workers reach systemd through D-Bus, which is not running: install `dbus`.")
+
+    def write_files(self, redis: Path, login_defaults: bool) -> None:
+        texts = {path: units.render(name, self.home.folder, redis) for name, path in self.units.items()}
+        texts[self.logind_settings] = units.template("logind.conf")
+        if login_defaults or self.login_defaults.exists():
+            texts[self.login_defaults] = units.template("login-defaults.sh")
+        if not self.home.config.exists():
+            texts[self.home.config] = default_config()
+        prepare(self.home, lab=True)
+        configure(self.home.redis)
+        for path, text in texts.items():
+            units.write(path, text)
+
+    def uninstall(self, stop_jobs: bool, purge: bool) -> Iterator[str]:
+        if not (self.units[DAEMON_UNIT].exists() or self.home.is_lab or (purge and self.home.folder.exists())):
+            yield "gpuq is not installed for the lab."
+            return
+        if (running := self.running_jobs()) and not stop_jobs:
+            raise Refused(
+                f"{count(running, 'job')} still running: run `gpuq drain` and wait, or add --stop-jobs to stop them."
+            )
+        for name in (WEB_UNIT, DAEMON_UNIT):
+            if self.units[name].exists():
+                systemctl("disable", "--now", name)
+        stop_daemon(self.home)
+        if workers := Manager.SYSTEM.workers():
+            with suppress(Unavailable):  # an idle one can be gone already
+                systemctl("stop", *workers)
+        if left := self.running_jobs():
+            raise Unavailable(f"{count(left, 'job')} started outside systemd still running: wait, and run this again.")
+        if self.units[REDIS_UNIT].exists():
+            systemctl("stop", REDIS_UNIT)
+        self.remove_files(purge)
+        systemctl("daemon-reload")
+        self._reload_logind()
+        stopped = f", and stopped {count(running, 'job')}" if running else ""
+        yield f"Removed gpuq's services{stopped}."
+        if not purge:
+            yield f"The history, waiting jobs and settings stay in {self.home.folder}: --purge deletes them."
+        if Path(sys.prefix).is_relative_to(SCRIPT_FOLDER):
+            yield f"To remove the program too: sudo rm -r {SCRIPT_FOLDER} /usr/local/bin/gpuq"
+
+    def running_jobs(self) -> int:
+        """From the files, so that it is known while the daemon is down."""
+        claims = AttemptFiles(self.home.attempts).claims().values() if self.home.attempts.exists() else ()
+        return sum(
+            any(process and process.alive for process in (claim.worker, claim.leader))
+            for claim in claims
+            if claim.stage is not Stage.ENDED
+        )
+
+    def remove_files(self, purge: bool) -> None:
+        # Without the marker, commands go back to personal queues.
+        for path in (*self.units.values(), self.logind_settings, self.login_defaults, self.home.lab_marker):
+            path.unlink(missing_ok=True)
+        if purge and self.home.folder.exists():
+            shutil.rmtree(self.home.folder)
+
+    def _reload_logind(self) -> None:
+        """Older versions refuse `reload`, and a restart would end graphical sessions."""
+        if Manager.SYSTEM.is_active("systemd-logind.service"):
+            systemctl("kill", "--signal=HUP", "systemd-logind.service")
+
+
+def start_service(manager: Manager, earlier_workers: list[str]) -> None:
+    """Returns once the daemon answers, and a new worker has got its scope."""
+    journal = f"`journalctl {'--user ' if manager is Manager.USER else ''}-u gpuq -e`"
+    try:
+        manager.systemctl("start", DAEMON_UNIT)
+    except Unavailable:
+        raise Unavailable(f"The service is installed but does not start: {journal} says why.") from None
+    deadline = time.monotonic() + FIRST_WORKER_TIMEOUT_S
+    while not set(manager.workers()).difference(earlier_workers):
+        if time.monotonic() > deadline:
+            raise Unavailable(f"The service runs, but its workers get no scope, so no job starts: {journal} says why.")
+        time.sleep(0.1)

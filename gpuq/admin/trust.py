@@ -1,0 +1,89 @@
+"""Whether root can safely run this gpuq, and every user can run it at all."""
+
+import os
+import shlex
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import gpuq
+from gpuq.errors import Refused
+from gpuq.host.accounts import user_name
+
+_ELSEWHERE = "run `sudo scripts/install` from a clone, which makes a root-owned environment in /opt/gpuq"
+_MAX_LINKS = 40
+
+
+def code_in_use() -> list[Path]:
+    """The interpreter, and every folder from which it loads modules or libraries."""
+    prefixes = {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}
+    # The first entry is the command's own folder, which the service does not search.
+    searched = sys.path if sys.flags.safe_path else sys.path[1:]
+    return [Path(name).absolute() for name in (sys.executable, *gpuq.__path__, *sorted(prefixes), *searched)]
+
+
+def require_trusted(paths: Iterable[Path], *, readable: bool) -> None:
+    """Each path, all that is under it and all that leads to it. `readable` is for code that users run too."""
+    pending, seen = list(paths)[::-1], set()
+    while pending:
+        if (path := pending.pop()) in seen:
+            continue
+        seen.add(path)
+        for step in _steps_to(path):
+            _check(step, readable=readable, on_the_way=True)
+        for entry in _tree(Path(os.path.realpath(path))):
+            if entry.is_symlink():
+                pending.append(entry)
+            else:
+                _check(entry, readable=readable, on_the_way=False)
+
+
+def _steps_to(path: Path) -> Iterator[Path]:
+    """Every name that the kernel looks up on its way, since whoever can replace one chooses where it leads."""
+    here, ahead, links = Path("/"), list(path.parts), 0
+    while ahead:
+        name = ahead.pop(0)
+        step = here.parent if name == ".." else here / name
+        if not os.path.lexists(step):
+            _check(here, readable=False, on_the_way=False)  # nobody else may create it
+            return
+        yield step
+        if not step.is_symlink():
+            here = step
+        elif (links := links + 1) < _MAX_LINKS:
+            ahead[:0] = step.readlink().parts
+        else:
+            return
+
+
+def _tree(top: Path) -> Iterator[Path]:
+    if top.exists():
+        yield top
+    for folder, folders, files in os.walk(top):
+        yield from (Path(folder, name) for name in (*folders, *files))
+
+
+def _check(path: Path, *, readable: bool, on_the_way: bool) -> None:
+    status, quoted = path.lstat(), shlex.quote(str(path))
+    mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
+    if status.st_uid:
+        raise Refused(
+            f"{path} belongs to {user_name(status.st_uid)}, who could change what the service runs as root: "
+            f"{_ELSEWHERE}."
+        )
+    if stat.S_ISLNK(mode):
+        return
+    # In a sticky folder, others can add names but not replace root's. An ACL that lets someone write shows
+    # in the group's bits.
+    if mode & (stat.S_IWGRP | stat.S_IWOTH) and not (on_the_way and mode & stat.S_ISVTX):
+        raise Refused(
+            f"Users other than root can write to {path}, and so change what the service runs as root: "
+            f"run `sudo chmod go-w {quoted}`, or {_ELSEWHERE}."
+        )
+    needed = (stat.S_IXOTH if is_folder or mode & stat.S_IXUSR else 0) | (0 if on_the_way else stat.S_IROTH)
+    if readable and mode & needed != needed:
+        raise Refused(
+            f"Users cannot read {path}, and their commands and jobs load gpuq from there: "
+            f"run `sudo chmod o+rX {quoted}`, or {_ELSEWHERE}."
+        )

@@ -1,0 +1,118 @@
+"""Passes a client's request to the host that can answer it.
+
+Over publish and subscribe, which keeps nothing: a host that was cut off does not act on old requests.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from redis import RedisError
+
+from gpuq.cluster.roster import UNREACHABLE_AFTER_S, Roster
+from gpuq.daemon.caller import Caller
+from gpuq.errors import Refused, Unavailable
+from gpuq.models.base import Record
+from gpuq.models.cluster import Question, Response, if_readable
+from gpuq.store.shared import BELL, QUESTIONS, RESPONSES, SharedStore
+
+ANSWER_S = 8
+RETRY_S = 0.5
+
+Reply = TypeVar("Reply", bound=Record)
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, store: SharedStore, roster: Roster, on_bell: Callable[[], None]) -> None:
+        self._redis, self._name, self._roster, self._on_bell = store.redis, store.host, roster, on_bell
+        self._store = store
+        self._awaited: dict[str, asyncio.Future[Response]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def ask_all(
+        self, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+    ) -> dict[str, list[Reply]]:
+        """Hosts that give no answer are left out."""
+        answers = {}
+
+        async def ask(host: str) -> None:
+            with suppress(Refused, Unavailable):
+                answers[host] = await self.ask(host, caller, request, reply, patience_s)
+
+        await asyncio.gather(*map(ask, self._roster.bulletins))
+        return dict(sorted(answers.items()))
+
+    async def ask(
+        self, host: str, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+    ) -> list[Reply]:
+        with suppress(RedisError, OSError):  # the question then fails too
+            if host in self._roster.retired and await self._store.is_retired(host):
+                raise Refused(f"That was on {host}, which is retired, and its records went with it: submit it again.")
+        if host in self._roster.unreadable:
+            raise Unavailable(f"That is on {host}, which runs another version of gpuq: ask there.")
+        question = Question(
+            token=secrets.token_hex(8),
+            sender=self._name,
+            account=caller.account,
+            is_admin=caller.is_admin,
+            label=type(request).__name__,
+            body=request.encode().decode(),
+        )
+        answered = self._awaited[question.token] = asyncio.get_running_loop().create_future()
+        try:
+            silence = self._roster.silence(host) if host in self._roster.bulletins else None
+            if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
+                state = silence or "unreachable"
+                raise Unavailable(f"Jobs on {host}, which is {state}, cannot be seen or changed: try again later.")
+            response = await asyncio.wait_for(answered, patience_s)
+        except (RedisError, OSError):
+            raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
+        finally:
+            del self._awaited[question.token]
+        if response.refusal:
+            raise Refused(response.refusal)
+        if response.failure:
+            raise Unavailable(f"On {host}: {response.failure}")
+        return [reply.decode(part) for part in response.parts]
+
+    async def listen(self, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        while True:
+            with suppress(RedisError, OSError):
+                async with self._redis.pubsub() as channels:
+                    await channels.subscribe(BELL, QUESTIONS + self._name, RESPONSES + self._name)
+                    # The host's own bulletins keep this from being silent, unless the connection is dead.
+                    while message := await channels.get_message(timeout=UNREACHABLE_AFTER_S):
+                        if message["type"] == "message" and message["data"]:
+                            self._hear(message["channel"].decode(), message["data"], answer)
+            await asyncio.sleep(RETRY_S)
+
+    def _hear(self, channel: str, data: bytes, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        if channel == BELL:
+            self._on_bell()
+        elif channel.startswith(QUESTIONS):
+            if question := if_readable(Question, data):
+                task = asyncio.create_task(self._respond(question, answer))
+                self._answering.add(task)
+                task.add_done_callback(self._answering.discard)
+        elif (response := if_readable(Response, data)) and (waiter := self._awaited.get(response.token)):
+            with suppress(asyncio.InvalidStateError):  # it has just timed out
+                waiter.set_result(response)
+
+    async def _respond(self, question: Question, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        response = Response(token=question.token)
+        try:
+            response = response.but(parts=tuple([part.encode().decode() async for part in answer(question)]))
+        except Refused as error:
+            response = response.but(refusal=str(error))
+        except Unavailable as error:
+            response = response.but(failure=str(error))
+        except Exception:
+            log.exception("A request of %s failed.", question.sender)
+            response = response.but(failure="the daemon met an error: see its log there.")
+        with suppress(RedisError, OSError):
+            await self._redis.publish(RESPONSES + question.sender, response.encode())

@@ -1,0 +1,151 @@
+"""Requests that change nothing."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from operator import attrgetter
+
+from gpuq.daemon.caller import ANYONE, Caller
+from gpuq.daemon.core import Daemon
+from gpuq.daemon.monitor import JUST_READ_S
+from gpuq.daemon.notices import notices
+from gpuq.daemon.requests.lookup import find, named_or_latest
+from gpuq.daemon.views import Viewer
+from gpuq.errors import Refused
+from gpuq.host.accounts import group_names
+from gpuq.models.job import Job
+from gpuq.models.sweep import Sweep
+from gpuq.models.views import Alike, Fit, GpuView, Holding, Lines, Samples, Shown, Status
+from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Viewing, Wait
+from gpuq.scheduler.explain import queue_order
+from gpuq.scheduler.fit import fit
+from gpuq.scheduler.room import held_mib
+from gpuq.store.samples import thin
+
+HEARTBEAT_S = 5
+PROGRESS_EVERY_S = 0.1
+PAGE = 200
+FEWEST_ALIKE, ALIKE_PAGE = 16, 2000
+SAMPLES_PAGE = 500
+MAX_SWEEPS = 50
+_DIFFERENCES = attrgetter("id", "name", "submitted_at")
+
+
+def _audience(caller: Caller, request: Viewing) -> Caller:
+    return ANYONE if request.public else caller
+
+
+async def show(daemon: Daemon, caller: Caller, request: Show) -> Shown:
+    subject = await find(daemon, named_or_latest(daemon, caller, request.id))
+    return Viewer(daemon, _audience(caller, request)).shown(subject, not request.brief)
+
+
+async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown, None]:
+    any_id, changed = named_or_latest(daemon, caller, request.id), asyncio.Event()
+    daemon.watchers[any_id].add(changed)
+    try:
+        while True:
+            changed.clear()
+            subject = await find(daemon, any_id)
+            yield Viewer(daemon, caller).shown(subject, detail=False)
+            if subject.ended_at:
+                return
+            if isinstance(subject, Sweep):
+                await asyncio.sleep(PROGRESS_EVERY_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await changed.wait()
+    finally:
+        daemon.watchers[any_id].discard(changed)
+        if not daemon.watchers[any_id]:
+            del daemon.watchers[any_id]
+
+
+async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
+    await daemon.monitor.fresh(daemon.settings.host.sample_every_s)
+    caller = _audience(caller, request)
+    book, viewer = daemon.book, Viewer(daemon, caller)
+
+    def wanted(job: Job) -> bool:
+        return request.user in (None, job.account.name)
+
+    running = sorted((run.job for run in daemon.runs.all if wanted(run.job)), key=lambda job: job.id)
+    next_up = [job.id for job in queue_order(viewer.snapshot, viewer.now, request.waiting)]
+    listed = [job_id for job_id in next_up if book.has(job_id) and wanted(job := book.jobs[job_id]) and not job.sweep]
+    # Each user's first, so that a long queue hides nobody.
+    listed += islice(_take_turns(daemon, request.user), 2 * request.waiting)
+    waiting = [book.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
+    ended = list(islice(filter(wanted, reversed(book.recent_jobs.values())), request.ended))[::-1]
+    open_sweeps = islice((sweep for sweep in book.sweeps.values() if wanted(sweep.template)), MAX_SWEEPS)
+    ended_sweeps = [sweep for sweep in book.recent_sweeps.values() if wanted(sweep.template)]
+    return Status(
+        now=viewer.now,
+        gpus=tuple(_with_holdings(viewer)),
+        jobs=tuple(viewer.lines([*running, *waiting, *ended])),
+        sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
+        counts=book.tally.totals(request.user),
+        notices=tuple(notices(daemon, caller, viewer.snapshot)),
+    )
+
+
+def _with_holdings(viewer: Viewer) -> Iterator[GpuView]:
+    running = {job.id: job for job in viewer.snapshot.running}
+    for gpu, card in zip(viewer.gpus(), viewer.snapshot.cards, strict=True):
+        holdings = (
+            Holding(
+                job=job.id, user=job.user, used_mib=job.used_mib.get(card.index, 0), reserved_mib=held_mib(job, card)
+            )
+            for job in (running[job_id] for job_id in gpu.jobs)
+        )
+        yield gpu.but(holdings=tuple(holdings), host=viewer.host)
+
+
+def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
+    lines = [iter(ids) for owner, ids in daemon.book.singles.items() if user in (None, owner)]
+    while heads := sorted(chain.from_iterable(islice(line, 1) for line in lines)):
+        yield from heads
+
+
+async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
+    book, jobs = daemon.book, daemon.book.jobs.copy()  # the book changes between pages
+    users = [user for user in book.singles if request.user in (None, user)]
+    # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
+    lines = ((book.singles[user], ids[1:]) for user in users for ids in book.backlog.lines(user))
+    groups = [group for own, ids in lines if len(group := list(filter(own.__contains__, ids))) >= FEWEST_ALIKE]
+    unlisted = set(chain.from_iterable(book.singles[user] for user in users))
+    for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
+        for start in range(0, len(ids), ALIKE_PAGE):
+            page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
+            if rows := [_DIFFERENCES(job) for job in page if len(job.attempts) == line.attempt]:
+                listed, names, times = zip(*rows, strict=True)
+                unlisted.difference_update(listed)
+                yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times))
+            await asyncio.sleep(0)
+    others = sorted(unlisted)
+    for start in range(0, len(others), PAGE):
+        rest = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
+        yield Lines(jobs=tuple(Viewer(daemon, caller).lines(rest)))
+        await asyncio.sleep(0)
+
+
+async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples, None]:
+    subject = await find(daemon, named_or_latest(daemon, caller, request.id))
+    if isinstance(subject, Sweep):
+        ids = subject.member_ids
+        raise Refused(f"{subject.id} is a sweep: give the id of one of its jobs, {ids[0]} to {ids[-1]}.")
+    job = Viewer(daemon, _audience(caller, request)).lines([subject])[0]
+    rows = await asyncio.to_thread(daemon.samples.read, subject.id)
+    if request.rows:
+        rows = await asyncio.to_thread(thin, rows, request.rows)
+    for start in range(0, len(rows) or 1, SAMPLES_PAGE):
+        yield Samples.model_construct(job=job, rows=tuple(rows[start : start + SAMPLES_PAGE]))
+        await asyncio.sleep(0)
+
+
+async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:
+    await daemon.monitor.fresh(JUST_READ_S)
+    account, problem = caller.account, daemon.monitor.survey.reading.problem
+    snapshot = daemon.scheduler.snapshot()
+    return fit(request.resources, account.name, group_names(account), snapshot, time.time(), problem)

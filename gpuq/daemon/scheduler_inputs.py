@@ -1,0 +1,54 @@
+"""Job records, as the policy sees them."""
+
+from gpuq.execution.exit_classification import times_again
+from gpuq.host.accounts import group_names
+from gpuq.models.job import Attempt, Job
+from gpuq.models.states import Reason, State
+from gpuq.models.sweep import Sweep
+from gpuq.scheduler.estimator import Lesson, kin_of
+from gpuq.scheduler.snapshot import Kin, Waiting
+
+
+def kin(job: Job) -> Kin:
+    return kin_of(job.account.name, job.command.folder, job.command.argv)
+
+
+def _outgrown_mib(attempt: Attempt) -> int | None:
+    if attempt.result and attempt.result.reason in (Reason.OUT_OF_MEMORY, Reason.OVER_RESERVATION):
+        return max(attempt.reserved_mib or min(attempt.capacities_mib), attempt.usage.peak_mem_mib or 0)
+    return None
+
+
+def as_waiting(job: Job, sweep: Sweep | None) -> Waiting:
+    return Waiting(
+        id=job.id,
+        user=job.account.name,
+        groups=group_names(job.account),
+        resources=job.resources,
+        kin=kin(job),
+        since=job.queued_at,
+        priority=job.priority,
+        front=job.front,
+        sweep=job.sweep,
+        max_running=sweep.max_running if sweep else None,
+        failed_at_mib=max(filter(None, map(_outgrown_mib, job.attempts)), default=None),
+        restarts=times_again(job, "restart"),
+    )
+
+
+def lesson_of(job: Job) -> Lesson | None:
+    """What the last attempt showed, if it ran."""
+    attempt, usage = job.attempt, job.attempt.usage
+    assert attempt.result and attempt.ended_at
+    if attempt.result.exit_code is None:
+        return None
+    return Lesson(
+        kin=kin(job),
+        gpus=len(attempt.gpus),
+        seconds=attempt.seconds(attempt.ended_at),
+        succeeded=attempt.result.state is State.SUCCEEDED,
+        peak_mib=usage.peak_mem_mib,
+        context_mib=usage.framework.context_mib if usage.framework else None,
+        util=usage.mean_util,
+        out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,
+    )

@@ -1,0 +1,140 @@
+"""The files through which the daemon hands an attempt to a worker and learns its outcome.
+
+    ID.launch    what to run
+    ID.brief     the daemon's latest word: usage so far, the time limit, an order to stop
+    ID.STAGE     room for the outcome, renamed as the attempt moves on
+
+Only one process can rename a file away, so an attempt is launched at most once, and one listing of the
+folder gives the stage of every attempt. All space is taken up front: a full disk loses no outcome.
+"""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TypeVar
+
+from gpuq.host.processes import ProcessId
+from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.base import Record
+
+_SLOT_BYTES = 4096
+
+Content = TypeVar("Content", bound=Record)
+
+
+class Stage(StrEnum):
+    OFFERED = "offered"
+    CLAIMED = "claimed"  # by a worker, and certainly not launched
+    LAUNCHED = "launched"
+    FAILING = "failing"  # an outcome is written, and the worker waits to hear whether others are to blame
+    ENDED = "ended"
+    ATTACHED = "attached"  # to a client, for all its life
+
+
+_STAGES = frozenset(Stage)
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    stage: Stage
+    worker: ProcessId | None = None
+    leader: ProcessId | None = None  # the job's first process
+
+    @property
+    def file_name(self) -> str:
+        numbers = [*(self.worker or ()), *(self.leader or ())]
+        return ".".join([self.id, self.stage, *map(str, numbers)])
+
+
+class _Edits(Record):
+    changed: tuple[int, ...]
+
+
+class AttemptFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder)
+
+    def offer(self, launch: Launch, brief: Brief) -> Claim:
+        claim = Claim(launch.job.attempt_id, Stage.ATTACHED if launch.job.holder else Stage.OFFERED)
+        self._write(f"{claim.id}.launch", launch.encode(), os.O_CREAT | os.O_TRUNC)
+        self._write(f"{claim.id}.brief", brief.encode(), os.O_CREAT | os.O_TRUNC)
+        self._write(claim.file_name, b"", os.O_CREAT | os.O_TRUNC)
+        return claim
+
+    def claims(self) -> dict[str, Claim]:
+        """The kernel lists a small folder in one step, but a large one can miss a file being renamed."""
+        claims = {}
+        for name in os.listdir(self._folder):
+            attempt_id, stage, *rest = [*name.split("."), ""]
+            if stage in _STAGES:
+                numbers = [int(number) for number in rest[:-1]]
+                processes = map(ProcessId, numbers[::2], numbers[1::2])
+                claims[attempt_id] = Claim(attempt_id, Stage(stage), *processes)
+        return claims
+
+    def advance(self, claim: Claim, stage: Stage, **processes: ProcessId | None) -> Claim | None:
+        """None if another process has moved it first."""
+        moved = replace(claim, stage=stage, **processes)  # type: ignore[arg-type]
+        try:
+            os.rename(self._path(claim.file_name), self._path(moved.file_name))
+        except FileNotFoundError:
+            return None
+        return moved
+
+    def read_launch(self, attempt_id: str) -> Launch | None:
+        return self._read(f"{attempt_id}.launch", Launch)
+
+    def read_brief(self, attempt_id: str) -> Brief | None:
+        return self._read(f"{attempt_id}.brief", Brief)
+
+    def read_outcome(self, claim: Claim) -> Outcome | None:
+        return self._read(claim.file_name, Outcome)
+
+    def last_briefed(self, attempt_id: str) -> float:
+        """The last time at which the attempt is known to have run, or 0."""
+        with suppress(FileNotFoundError):
+            return os.stat(self._path(f"{attempt_id}.brief")).st_mtime
+        return 0
+
+    def write_brief(self, attempt_id: str, brief: Brief) -> None:
+        self._write(f"{attempt_id}.brief", brief.encode())
+
+    def write_outcome(self, claim: Claim, outcome: Outcome) -> None:
+        self._write(claim.file_name, outcome.encode())
+
+    def write_edits(self, claim: Claim, changed: tuple[int, ...]) -> None:
+        """Which of a job's files had changed by its start. They wait in the room for the outcome, and are none."""
+        with suppress(OSError):
+            self._write(claim.file_name, _Edits(changed=changed).encode())
+
+    def read_edits(self, claim: Claim) -> tuple[int, ...]:
+        edits = self._read(claim.file_name, _Edits)
+        return edits.changed if edits else ()
+
+    def sync(self, claim: Claim) -> None:
+        """Unless the daemon has already stored the outcome, and removed it."""
+        with suppress(FileNotFoundError), open(self._path(claim.file_name), "rb", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def remove(self, attempt_id: str, claim: Claim | None) -> None:
+        for name in (*([claim.file_name] if claim else []), f"{attempt_id}.brief", f"{attempt_id}.launch"):
+            with suppress(FileNotFoundError):
+                os.unlink(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+    def _write(self, name: str, text: bytes, flags: int = 0) -> None:
+        """In place, padded with the spaces that JSON ignores."""
+        with open(os.open(self._path(name), os.O_WRONLY | flags, 0o600), "wb") as file:
+            file.write(text.ljust(max(_SLOT_BYTES, os.fstat(file.fileno()).st_size)))
+
+    def _read(self, name: str, kind: type[Content]) -> Content | None:
+        """None if it is gone or holds nothing yet. A read can overlap a write, so it is tried again."""
+        for _ in range(3):
+            with suppress(FileNotFoundError, ValueError), open(self._path(name), "rb", buffering=0) as file:
+                return kind.decode(file.read())
+        return None

@@ -1,0 +1,67 @@
+"""Notices that a job's code was edited after its submit. Whoever calls this has the user's rights."""
+
+import os
+import re
+import stat
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, pairwise
+
+from gpuq.models.request import MAX_WATCHED, Watched
+
+MAX_BYTES = 1024 * 1024
+MAX_LOOKUPS = 64
+# Not .json or .csv: a file that the job itself writes would raise a false alarm.
+CODE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".gin", ".R", ".jl", ".lua")
+SHELL_SUFFIXES = (".sh", ".bash")
+
+
+def read_small(path: str) -> bytes | None:
+    """None unless it is a plain file that is quick to read."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+                return file.read(MAX_BYTES)
+    return None
+
+
+def named_files(argv: Sequence[str]) -> Iterator[str]:
+    """The code that a command names, as far as its words tell."""
+    if "/" in argv[0] and (not os.path.isabs(argv[0]) or argv[0].endswith(CODE_SUFFIXES)):
+        yield argv[0]
+    for before, word in pairwise(argv):
+        if before == "-m":
+            yield from (word.replace(".", "/") + end for end in (".py", "/__main__.py"))
+        elif before == "-c" and " " in word:
+            yield from named_in_shell(word)
+        elif word.endswith(CODE_SUFFIXES):
+            yield word.rpartition("=")[2]
+
+
+def named_in_shell(text: str) -> Iterator[str]:
+    words = re.split(r"""[\s"';|&<>()=]+""", re.sub(r"(?m)^[ \t]*#.*", "", text))
+    return (word for word in words if word.endswith(CODE_SUFFIXES))
+
+
+def watch(folder: str, names: Iterable[str], copied: bool = False) -> list[Watched]:
+    watched: dict[str, Watched] = {}
+    for name in islice(dict.fromkeys(names), MAX_LOOKUPS):
+        path = os.path.normpath(os.path.join(folder, name))
+        if len(watched) < MAX_WATCHED and (content := read_small(path)) is not None:
+            watched[path] = Watched(path=path, checksum=zlib.crc32(content), copied=copied)
+    return list(watched.values())
+
+
+def find_changed(watched: Sequence[Watched], submitted_at: float) -> tuple[int, ...]:
+    return tuple(place for place, file in enumerate(watched) if _differs(file, submitted_at))
+
+
+def _differs(file: Watched, submitted_at: float) -> bool:
+    if file.checksum is None:
+        with suppress(OSError, ValueError):
+            return os.stat(file.path).st_mtime > submitted_at
+        return False
+    content = read_small(file.path)
+    return content is None or zlib.crc32(content) != file.checksum

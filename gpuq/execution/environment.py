@@ -1,0 +1,62 @@
+"""A job's environment, whether a worker starts it or its own client does."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from gpuq.caps.environment import CHANGES, job_environment, outside_job
+from gpuq.execution.code_copies import search_path
+from gpuq.models.attempt_files import Launch
+from gpuq.models.job import Job
+from gpuq.slurm.variables import slurm_variables
+
+MOST_THREADS = 8
+
+
+def environment_for(launch: Launch, submitted: Mapping[str, str], port: int | None) -> dict[str, str]:
+    job, attempt = launch.job, launch.job.attempt
+    own = outside_job(submitted)
+    if job.command.snapshot and "PYTHONPATH" in own:
+        own["PYTHONPATH"] = search_path(job.command, own["PYTHONPATH"])
+    environment = job_environment(
+        own,
+        gpus=launch.cuda_names or attempt.gpus,
+        capacities_mib=attempt.capacities_mib,
+        reserved_mib=attempt.reserved_mib,
+        may_share=job.resources.auto_mem,
+        context_mib=launch.context_mib,
+        peaks_folder=launch.peaks_folder,
+        uuids=launch.uuids,
+        preload=launch.preload,
+    )
+    added = {name: value for name, value in _defaults(job, own, port).items() if name not in own}
+    if job.command.batch:
+        added |= slurm_variables(job, own)
+    if job.command.snapshot:
+        added["GPUQ_SNAPSHOT"] = job.command.snapshot
+    # So that outside_job undoes these too, and a job submitted from this one gets its own.
+    changes = json.loads(environment[CHANGES]) | {name: [own.get(name), value] for name, value in added.items()}
+    identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
+    return environment | added | job.variables | identity | {CHANGES: json.dumps(changes)}
+
+
+def _defaults(job: Job, own: Mapping[str, str], port: int | None) -> dict[str, str]:
+    """The submitter's own value of any of these holds."""
+    defaults: dict[str, str] = {}
+    if port:
+        # torchrun reads only the second.
+        defaults |= dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT", "GPUQ_JOB_PORT"), str(port))
+    if "OMP_NUM_THREADS" not in own:
+        # MKL and OpenBLAS follow the first, so setting theirs would defeat a script that exports it.
+        defaults |= dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(_threads(job)))
+    if not job.command.attached:
+        defaults["PYTHONUNBUFFERED"] = "1"
+    return defaults
+
+
+def _threads(job: Job) -> int:
+    cores = len(os.sched_getaffinity(0))
+    stated = job.command.batch.variables.get("SLURM_CPUS_PER_TASK", "") if job.command.batch else ""
+    if stated.isdecimal() and len(stated) < 9:
+        return min(int(stated), cores)
+    return max(1, min(cores // 4, MOST_THREADS))

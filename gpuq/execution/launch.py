@@ -1,0 +1,85 @@
+"""Starts a job's first process. No shell comes between, and its environment goes only to the final exec."""
+
+import os
+import resource
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+from gpuq.errors import GpuqError
+from gpuq.execution.account import become
+from gpuq.models.job import Job
+
+# systemd signals every process of a scope, in no set order. Jobs ignore this signal, so the worker always knows
+# of a shutdown before its job ends, and the job's one SIGTERM is the worker's.
+STOP_SIGNAL = signal.SIGURG
+# When the machine runs out of RAM, the kernel picks a job and spares the queue.
+OOM_SCORE = b"500"
+_ERRORS = 3
+
+Streams = tuple[int, int]  # the descriptors for stdout and stderr
+
+
+class NotStarted(GpuqError):
+    pass
+
+
+def launch(job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None]) -> int:
+    """Returns the pid. `enter` runs in the new process while it still has the worker's rights."""
+    errors, report = os.pipe()
+    with open(errors, "rb", buffering=0) as pipe:
+        try:
+            if not (pid := os.fork()):
+                _become_job(job, environment, streams, enter, report)
+        finally:
+            os.close(report)
+        problem = pipe.read()  # a successful exec closes the other end
+    if problem:
+        os.waitpid(pid, 0)
+        raise NotStarted(os.fsdecode(problem))
+    return pid
+
+
+def _become_job(
+    job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None], report: int
+) -> NoReturn:
+    command = job.command
+    step = "it could not be set up"
+    try:
+        os.setsid()
+        enter()
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+            score.write(OOM_SCORE)
+        os.dup2(streams[0], 1)
+        os.dup2(streams[1], 2)
+        if report != _ERRORS:
+            report = os.dup2(report, _ERRORS, inheritable=False)
+        os.closerange(_ERRORS + 1, os.sysconf("SC_OPEN_MAX"))
+        step = f"it could not be run as {job.account.name}"
+        become(job.account)
+        os.umask(command.umask)
+        step = f"its folder {command.folder} cannot be entered"
+        os.chdir(command.folder)
+        step = f"{command.argv[0]} cannot be run"
+        # Python ignores these two, and the daemon has the rest from whichever shell first started it.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(STOP_SIGNAL, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        _set_limits(command.limits)
+        os.execvpe(command.argv[0], command.argv, environment)
+    except BaseException as error:
+        os.write(report, os.fsencode(f"{step}: {getattr(error, 'strerror', None) or error}"))
+    finally:
+        os._exit(127)
+
+
+def _set_limits(limits: Mapping[int, tuple[int, int]]) -> None:
+    """Never above the worker's own, which it has no right to raise by now."""
+    for kind, wanted in limits.items():
+        ceiling = resource.getrlimit(kind)[1]
+        soft, hard = (
+            ceiling if ceiling != resource.RLIM_INFINITY and not 0 <= value <= ceiling else value for value in wanted
+        )
+        resource.setrlimit(kind, (soft, hard))

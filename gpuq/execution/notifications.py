@@ -1,0 +1,46 @@
+"""Starts the process that tells a job's owner. A worker never waits for it, and sends nothing itself."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from gpuq.execution.launch import NotStarted, launch
+from gpuq.execution.notifier import command_for
+from gpuq.host.processes import collect_orphans
+from gpuq.models.job import Job, Result
+from gpuq.models.states import State
+from gpuq.text import name_gpus, printable
+from gpuq.units import format_duration
+
+
+def wants_to_hear(job: Job, result: Result) -> bool:
+    occasions = job.command.notify
+    return not result.again and ("end" in occasions or ("fail" in occasions and result.state is State.FAILED))
+
+
+def tell_of_idleness(job: Job, idle_s: float, environment: Mapping[str, str], log: int) -> None:
+    """The sender is one of the job's processes, and is reaped with them."""
+    body = f"It has left {name_gpus(job.attempt.gpus)} idle for {format_duration(idle_s)}."
+    _send(job, "is idle", f"{body}\nIf it is stuck: gpuq cancel {job.id}", environment, log)
+
+
+def tell_of_end(job: Job, state: State, receipt: list[str], environment: Mapping[str, str], log: int) -> None:
+    """The sender is left an orphan, or the worker would take it for a process of its next job."""
+    collect_orphans(False)
+    try:
+        with suppress(OSError):
+            if not (pid := os.fork()):
+                try:
+                    _send(job, state, "\n".join(map(printable, receipt)), environment, log)
+                finally:
+                    os._exit(0)
+            os.waitpid(pid, 0)
+    finally:
+        collect_orphans(True)
+
+
+def _send(job: Job, news: str, body: str, environment: Mapping[str, str], log: int) -> None:
+    title = f"gpuq job {job.id} ({printable(job.name)}) {news} on {os.uname().nodename}"
+    command = job.command.but(argv=command_for(title, body), folder="/", limits={})
+    with suppress(NotStarted, OSError):
+        launch(job.but(command=command), environment, (log, log), lambda: None)

@@ -1,0 +1,132 @@
+"""What a submitter asks for."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gpuq.models.base import Record
+from gpuq.units import MAX_MIB, MAX_SECONDS
+
+Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
+GpuType = Annotated[str, Field(min_length=1, max_length=96)]
+HostName = Annotated[str, Field(min_length=1, max_length=63)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Occasion = Literal["end", "fail", "idle"]
+
+MAX_WATCHED = 8
+ARRAY_PARAMETER = "index"
+
+
+class Resources(Record):
+    """The part of a request that placement reads, and that every user may see."""
+
+    gpus: Annotated[int, Field(ge=0)] = 1
+    mem_mib: Size | None = None  # on each GPU; with neither this nor auto_mem, whole GPUs
+    auto_mem: bool = False
+    ram_mib: Size | None = None
+    time_s: Seconds | None = None
+    gpu_type: GpuType | None = None  # part of the card's name, in any case
+    gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None  # choose among these only
+    host: HostName | None = None  # another host's name, or "any"
+
+
+class Watched(Record):
+    """A file of the job's code, whose change is worth a note."""
+
+    path: str
+    checksum: int | None = None  # None after `rerun`, which goes by the file's date instead
+    copied: bool = False  # the job runs a copy, so the change does not reach it
+
+
+class ScriptCopy(Record):
+    path: str
+    at: Annotated[int, Field(ge=0, le=2)]  # the word of argv that it stands in for
+
+
+class EarlySignal(Record):
+    """Slurm's --signal."""
+
+    number: Annotated[int, Field(ge=1, le=64)]
+    before_s: Annotated[int, Field(ge=0, le=65535)]
+    to_shell: bool  # or else to what `srun` started
+
+
+class Batch(Record):
+    """Of a script with #SBATCH lines. Its `error`, and the command's `output`, are Slurm's patterns."""
+
+    error: str | None = None
+    append: bool = False
+    signal: EarlySignal | None = None
+    variables: dict[str, str] = Field(default_factory=dict, max_length=16)  # those known at submit
+
+
+class Command(Record):
+    """What to run and how. Only its owner and administrators see it."""
+
+    argv: Annotated[tuple[str, ...], Field(min_length=1)]
+    folder: str
+    umask: Annotated[int, Field(ge=0, le=0o777)]
+    limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*, by the daemon
+    log_folder: str
+    output: str | None = None  # --output, in place of a file in log_folder
+    # No worker runs these: the client starts the command in its own terminal, or is itself the job.
+    attached: Literal["terminal", "process"] | None = None
+    script: ScriptCopy | None = None
+    batch: Batch | None = None
+    watched: Annotated[tuple[Watched, ...], Field(max_length=MAX_WATCHED)] = ()
+    snapshot: str | None = None  # the folder with the copy of its code
+    notify: Annotated[tuple[Occasion, ...], Field(max_length=3)] = ()
+
+
+def sweep_variable(parameter: str) -> str:
+    """Where a member of a sweep finds that parameter's value."""
+    return f"GPUQ_SWEEP_{parameter.upper()}"
+
+
+class Grid(Record):
+    """The members of a sweep: each command, with every combination of the parameters' values."""
+
+    parameters: dict[str, tuple[str, ...]] = Field(default_factory=dict, max_length=32)
+    commands: tuple[tuple[str, ...], ...] = ()  # from --file, in place of the one command
+    only: tuple[int, ...] | None = None  # the combinations left in by `rerun --failed`
+
+    @property
+    def size(self) -> int:
+        if self.only is not None:
+            return len(self.only)
+        return max(1, len(self.commands)) * math.prod(map(len, self.parameters.values()))
+
+    def combination(self, position: int) -> int:
+        return position if self.only is None else self.only[position]
+
+    def values_at(self, position: int) -> dict[str, str]:
+        """The last parameter changes fastest, like the innermost of nested loops."""
+        rest, values = self.combination(position), {}
+        for name, choices in reversed(self.parameters.items()):
+            rest, choice = divmod(rest, len(choices))
+            values[name] = choices[choice]
+        return values
+
+    def argv_at(self, position: int, argv: tuple[str, ...]) -> tuple[str, ...]:
+        if self.commands:
+            each = math.prod(map(len, self.parameters.values()))
+            argv = self.commands[self.combination(position) // each % len(self.commands)]
+        values = self.values_at(position)
+        return tuple(self.fill(word, values) for word in argv)
+
+    @staticmethod
+    def fill(text: str, values: Mapping[str, str]) -> str:
+        """One pass, so a value is never read as a placeholder. Braces that name no parameter stay."""
+        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+
+
+class Account(Record):
+    """Who a job runs as, by the kernel's word."""
+
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]

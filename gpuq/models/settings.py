@@ -1,0 +1,162 @@
+"""Every key of config.toml, with its default and its meaning."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from gpuq.errors import Refused
+from gpuq.models.base import Record
+from gpuq.units import parse_duration, parse_size
+
+
+def _typed_like_an_option(parse: Callable[[str, str], float]) -> BeforeValidator:
+    def validate(value: object) -> float:
+        try:
+            return parse(str(value), "the value")
+        except Refused as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+_IN_ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
+Size = Annotated[int, _typed_like_an_option(parse_size)]
+Duration = Annotated[float, _typed_like_an_option(parse_duration)]
+Percent = Annotated[int, Field(ge=0, le=100)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Section(Record):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Quota(Section):
+    gpus: Count | None = Field(default=None, description="GPUs that one person's jobs may be on at once.")
+    longest_s: Duration | None = Field(default=None, alias="longest", description="The longest time limit.")
+
+
+class Scheduling(Section):
+    busy_percent: Percent = Field(default=90, description="A GPU busier than this is used only if no other fits.")
+    idle_outsider_percent: Percent = Field(
+        default=10,
+        description="Idle outside processes holding less of a card than this let whole-GPU jobs start.",
+    )
+    default_mem: Annotated[Literal["whole", "auto"], _IN_ANY_CASE] = Field(
+        default="whole", description="What a job with no --mem gets."
+    )
+    default_time_s: Duration | None = Field(
+        default=None,
+        alias="default_time",
+        examples=["3d"],
+        description="The time limit of a job with no --time.",
+    )
+    half_life_s: Duration = Field(
+        default=86400,
+        alias="half_life",
+        description="Past use counts half as much in fair share after this long.",
+    )
+    cpu_jobs: Count | None = Field(
+        default=None,
+        examples=[8],
+        description="Jobs with --gpus 0 that may run at once; by default, one a core.",
+    )
+    user_quotas: dict[str, Quota] = Field(
+        default_factory=dict,
+        examples=[{"*": {"gpus": 2, "longest": "7d"}}],
+        description='Quotas by user name; "*" is for anyone with no quota by name or by group.',
+    )
+    group_quotas: dict[str, Quota] = Field(
+        default_factory=dict,
+        examples=[{"students": {"gpus": 1, "longest": "2d"}}],
+        description="Quotas for each member of a Unix group. The most generous of a person's groups holds.",
+    )
+
+
+class Jobs(Section):
+    grace_s: Duration = Field(default=30, alias="grace", description="Time from SIGTERM to SIGKILL.")
+    context_mib: Size = Field(
+        default=500,
+        alias="context",
+        description="The part of --mem left to the CUDA context until a program's own has been measured.",
+    )
+    idle_after_s: Duration = Field(
+        default=900, alias="idle_after", description="A job that leaves its GPUs idle this long is flagged."
+    )
+    warm_after_s: Duration = Field(
+        default=120,
+        alias="warm_after",
+        description="--mem auto trusts a running job's peak once it has been busy this long without growing.",
+    )
+
+
+class History(Section):
+    keep_s: Duration = Field(default=365 * 86400, alias="keep", description="How long ended jobs are kept.")
+    keep_jobs: Count = Field(default=100_000, description="The most ended jobs that are kept.")
+    keep_mib: Size = Field(default=512, alias="keep_size", description="The most that their records may take.")
+    keep_environments_s: Duration = Field(
+        default=7 * 86400,
+        alias="keep_environments",
+        description="An environment outlives its last job by this long.",
+    )
+
+
+class Limits(Section):
+    request_mib: Size = Field(default=16, alias="request", description="The largest request.")
+    connections: Count = Field(default=200, description="Open connections for each user.")
+    requests_a_second: Count = Field(default=500, description="A user's requests past this rate wait their turn.")
+    queued_jobs: Count = Field(default=200_000, description="Waiting jobs for each user.")
+    queued_mib: Size = Field(
+        default=256,
+        alias="queued",
+        description="Commands and environments of one user's waiting jobs, together.",
+    )
+    free_disk_mib: Size = Field(
+        default=64, alias="free_disk", description="Submits are refused with less disk space left than this."
+    )
+
+
+class Host(Section):
+    admin_group: str | None = Field(
+        default=None, examples=["sudo"], description="Members may see and change every job, and drain GPUs."
+    )
+    sample_every_s: Duration = Field(
+        default=1,
+        alias="sample_every",
+        description="Time between readings of the GPUs while jobs run or wait.",
+    )
+    driver_timeout_s: Duration = Field(
+        default=10,
+        alias="driver_timeout",
+        description="A driver that is silent for this long counts as hung. It gets six times as long to open.",
+    )
+    gpu_memory_mib: Size | None = Field(
+        default=None,
+        alias="gpu_memory",
+        examples=["96G"],
+        description="The size of GPUs whose driver gives none. Without it, each runs one job at a time.",
+    )
+    shared_folder: str = Field(
+        default="/tmp/gpuq-reservations",
+        description='Where the daemons of one machine show each other their reservations; "" for nowhere.',
+    )
+
+
+class Hosts(Section):
+    """For a lab with several machines: docs/hosts.md has the meanings."""
+
+    redis: str | None = None
+    password_file: str | None = None
+    ca_file: str | None = None
+    name: str | None = None
+    default: Annotated[Literal["here", "any"], _IN_ANY_CASE] = "here"
+    first_uid: Count = 1000
+
+
+class Settings(Section):
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    jobs: Jobs = Field(default_factory=Jobs)
+    history: History = Field(default_factory=History)
+    limits: Limits = Field(default_factory=Limits)
+    host: Host = Field(default_factory=Host)
+    hosts: Hosts = Field(default_factory=Hosts)

@@ -1,0 +1,68 @@
+"""What an attempt has used so far."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import Field
+
+from gpuq.models.base import Record
+from gpuq.models.peaks import FrameworkPeak
+
+# A job can take memory and give it back between samples; after this long, seeing none means none.
+CONCLUSIVE_S = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    """A job's part of one card."""
+
+    mib: int | None  # None where the driver does not tell it apart
+    util: int | None  # likewise
+    load: float | None  # the best guess at its recent utilisation, for placement; None until it is on the card
+    pids: tuple[int, ...] = ()  # its processes there
+
+
+class Sample(NamedTuple):
+    """One card at one time. None is unknown."""
+
+    at: float
+    seconds: float  # the time up to `at` that it stands for
+    gpu: int
+    job_mib: int | None
+    card_mib: int | None
+    total_mib: int | None
+    job_util: int | None
+    card_util: int | None
+    card_memory_util: int | None
+
+
+class GpuUsage(Record):
+    peak_mib: int = 0
+    measured_s: float = 0  # time for which the job's own utilisation could be told
+    busy_s: float = 0  # of that time
+
+
+class Usage(Record):
+    gpus: dict[int, GpuUsage] = Field(default_factory=dict)  # by index, for each card it was given or seen on
+    watched_s: float = 0  # time for which the driver told its memory apart from others'
+    steady_s: float = 0  # time at work since its peak last grew
+    idle_s: float = 0  # time since it last worked on a GPU
+    peak_ram_mib: int | None = None
+    cpu_s: float = 0
+    framework: FrameworkPeak | None = None
+    uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
+
+    def with_framework(self, peak: FrameworkPeak | None) -> "Usage":
+        return self.but(framework=peak.at_least(self.framework)) if peak else self
+
+    @property
+    def peak_mem_mib(self) -> int | None:
+        """On its fullest card. The framework's own count catches a peak that falls between two samples."""
+        sampled = max((gpu.peak_mib for gpu in self.gpus.values()), default=0)
+        peak = max(sampled, (self.framework and self.framework.total_mib) or 0)
+        return peak if peak or self.watched_s >= CONCLUSIVE_S else None
+
+    @property
+    def mean_util(self) -> float | None:
+        measured_s = sum(gpu.measured_s for gpu in self.gpus.values())
+        return 100 * sum(gpu.busy_s for gpu in self.gpus.values()) / measured_s if measured_s else None

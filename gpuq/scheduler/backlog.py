@@ -1,0 +1,149 @@
+"""The waiting jobs, indexed so that planning costs the same however many there are."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from gpuq.scheduler.snapshot import Waiting
+
+Turn = tuple[bool, int, int]
+
+
+def turn(job: Waiting) -> Turn:
+    """Sorts one user's jobs into the order that they asked for."""
+    return not job.front, -job.priority, job.id
+
+
+def likeness(job: Waiting) -> Hashable:
+    """Equal for jobs of one user that wait for the same thing, and so never pass each other."""
+    sweep = job.sweep if job.max_running else None
+    # The values hash and compare several times faster than the model that holds them.
+    return *vars(job.resources).values(), job.kin.program, job.groups, sweep, job.failed_at_mib
+
+
+def _size(job: Waiting) -> float:
+    return 0 if job.resources.auto_mem or not job.resources.gpus else job.resources.mem_mib or math.inf
+
+
+def _discard(ordered: list[Any], start: tuple[Any, ...]) -> None:
+    del ordered[bisect_left(ordered, start)]
+
+
+# A turn is unique, so sorting these tuples never compares what follows it.
+Line = list[tuple[Turn, Waiting]]
+
+
+class _Lines:
+    """One user's jobs, in a line for each different request."""
+
+    def __init__(self) -> None:
+        self.by_likeness: dict[Hashable, Line] = {}
+        self.by_turn: list[tuple[Turn, Line]] = []
+        self.by_size: dict[int, list[tuple[float, Turn, Line]]] = {}  # for each GPU count
+
+    def add(self, job: Waiting) -> None:
+        line = self.by_likeness.setdefault(likeness(job), [])
+        entry = turn(job), job
+        if line and line[0][0] < entry[0]:
+            insort(line, entry)
+            return
+        if line:
+            self._unlist(line)
+        line.insert(0, entry)
+        self._list(line)
+
+    def remove(self, job: Waiting) -> None:
+        key = likeness(job)
+        line = self.by_likeness[key]
+        self._unlist(line)
+        _discard(line, (turn(job),))
+        if line:
+            self._list(line)
+        else:
+            del self.by_likeness[key]
+
+    def _list(self, line: Line) -> None:
+        first, job = line[0]
+        insort(self.by_turn, (first, line))
+        insort(self.by_size.setdefault(job.resources.gpus, []), (_size(job), first, line))
+
+    def _unlist(self, line: Line) -> None:
+        first, job = line[0]
+        _discard(self.by_turn, (first,))
+        _discard(self.by_size[job.resources.gpus], (_size(job), first))
+        if not self.by_size[job.resources.gpus]:
+            del self.by_size[job.resources.gpus]
+
+
+def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[Turn, Waiting]]:
+    for listed in lines:
+        for entry in listed[-1]:
+            if entry[1].id not in without:
+                yield entry
+                break
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self._jobs: dict[int, Waiting] = {}
+        self._lines: dict[str, _Lines] = {}
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __getitem__(self, job_id: int) -> Waiting:
+        return self._jobs[job_id]
+
+    def get(self, job_id: int) -> Waiting | None:
+        return self._jobs.get(job_id)
+
+    def add(self, job: Waiting) -> None:
+        self.remove(job.id)
+        self._jobs[job.id] = job
+        if job.user not in self._lines:
+            self._lines[job.user] = _Lines()
+        self._lines[job.user].add(job)
+
+    def remove(self, job_id: int) -> None:
+        if job := self._jobs.pop(job_id, None):
+            lines = self._lines[job.user]
+            lines.remove(job)
+            if not lines.by_turn:
+                del self._lines[job.user]
+
+    def users(self) -> Collection[str]:
+        return self._lines.keys()
+
+    def least_sizes(self) -> Iterator[tuple[int, float]]:
+        """For each user and GPU count, that count and the least memory that a job might need on each."""
+        for lines in self._lines.values():
+            for gpus, ascending in lines.by_size.items():
+                yield gpus, ascending[0][0]
+
+    def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[Waiting]:
+        """The user's jobs that are worth trying: their first different requests, and their smallest
+        for each GPU count, so that room is not left idle behind a long run of large requests."""
+        lines = self._lines[user]
+        found = dict(islice(_heads(lines.by_turn, without), lookahead))
+        if len(lines.by_turn) > lookahead:
+            for ascending in lines.by_size.values():
+                found.update(islice(_heads(ascending, without), 1))
+        return found.values()
+
+    def first_alike(self, job: Waiting) -> Waiting:
+        return self._lines[job.user].by_likeness[likeness(job)][0][1]
+
+    def lines(self, user: str) -> list[list[int]]:
+        """The ids of the user's jobs, in turn, in a line for each different request."""
+        lines = self._lines[user].by_likeness.values() if user in self._lines else ()
+        return [[job.id for _, job in line] for line in lines]
+
+    def first(self, user: str, limit: int) -> list[Waiting]:
+        """The user's first jobs, in turn."""
+        lines = [line for _, line in self._lines[user].by_turn[:limit]]
+        return [job for _, job in islice(heapq.merge(*lines), limit)]

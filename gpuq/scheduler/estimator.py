@@ -1,0 +1,208 @@
+"""What earlier jobs say about the memory, utilisation and duration of the next one."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from bisect import insort
+from collections.abc import Sequence
+from functools import cached_property
+from hashlib import blake2b
+from typing import NamedTuple
+
+from gpuq.models.base import Record
+from gpuq.scheduler.snapshot import Kin
+
+Words = tuple[str, ...]
+
+MAX_WORDS = 64
+MAX_PROGRAMS = 2000
+LESSONS_A_PROGRAM = 40
+NEAREST = 8  # runs whose peaks are heeded
+# A job that failed sooner than this may not have reached its peak.
+EARLY_FAILURE_S = 300
+
+_ASSIGNMENT = re.compile(r"\w+=")
+_INTERPRETER = re.compile(r"(python|pypy|ipython)[\d.]*|(ba|da|z|k)?sh|Rscript|julia|perl|node")
+_SCRIPT = re.compile(r"[^\s=]+\.(py|sh)")
+_INTERPRETER_VALUE_OPTIONS = {"-W", "-X", "-o", "-O+", "--check-hash-based-pycs"}
+_ENV_VALUE_OPTIONS = {"-u", "--unset", "-C", "--chdir"}
+# These have too many options to parse, so the first word that looks like a script is taken.
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
+    *("mpirun", "mpiexec", "horovodrun", "uv", "poetry", "pixi", "conda", "mamba", "micromamba"),
+    *("nice", "nohup", "time", "timeout", "stdbuf", "taskset", "numactl", "xvfb-run"),
+}
+
+
+def _program_at(argv: Sequence[str], at: int = 0) -> int:
+    """The position of the script or module, behind any interpreters and launchers."""
+    while (inner := _inner(argv, at)) is not None:
+        at = inner
+    return at
+
+
+def _inner(argv: Sequence[str], at: int) -> int | None:
+    name = posixpath.basename(argv[at])
+    rest = range(at + 1, min(len(argv), MAX_WORDS))
+    if name == "env":
+        for place in rest:
+            word = argv[place]
+            if word.startswith(("-S", "--split-string")):
+                return None
+            if not (word.startswith("-") or "=" in word or argv[place - 1] in _ENV_VALUE_OPTIONS):
+                return place
+    elif _INTERPRETER.fullmatch(name):
+        for place in rest:
+            word = argv[place]
+            if word == "-" or re.match(r"-[A-Za-z]*c|--eval|--command", word):
+                return None
+            if not name.endswith("sh") and re.match(r"-[A-Za-z]*[eEp]", word):
+                return None
+            if not (word.startswith("-") or argv[place - 1] in _INTERPRETER_VALUE_OPTIONS):
+                return place
+    elif name in _LAUNCHERS:
+        for place in rest:
+            word = argv[place]
+            if _SCRIPT.fullmatch(word) or _INTERPRETER.fullmatch(posixpath.basename(word)):
+                return place
+    return None
+
+
+def program_name(argv: Sequence[str]) -> str:
+    """A job's default name, which every user sees: never an argument, nor the text after `-c`."""
+    words = [word for word in argv[_program_at(argv)].split() if not _ASSIGNMENT.match(word)]
+    path = argv[_program_at(argv)]
+    return posixpath.basename(path if _SCRIPT.fullmatch(posixpath.basename(path)) else "".join(words[:1])) or "job"
+
+
+def _digest(text: str, size: int) -> str:
+    return blake2b(text.encode(errors="backslashreplace"), digest_size=size).hexdigest()
+
+
+def kin_of(user: str, folder: str, argv: Sequence[str]) -> Kin:
+    at = _program_at(argv)
+    program = posixpath.normpath(posixpath.join(folder, argv[at]))
+    arguments = [*argv[:at], *argv[at + 1 :]]
+    if at + 1 < len(argv) and _INTERPRETER.fullmatch(posixpath.basename(argv[at])):
+        # Code given inline has no file to be known by, and two such commands may share nothing.
+        program += "\0".join(arguments)
+    # A value means something only with its option: --batch 64 and --width 64 are not alike.
+    words = [
+        f"{before} {word}" if before.startswith("-") else word
+        for before, word in zip(["", *arguments], arguments, strict=False)
+    ]
+    if len(words) > MAX_WORDS:
+        words[MAX_WORDS - 1 :] = ["\0".join(words[MAX_WORDS - 1 :])]
+    return Kin(
+        user=user,
+        program=_digest(f"{folder}\0{program}", 8),
+        words=tuple(_digest(word, 4) for word in words),
+    )
+
+
+class Lesson(Record):
+    """What one ended attempt showed."""
+
+    kin: Kin
+    gpus: int
+    seconds: float
+    succeeded: bool
+    peak_mib: int | None = None  # on one card
+    context_mib: int | None = None  # of one process, if it was measured
+    util: float | None = None  # its own mean share of a card
+    out_of_memory_at_mib: int | None = None
+
+    @property
+    def telling(self) -> bool:
+        """Whether it ran far enough for its figures to be those of real work."""
+        return self.succeeded or (self.seconds >= EARLY_FAILURE_S and self.out_of_memory_at_mib is None)
+
+
+class Peak(NamedTuple):
+    words: Words
+    mib: int
+
+
+def nearest(peaks: Sequence[Peak], words: Words) -> list[Peak]:
+    """The latest peaks of these very arguments, or else of the most similar. `peaks` come oldest first."""
+    shared_with = set(words).intersection
+    same = [peak for peak in peaks if peak.words == words]
+    return (same or sorted(peaks, key=lambda peak: len(shared_with(peak.words))))[-NEAREST:]
+
+
+class Program:
+    """The latest lessons of one user's program, with what planning asks of them worked out ahead."""
+
+    def __init__(self, lessons: Sequence[Lesson] = ()) -> None:
+        self.lessons = lessons  # oldest first
+        self._nearest: dict[Words, list[Peak]] = {}
+
+    @cached_property
+    def seconds(self) -> list[float]:
+        """Shortest first."""
+        return sorted(lesson.seconds for lesson in self.lessons if lesson.telling)
+
+    @cached_property
+    def seconds_by_words(self) -> dict[Words, list[float]]:
+        found: dict[Words, list[float]] = {}
+        for lesson in self.lessons:
+            if lesson.telling:
+                insort(found.setdefault(lesson.kin.words, []), lesson.seconds)
+        return found
+
+    def peaks_near(self, words: Words) -> list[Peak]:
+        if not self.lessons:
+            return []
+        if words not in self._nearest:
+            # A size that proved too small is a floor under the peak.
+            peaks = [
+                Peak(lesson.kin.words, mib)
+                for lesson in self.lessons
+                if (mib := lesson.out_of_memory_at_mib or (lesson.telling and lesson.peak_mib))
+            ]
+            self._nearest[words] = nearest(peaks, words)
+        return self._nearest[words]
+
+    @cached_property
+    def context_mib(self) -> int | None:
+        return next((lesson.context_mib for lesson in reversed(self.lessons) if lesson.context_mib), None)
+
+    @cached_property
+    def utils(self) -> list[tuple[Words, int | None, float]]:
+        """Each with the peak of the run that showed it."""
+        return [
+            (lesson.kin.words, lesson.peak_mib, lesson.util)
+            for lesson in self.lessons
+            if lesson.telling and lesson.util is not None
+        ]
+
+
+_NEW_PROGRAM = Program()
+
+
+class Experience:
+    """The latest lessons of the programs that were run most recently."""
+
+    def __init__(self) -> None:
+        self._programs: dict[tuple[str, str], Program] = {}
+        self._users: dict[str, Program] = {}
+
+    def learn(self, lesson: Lesson) -> None:
+        user = lesson.kin.user
+        key = user, lesson.kin.program
+        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), lesson)
+        self._users[user] = _extended(self.habits(user), lesson)
+        if len(self._programs) > MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+
+    def program(self, kin: Kin) -> Program:
+        return self._programs.get((kin.user, kin.program), _NEW_PROGRAM)
+
+    def habits(self, user: str) -> Program:
+        """The user's latest jobs of any program, taken as one."""
+        return self._users.get(user, _NEW_PROGRAM)
+
+
+def _extended(program: Program, lesson: Lesson) -> Program:
+    return Program((*program.lessons, lesson)[-LESSONS_A_PROGRAM:])

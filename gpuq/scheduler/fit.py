@@ -1,0 +1,44 @@
+"""Whether a request could start this moment, were it the only one waiting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuq.models.request import Resources
+from gpuq.models.views import Fit
+from gpuq.scheduler.admission import refusal
+from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.explain import explain
+from gpuq.scheduler.plan import plan
+from gpuq.scheduler.snapshot import Kin, Snapshot, Waiting
+from gpuq.text import name_gpus
+from gpuq.units import format_size
+
+
+def no_driver(problem: str | None) -> str:
+    return f"No GPU can be used, as {problem}: check that nvidia-smi works, or add --gpus 0 to run without one."
+
+
+def fit(
+    resources: Resources,
+    user: str,
+    groups: Sequence[str],
+    snapshot: Snapshot,
+    now: float,
+    problem: str | None,
+) -> Fit:
+    """`problem` is the driver's, if it has one."""
+    if resources.gpus and not snapshot.cards:
+        return Fit(fits=False, message=no_driver(problem))
+    if cause := refusal(resources, user, groups, snapshot.cards, snapshot.rules, snapshot.ram_mib):
+        return Fit(fits=False, message=cause)
+    kin = Kin(user=user, program="", words=())
+    backlog = Backlog()
+    backlog.add(Waiting(id=0, user=user, groups=tuple(groups), resources=resources, kin=kin, since=now))
+    alone = replace(snapshot, backlog=backlog)
+    for start in plan(alone, now):
+        what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
+        # Scripts put these in CUDA_VISIBLE_DEVICES, so after a GPU has vanished they must be the driver's new ones.
+        names = {card.index: card.cuda_name or "" for card in snapshot.cards}
+        indices = tuple(int(names[number]) if names[number].isdigit() else number for number in start.gpus)
+        return Fit(fits=True, gpus=indices, message=f"{what} free on {name_gpus(start.gpus)}.")
+    return Fit(fits=False, message=f"Not now: {explain(alone, now, [0], False)[0].reason}.")

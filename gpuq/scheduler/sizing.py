@@ -1,0 +1,61 @@
+"""How much of each card a job needs: what it declared, or for `--mem auto`, what its kin have used."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuq.scheduler.admission import suits
+from gpuq.scheduler.estimator import Peak, nearest
+from gpuq.scheduler.snapshot import Snapshot, Waiting
+from gpuq.text import count
+from gpuq.units import format_size
+
+MARGIN = 0.10
+DOUBT = 0.25  # more margin for other arguments, divided by the number of runs seen
+GROWTH = 2  # after running out of memory
+WHOLE_FROM_RESTART = 3
+WHOLE_ABOVE = 0.85  # of a card: the rest would be of no use to anyone
+
+
+class Need(NamedTuple):
+    mib: int | None  # on each card; None for whole cards
+    least_capacity_mib: int = 1  # for whole cards
+    why: str = ""  # for an automatic size
+
+
+def need_of(job: Waiting, snapshot: Snapshot) -> Need:
+    if not job.resources.gpus:
+        return Need(None)
+    if not job.resources.auto_mem:
+        return Need(job.resources.mem_mib)
+    capacities = sorted([card.capacity_mib for card in snapshot.cards if suits(job.resources, card)])
+    largest = min(capacities[-job.resources.gpus :], default=0)
+    estimate = _estimate(job, snapshot)
+    if job.failed_at_mib:
+        why = f"it ran out of memory at {format_size(job.failed_at_mib)}"
+        if job.restarts >= WHOLE_FROM_RESTART:
+            return Need(None, max(1, largest), why)
+        if estimate is None or estimate[0] < job.failed_at_mib * GROWTH:
+            estimate = job.failed_at_mib * GROWTH, why
+    if estimate is None:
+        return Need(None, why="no run of this program has shown its peak yet")
+    mib, why = estimate
+    return Need(None, max(1, min(mib, largest)), why) if mib > largest * WHOLE_ABOVE else Need(mib, why=why)
+
+
+def _estimate(job: Waiting, snapshot: Snapshot) -> tuple[int, str] | None:
+    kin = job.kin
+    peaks = snapshot.experience.program(kin).peaks_near(kin.words)
+    if warm := [
+        Peak(other.kin.words, other.warm_peak_mib)
+        for other in snapshot.running
+        if other.user == job.user and other.warm_peak_mib and other.kin.program == kin.program
+    ]:
+        peaks = nearest(peaks + warm, kin.words)
+    if not peaks:
+        return None
+    most = max([peak.mib for peak in peaks])
+    if peaks[0].words == kin.words:
+        return round(most * (1 + MARGIN)), f"the same command peaked at {format_size(most)}"
+    why = f"{count(len(peaks), 'similar run')} peaked at up to {format_size(most)}"
+    return round(most * (1 + MARGIN + DOUBT / len(peaks))), why

@@ -1,0 +1,120 @@
+"""All that the policy knows, and what it answers with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gpuq.models.request import Resources
+from gpuq.models.settings import Scheduling
+
+if TYPE_CHECKING:
+    from gpuq.scheduler.backlog import Backlog
+    from gpuq.scheduler.estimator import Experience
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Outsider:
+    """Something on a card that is not this queue's: a process, or another queue's reservation."""
+
+    user: str | None  # None where the owner cannot be told
+    what: str  # a program's name, or a phrase such as "another gpuq queue"
+    pid: int | None
+    mib: int
+    util: int = 0
+    graphics: bool = False  # it only draws, like Xorg, and so has no CUDA context
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Card:
+    index: int  # gpuq's number for it, which stays the same when the driver renumbers
+    uuid: str
+    cuda_name: str | None = None  # its index as CUDA counts now, or its UUID where that is in doubt
+    name: str
+    capacity_mib: int  # 0 if it has never been read
+    outsiders: tuple[Outsider, ...] = ()
+    one_process: bool = False  # exclusive compute mode: no sharing, with jobs or with outsiders
+    distances: Mapping[int, int] = field(default_factory=dict)  # to other cards by index; lower is nearer
+    unavailable: str | None = None  # why nothing may start here now, such as "drained: new fan"
+
+    @property
+    def locked_by_outsider(self) -> bool:
+        return self.one_process and not all(outsider.graphics for outsider in self.outsiders)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Kin:
+    """What makes jobs alike, for learning from one about another."""
+
+    user: str
+    program: str  # digest of the folder and the script or module
+    words: tuple[str, ...]  # a short digest of each argument, so that near matches can be told
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Waiting:
+    """A job that may start: not held, and with its dependencies met."""
+
+    id: int
+    user: str
+    groups: tuple[str, ...] = ()
+    resources: Resources
+    kin: Kin
+    since: float  # when it became free to start
+    priority: int = 0  # higher goes first, among its user's own jobs
+    front: bool = False  # goes before everyone's: moved by an administrator, or crowded out through no fault
+    sweep: int | None = None
+    max_running: int | None = None  # of its sweep
+    failed_at_mib: int | None = None  # an automatic size at which it has already run out of memory
+    restarts: int = 0  # by gpuq itself, so far
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Running:
+    id: int
+    user: str
+    groups: tuple[str, ...] = ()
+    resources: Resources
+    kin: Kin
+    started_at: float
+    gpus: tuple[int, ...]
+    reserved_mib: int | None  # on each of its GPUs; None for whole cards
+    used_mib: Mapping[int, int] = field(default_factory=dict)  # by card, its own or not; absent if unknown
+    util: Mapping[int, float] = field(default_factory=dict)  # recent share by card; absent until it is there
+    capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
+    ram_mib: int = 0  # in use now
+    warm_peak_mib: int | None = None  # its peak on one card, once that has held steady through real work
+    sweep: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    cards: Sequence[Card]
+    running: Sequence[Running]
+    backlog: Backlog
+    experience: Experience
+    recent_use: Mapping[str, float]  # decayed GPU-seconds by user, outside use included
+    rules: Scheduling
+    cores: int
+    ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
+    cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # on other hosts, by user, for quotas
+    paused: str | None = None  # why no job at all may start
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Start:
+    job: int
+    gpus: tuple[int, ...]
+    reserved_mib: int | None
+    why: str  # for `gpuq show`: why these cards and this size
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Explanation:
+    """Why a job waits."""
+
+    reason: str  # fits a column of `gpuq status`: 40 characters or so, the specific part first
+    holders: tuple[str, ...] = ()  # who holds what, a line for each card that it could use
+    starts_at: float | None = None  # an estimate, where there is a basis for one
+    instead: str | None = None  # the options of a smaller request that would start now

@@ -1,0 +1,130 @@
+"""Captures the caller's command, and refuses now what would only fail after the wait."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuq.errors import Refused
+from gpuq.home import Home
+from gpuq.models.request import Command, Grid
+
+_BOM = b"\xef\xbb\xbf"
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_HEAD_BYTES = 64 * 1024
+_DIRECTIVE = rb"(?i)(?:^|[\r\n])[ \t]*#(?:SBATCH|GPUQ)[\s-]"
+_RUNNERS = {".py": "python", ".R": "Rscript", ".jl": "julia"}
+SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\[\n]|(^|\s)#|^\s*\w+=")
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Refused("The current folder has been deleted: cd to one that exists.") from None
+
+
+def find_program(program: str, search_path: str | None, folder: str) -> str | None:
+    return shutil.which(os.path.join(folder, program) if "/" in program else program, path=search_path)
+
+
+def has_directives(program: str, search_path: str | None = None, folder: str = "") -> bool:
+    """Whether it names a script with #SBATCH or #GPUQ lines."""
+    if "\0" in program or not os.path.isfile(path := os.path.join(folder, program)):
+        return False
+    # `gpuq submit python x.py` means Python, whatever files the folder has.
+    if (found := find_program(program, search_path, folder)) and not os.path.samefile(found, path):
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+        if head.startswith(_UTF16_MARKS):
+            head = head[2:].replace(b"\0", b"")  # to be refused by its true cause
+        return b"\0" not in head and bool(re.search(_DIRECTIVE, head.removeprefix(_BOM)))
+    return False
+
+
+def capture(argv: Sequence[str], output: str | None, home: Home, folder: str | None = None) -> Command:
+    folder = folder or current_folder()
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return Command(
+        argv=tuple(argv),
+        folder=folder,
+        umask=umask,
+        log_folder=str(home.log_folder),
+        output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
+    )
+
+
+def _check_output(path: str) -> str:
+    folder = os.path.dirname(path)
+    if os.path.exists(path) and not os.path.isfile(path) and path != os.devnull:
+        raise Refused(f"--output {path} is not a plain file: name a file, such as out.log.")
+    if "{" not in folder and not os.path.isdir(folder):
+        raise Refused(f"--output needs the folder {folder}, which does not exist: create it first.")
+    if "{" not in path and not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        raise Refused(f"--output {path} is not yours to write: choose another file.")
+    return path
+
+
+def check_programs(
+    argv: Sequence[str], grid: Grid | None = None, search_path: str | None = None, folder: str = ""
+) -> None:
+    first_values = grid.values_at(0) if grid else {}
+    for words in {words[0]: words for words in (grid and grid.commands) or [argv]}.values():
+        _check_program([Grid.fill(word, first_values) for word in words], search_path, folder)
+
+
+def _check_program(argv: Sequence[str], search_path: str | None, folder: str) -> None:
+    if any("\0" in word for word in argv):
+        raise Refused("The command has a NUL character, which no program can be given: take it out.")
+    program, file = argv[0], os.path.join(folder, argv[0])
+    if program.endswith(".ipynb") and os.path.isfile(file):
+        runner = "jupyter nbconvert --to notebook --execute"
+        raise Refused(f"{program} is a notebook, not a command: submit `{runner} {shlex.quote(program)}`.")
+    if path := find_program(program, search_path, folder):
+        _check_first_line(program, path, folder)
+    elif os.path.isfile(file) and not os.path.getsize(file):
+        raise Refused(f"{program} is empty: save it, or copy it here again.")
+    elif os.path.isfile(file):
+        runner = _RUNNERS.get(os.path.splitext(program)[1], "bash")
+        other = f"write ./{program}" if os.access(file, os.X_OK) else f"run chmod +x {shlex.quote(program)}"
+        raise Refused(f"{program} is a file but not a command: submit `{runner} {shlex.join(argv)}`, or {other}.")
+    elif program.startswith("CUDA_VISIBLE_DEVICES=") and len(argv) > 1:
+        raise Refused(f"gpuq sets CUDA_VISIBLE_DEVICES itself: {_instead_of_devices(program.partition('=')[2])}.")
+    elif re.fullmatch(r"\w+=.*", program, re.DOTALL) and len(argv) > 1:
+        raise Refused(f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it.")
+    elif len(argv) == 1 and (" " in program.strip() or SHELL_SYNTAX.search(program)):
+        raise Refused(f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes.")
+    elif "/" in program:
+        raise Refused(f"There is no program {program}: check the path from the current folder.")
+    elif program == "python" and shutil.which("python3", path=search_path):
+        raise Refused("There is no program 'python' on your PATH: write python3, or activate your environment.")
+    else:
+        raise Refused(f"There is no program {program!r} on your PATH: check its spelling, or activate its environment.")
+
+
+def _instead_of_devices(listed: str) -> str:
+    if listed in ("", "-1"):
+        return "for no GPU, write --gpus 0 in its place"
+    ids = listed if re.fullmatch("[0-9]+(,[0-9]+)*", listed) else "0"
+    several = f" --gpus {ids.count(',') + 1}" if "," in ids else ""
+    return f"leave it out, or write --gpu-ids {ids}{several} in its place"
+
+
+def _check_first_line(program: str, path: str, folder: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(256)
+    except OSError:
+        return  # A program can be executable and not readable.
+    if line.startswith(_BOM) or (line.startswith(b"#!") and line.endswith(b"\r\n")):
+        raise Refused(f"{program} was saved for Windows, so its #! line does not work: run dos2unix on it.")
+    if line.startswith(b"#!"):
+        interpreter = os.fsdecode(b"".join(line[2:].split()[:1]))
+        if not os.path.isfile(os.path.join(folder, interpreter)):
+            raise Refused(f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line.")
+    elif b"\0" not in line and not line.startswith(b"\x7fELF"):
+        raise Refused(f"{program} has no #! line: add one, or put `bash` or `python` before it.")

@@ -1,0 +1,116 @@
+"""All that is shown of one job or sweep, as labelled lines."""
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from gpuq.models.job import ANY_HOST
+from gpuq.models.request import Resources
+from gpuq.models.states import Reason, State
+from gpuq.models.views import JobView, Member, SweepView
+from gpuq.text import name_gpus, printable
+from gpuq.ui import wording
+from gpuq.units import format_duration
+
+Facts = Iterator[tuple[str, str | Sequence[str] | None]]
+MAX_LISTED_IDS = 20
+
+
+def _clock(moment: float | None) -> str | None:
+    return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def _asked(resources: Resources) -> str:
+    parts = [wording.request(resources)]
+    if resources.ram_mib:
+        parts.append(f"{wording.size(resources.ram_mib)} of host RAM")
+    if resources.time_s:
+        parts.append(f"at most {format_duration(resources.time_s)}")
+    if resources.gpu_type:
+        parts.append(f"of type {resources.gpu_type}")
+    if resources.gpu_ids:
+        parts.append(f"among {name_gpus(resources.gpu_ids)}")
+    if resources.host:
+        parts.append(f"on {'any host' if resources.host == ANY_HOST else resources.host}")
+    return ", ".join(parts)
+
+
+def _ids(ids: Sequence[int]) -> str | None:
+    more = f" and {len(ids) - MAX_LISTED_IDS:,} more" if len(ids) > MAX_LISTED_IDS else ""
+    return ", ".join(map(str, ids[:MAX_LISTED_IDS])) + more or None
+
+
+def job_facts(job: JobView, now: float) -> Facts:
+    yield f"Job {job.id}", f"{job.name}, by {job.user}" + (f", in sweep {job.sweep}" if job.sweep else "")
+    yield "State", wording.result(job) + (f", attempt {job.attempt}" if job.attempt > 1 else "")
+    yield "Host", job.host
+    if job.state is State.RUNNING:
+        yield "Warning", wording.warning(job)
+    elif job.reason is not Reason.ERROR or (job.exit_code or 0) > 128:
+        yield "Why", job.message
+    yield "Held by", job.holders
+    if job.starts_at:
+        yield "Starts", f"in about {format_duration(job.starts_at - now)}"
+    if job.instead:
+        yield "Sooner", f"`gpuq edit {job.id} {job.instead}` would start it now"
+    yield "Command", shlex.join(job.argv) if job.argv else None
+    yield "Folder", job.folder
+    yield "Asked", _asked(job.resources)
+    yield "Priority", str(job.priority) if job.priority else None
+    yield "Turn", "before everyone's jobs, by an administrator's choice" if job.front else None
+    yield "Retries", str(job.retries) if job.retries else None
+    yield "After", _ids(job.after)
+    yield "After any", _ids(job.after_any)
+    yield "Submitted", _clock(job.submitted_at)
+    yield "Earlier", job.earlier
+    if job.started_at:
+        yield from _receipt(job, now)
+    yield "Log", job.log
+    yield "Errors", job.error_log
+
+
+def _receipt(job: JobView, now: float) -> Facts:
+    yield (
+        "Started",
+        f"{_clock(job.started_at)}, {'ran' if job.ended_at else 'running'} for {wording.run_time(job, now)}",
+    )
+    if job.gpus:
+        yield "Placed", f"{name_gpus(job.gpus)}: {job.placement}"
+        if job.state is State.RUNNING:
+            yield "Now", f"{wording.size(job.mem_mib)}, {wording.percent(job.util)} busy"
+        peak = "unknown" if job.peak_mem_mib is None else wording.size(job.peak_mem_mib)
+        yield "Peak", f"{peak} of {wording.size(job.reserved_mib) if job.reserved_mib else 'a whole GPU'}"
+        if job.framework:
+            yield "Tensors", f"{wording.size(job.framework_peak_mib)} at most, by {job.framework}'s count"
+        busy = "" if job.mean_util is None else f", {wording.percent(job.mean_util)} busy on average"
+        yield "GPU use", f"{job.gpu_hours:.2f} GPU-hours{busy}"
+    ram = f"{wording.size(job.peak_ram_mib)} of RAM at most, " if job.peak_ram_mib else ""
+    yield "Host use", f"{ram}{format_duration(job.cpu_s or 0)} of CPU time"
+    yield "Note", job.notes
+    yield "Advice", job.advice
+
+
+def sweep_facts(sweep: SweepView) -> Facts:
+    yield f"Sweep {sweep.id}", f"{sweep.name}, by {sweep.user}"
+    yield "State", sweep.state
+    yield "Progress", wording.progress(sweep)
+    yield "Why", sweep.message
+    yield "Jobs", f"{sweep.id + 1} to {sweep.id + sweep.size}"
+    yield "Asked", _asked(sweep.resources) + (f"; {sweep.max_running} at once" if sweep.max_running else "")
+    yield "Submitted", _clock(sweep.submitted_at)
+    yield "Ended", _clock(sweep.ended_at)
+    if sweep.counts.get(State.FAILED):
+        yield "Again", f"`gpuq rerun {sweep.id} --failed`"
+
+
+def member_lines(members: Sequence[Member]) -> list[str]:
+    """Without rich, which would take longer to load than all the rest of `show`."""
+    rows = [("Job", "State", "Peak", "Time", "Values" if any(member.values for member in members) else "")]
+    for member in members:
+        peak = "-" if member.peak_mem_mib is None else wording.size(member.peak_mem_mib)
+        took = "-" if member.run_s is None else format_duration(member.run_s)
+        rows.append((str(member.id), wording.result(member), peak, took, printable(member.values)))
+    layout = "{{:>{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(
+        *(max(map(len, each)) for each in zip(*rows, strict=True))
+    )
+    return [layout.format(*row).rstrip() for row in rows]

@@ -1,0 +1,41 @@
+"""A card's memory from end to end, split by who has it."""
+
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from gpuq.models.views import GpuView
+
+
+class Kind(StrEnum):
+    USED = "used"
+    RESERVED = "reserved"  # and not in use
+    OUTSIDE = "outside"
+
+
+class Part(NamedTuple):
+    kind: Kind
+    start: float  # as fractions of the card
+    end: float
+    mib: int
+    job: int | None
+    owner: str
+
+
+def memory_map(gpu: GpuView) -> list[Part]:
+    """What is left after the last part is free. An overbooked card is scaled to fit."""
+    pieces = [piece for piece in _pieces(gpu) if piece[1] > 0]
+    whole_mib = max(gpu.capacity_mib, sum(piece[1] for piece in pieces))
+    parts, before_mib = [], 0
+    for kind, mib, job, owner in pieces:
+        parts.append(Part(kind, before_mib / whole_mib, (before_mib + mib) / whole_mib, mib, job, owner))
+        before_mib += mib
+    return parts
+
+
+def _pieces(gpu: GpuView) -> Iterator[tuple[Kind, int, int | None, str]]:
+    for holding in gpu.holdings:
+        yield Kind.USED, holding.used_mib, holding.job, holding.user
+        yield Kind.RESERVED, holding.reserved_mib - holding.used_mib, holding.job, holding.user
+    for outsider in gpu.outsiders:
+        yield Kind.OUTSIDE, outsider.mib, None, f"{outsider.user}: {outsider.what}" if outsider.user else outsider.what

@@ -1,0 +1,121 @@
+"""One look for every table. Cells are `Text`, so that nobody's job name is read as markup.
+
+rich's own tables pad each line with spaces, and take seconds over ten thousand rows.
+"""
+
+import functools
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.text import Text
+
+from gpuq.models.states import State
+from gpuq.text import printable
+
+STATE_STYLES = {
+    State.QUEUED: "yellow",
+    State.HELD: "yellow",
+    State.RUNNING: "cyan",
+    State.SUCCEEDED: "green",
+    State.FAILED: "red",
+    State.CANCELLED: "dim",
+}
+GAP = 2
+# With less room than this beside the other columns, the last one goes on a line of its own.
+NARROWEST_WRAP = 24
+
+Line = str | Text  # a string must be printable already
+Cell = str | int | Text
+Row = Sequence[Cell | list[Text]]  # only the last cell may be several lines
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.console = Console(highlight=False, markup=False, emoji=False)
+        self.width, self.ascii_only = self.console.width, self.console.options.ascii_only
+
+    def show(self, lines: Iterable[Line]) -> None:
+        if self.console.is_terminal:
+            segments = (segment for line in lines for segment in (*self._render(line), Segment.line()))
+            self.console.print(Segments(segments), crop=False)
+        else:
+            print(self._spell("\n".join([*map(str, lines), ""])), end="")
+
+    def _render(self, line: Line) -> Iterator[Segment]:
+        if isinstance(line, str):
+            return iter([Segment(self._spell(line))])
+        segments = Segment.apply_style(line.render(self.console), self.console.get_style(line.style or "none"))
+        return (segment._replace(text=self._spell(segment.text)) for segment in segments)
+
+    def _spell(self, words: str) -> str:
+        return words.replace("…", "~") if self.ascii_only else words
+
+
+def cut(words: str, longest: int) -> str:
+    words = printable(words)
+    fits = (len(words) if words.isascii() else cell_len(words)) <= longest
+    return words if fits else f"{set_cell_size(words, longest - 1)}…"
+
+
+def text(value: object, style: str = "", longest: int | None = None) -> Text:
+    return Text(cut(str(value), longest) if longest else printable(str(value)), style)
+
+
+def wrap(line: Text, width: int) -> list[Text]:
+    """For a line in one style."""
+    if line.cell_len <= width:
+        return [line]
+    return [Text(part, line.style) for part in textwrap.wrap(line.plain, max(10, width), break_on_hyphens=False)]
+
+
+def table(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Text]:
+    """A heading that starts with > is set to the right. Only the last column wraps, and only given a width."""
+    return [line if isinstance(line, Text) else Text(line) for line in table_lines(headings, rows, width)]
+
+
+def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Line]:
+    """The same, but a line with no style may stay a string, which halves the time of a long list."""
+    *columns, lasts = zip((heading.removeprefix(">") for heading in headings), *rows, strict=True)
+    padded = [_pad(column, heading.startswith(">")) for column, heading in zip(columns, headings, strict=False)]
+    if headings[-1].startswith(">"):
+        lasts, width = tuple(_pad(lasts, to_right=True)), None
+    widths = [cell_len(str(column[0])) + GAP for column in padded]
+
+    def ending(cell: Cell | list[Text]) -> list[Line]:
+        """The rest of its row's line, and the lines under that."""
+        parts = cell if isinstance(cell, list) else [cell if isinstance(cell, Text) else text(cell)]
+        margin = indent = sum(widths)
+        if width and any(part.cell_len > width - indent for part in parts):
+            margin = indent if width - indent >= NARROWEST_WRAP else widths[0]
+            parts = [Text()] * (margin != indent) + [line for part in parts for line in wrap(part, width - margin)]
+        lines = [*(parts[:1] or [Text()]), *(Text.assemble(" " * margin, part) for part in parts[1:])]
+        return [line if line.style or line.spans else line.plain for line in lines]
+
+    # A long list has no colours, and says the same few things again and again.
+    plain = not any(Text in map(type, column) for column in padded)
+    endings = map(ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending), lasts)
+    lines, gap = list[Line](), " " * GAP
+    for row, (last, *under) in zip(zip(*padded, strict=True), endings, strict=True):
+        if plain and isinstance(last, str):
+            lines.append(gap.join((*row, last)).rstrip())
+        else:
+            lines.append(line := Text.assemble(*(part for cell in row for part in (cell, gap)), last))
+            line.rstrip()
+        lines += under
+    lines[0] = Text(str(lines[0]), "bold")
+    return lines
+
+
+def _pad(column: Sequence[Cell | list[Text]], to_right: bool) -> Sequence[str | Text]:
+    words = list(map(str, column))
+    if Text not in map(type, column) and (joined := "".join(words)).isascii() and joined.isprintable():
+        return list(map(str.rjust if to_right else str.ljust, words, repeat(max(map(len, words)))))
+    cells = [cell if isinstance(cell, Text) else printable(str(cell)) for cell in column]
+    words = list(map(str, cells))
+    widest = max(map(cell_len, words))
+    spaces = (" " * (widest - cell_len(each)) for each in words)
+    return [Text.assemble(*(pair if to_right else pair[::-1])) for pair in zip(spaces, cells, strict=True)]

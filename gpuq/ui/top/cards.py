@@ -1,0 +1,176 @@
+"""The GPUs' part of the screen, in as much detail as there is room for."""
+
+import math
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from gpuq.client.feed import Picture
+from gpuq.models.views import GpuView, HostView, Status
+from gpuq.ui import wording
+from gpuq.ui.memory_map import Kind, Part, memory_map
+from gpuq.ui.terminal.tables import text
+from gpuq.ui.top.charts import graph
+from gpuq.units import format_room
+
+_JOB_COLOURS = ("green", "cyan", "yellow", "blue")
+_OUTSIDE, _UTIL, _MEMORY = "magenta", "green", "cyan"
+GUTTER, MARGIN = 2, "   "
+NARROWEST, NARROWEST_ROOMY, TALLEST_GRAPH = 39, 59, 4
+
+LEGEND = Text.assemble(
+    *((" ", "reverse green"), (" in use  ", "dim"), ("▒", "green"), (" reserved  ", "dim")),
+    *(("▞", _OUTSIDE), (" outside the queue  ", "dim"), ("· free", "dim")),
+)
+
+
+def job_colour(job_id: int) -> str:
+    return _JOB_COLOURS[job_id % len(_JOB_COLOURS)]
+
+
+def fit(line: Text, width: int) -> Text:
+    """Cut or padded to exactly this width."""
+    fitted = Text.assemble(line)
+    fitted.truncate(max(1, width), overflow="ellipsis", pad=True)
+    return fitted
+
+
+def ends(left: Text, right: Text, width: int) -> Text:
+    return Text.assemble(fit(left, width - right.cell_len - 1), " ", right)
+
+
+def draw_cards(picture: Picture, width: int, height: int) -> list[Text]:
+    status = picture.status
+    gpus, bare = status.gpus, [_bare_host(host) for host in status.hosts if not status.gpus_of(host)]
+    bare = [fit(Text("   ").join(bare), width)] if bare else []
+    if not gpus:
+        return bare
+    room = height - 1 - len(bare)
+    columns, lines_each = _layout(len(gpus), width, room)
+    if status.hosts and math.ceil(len(gpus) / columns) > room:
+        return [*_by_host(status, width, height - 1), Text.assemble(MARGIN, LEGEND)]
+    label_width = max(2, *(len(wording.card(gpu)) for gpu in gpus))
+    blocks = [_card(picture, gpu, _label(gpu, label_width), _each(width, columns), lines_each) for gpu in gpus]
+    return [*_in_columns(blocks, columns), *bare, Text.assemble(MARGIN, LEGEND)]
+
+
+def _each(width: int, columns: int) -> int:
+    return (width - GUTTER * (columns - 1)) // columns
+
+
+def _in_columns(blocks: Sequence[list[Text]], columns: int) -> list[Text]:
+    rows, gutter = math.ceil(len(blocks) / columns), Text(" " * GUTTER)
+    return [gutter.join(parts) for row in range(rows) for parts in zip(*blocks[row::rows], strict=True)]
+
+
+def _bare_host(host: HostView) -> Text:
+    style = "bold red" if host.silence else "dim"
+    return Text.assemble(text(wording.host(host.name), "bold"), (f" {wording.host_note(host)}", style))
+
+
+def _by_host(status: Status, width: int, height: int) -> list[Text]:
+    """A line for each host, when there are too many cards for a line each."""
+    columns = min(math.ceil(len(status.hosts) / max(1, height)), max(1, width // NARROWEST))
+    name_width, each = max(len(wording.host(host.name)) for host in status.hosts), _each(width, columns)
+    lines = []
+    for host in status.hosts:
+        name = text(f"{wording.host(host.name):>{name_width}} ", "bold red" if host.silence else "bold")
+        if (gpus := status.gpus_of(host)) and not host.silence:
+            free = _free(max(gpus, key=lambda gpu: gpu.room_mib))
+            bar_width = max(1, (each - name.cell_len - free.cell_len) // len(gpus) - 1)
+            rest = Text.assemble(Text("│", "dim").join(_bar(gpu, bar_width, False) for gpu in gpus), free)
+        else:
+            rest = text(wording.host_note(host), "bold red" if host.silence else "dim")
+        lines.append([fit(Text.assemble(name, rest), each)])
+    return _in_columns(lines, columns)
+
+
+def _layout(gpus: int, width: int, height: int) -> tuple[int, int]:
+    """Columns of cards, and lines for each card."""
+    most = max(1, min(gpus, (width + GUTTER) // (NARROWEST + GUTTER - 1)))
+    roomy = max(1, min(gpus, (width + GUTTER) // (NARROWEST_ROOMY + GUTTER)))
+    for least_lines, choices in ((5, roomy), (2, roomy), (1, most)):
+        for columns in range(1, choices + 1):
+            if (lines := height // math.ceil(gpus / columns)) >= least_lines:
+                return columns, 1 if least_lines == 1 else min(lines, TALLEST_GRAPH + 3)
+    return most, 1
+
+
+def _card(picture: Picture, gpu: GpuView, label: Text, width: int, height: int) -> list[Text]:
+    if height == 1:
+        return [_one_line(picture, gpu, label, width)]
+    sensors = text(" ".join(wording.sensors(gpu)), "dim")
+    inner = width - len(MARGIN)
+    bar = Text.assemble(MARGIN, _bar(gpu, inner - 11), _free(gpu))
+    if height < 4:
+        title = Text.assemble(label, ends(text(wording.model(gpu), "bold"), sensors, 22), "  ")
+        lines = [Text.assemble(title, *_graphs(picture, gpu, width - title.cell_len, 1)), bar]
+    else:
+        title = Text.assemble(label, text(wording.model(gpu), "bold"), "  ", sensors)
+        holders = text("; ".join(wording.outsiders(gpu)), _OUTSIDE, longest=max(1, width - title.cell_len - 2))
+        graphs = _graphs(picture, gpu, inner, max(2, height - 3))
+        lines = [ends(title, holders, width), *(Text.assemble(MARGIN, line) for line in graphs), bar]
+    return [fit(line, width) for line in (*lines, *[Text()] * (height - len(lines)))]
+
+
+def _one_line(picture: Picture, gpu: GpuView, label: Text, width: int) -> Text:
+    sensors = wording.sensors(gpu)
+    tail = f" {' '.join(sensors):>9}" if width >= NARROWEST_ROOMY else f" {''.join(sensors[:1]):>4}"
+    columns = max(2, width // 6 - (label.cell_len - len(MARGIN)) // 2)
+    curve = graph(picture.util_curve(gpu, 2 * columns), 100, 1)[0]
+    head = Text.assemble(label, (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
+    free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{format_room(gpu.room_mib):>6}", "bold")
+    bar = _bar(gpu, width - head.cell_len - free.cell_len - len(tail))
+    return fit(Text.assemble(head, bar, free, (tail, "dim")), width)
+
+
+def _label(gpu: GpuView, width: int) -> Text:
+    return text(f"{wording.card(gpu):>{width}} ", "bold red" if gpu.unavailable else "bold")
+
+
+def _free(gpu: GpuView) -> Text:
+    return text(f"{format_room(gpu.room_mib):>6} free", "bold" if gpu.room_mib else "dim")
+
+
+def _graphs(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Text]:
+    busy, used = f" {wording.percent(gpu.util):>4} busy  ", f"{wording.size(gpu.taken_mib):>6} used"
+    columns = max(2, width - len(busy) - len(used))
+    utils = graph(picture.util_curve(gpu, 2 * (columns - columns // 2)), 100, height)
+    memories = graph(picture.memory_curve(gpu, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
+    labels = [(" " * len(busy), "")] * (height - 1) + [(busy, used)]
+    return [
+        Text.assemble((util, _UTIL), after_util, (memory, _MEMORY), after_memory)
+        for util, memory, (after_util, after_memory) in zip(utils, memories, labels, strict=True)
+    ]
+
+
+def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
+    if gpu.unavailable and not explained:
+        return Text("x" * width, "bold red")
+    if gpu.unavailable:
+        why = gpu.unavailable.removeprefix(f"{gpu.host} is ")  # the label has the name
+        note = text(f" {why}", "bold red", longest=max(1, width * 2 // 3))
+        return Text.assemble(_bar(gpu.but(unavailable=None), width - note.cell_len), note)
+    bar = Text()
+    parts = memory_map(gpu)
+    for place, part in enumerate(parts, 1):
+        # Every part shows, however small, while there are cells for all.
+        end = min(max(round(part.end * width), bar.cell_len + 1), width - min(len(parts) - place, width // 2))
+        if end > bar.cell_len:
+            bar.append_text(_part(part, end - bar.cell_len))
+    return bar.append("·" * (width - bar.cell_len), "dim")
+
+
+def _part(part: Part, width: int) -> Text:
+    if part.job is None:
+        label = text(f" {part.owner} ", _OUTSIDE)
+        spare = width - label.cell_len
+        if spare < 2:
+            return Text("▞" * width, _OUTSIDE)
+        return Text.assemble(("▞", _OUTSIDE), label, ("▞" * (spare - 1), _OUTSIDE))
+    if part.kind is Kind.RESERVED:
+        return Text("▒" * width, job_colour(part.job))
+    labels = f" {part.job} {part.owner} {wording.size(part.mib)}", f" {part.job} {part.owner}", str(part.job), ""
+    style = f"reverse {job_colour(part.job)}"
+    label = next(label for label in (text(words, style) for words in labels) if label.cell_len <= width)
+    return Text.assemble(label, (" " * (width - label.cell_len), style))

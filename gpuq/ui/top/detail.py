@@ -1,0 +1,70 @@
+"""One job on the whole screen: its figures, its curves and the end of its log."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from gpuq.client.logs import open_log, readable_job
+from gpuq.errors import GpuqError
+from gpuq.models.views import Samples, Shown
+from gpuq.ui import wording
+from gpuq.ui.curves import charts
+from gpuq.ui.job_feed import Detail
+from gpuq.ui.terminal.tables import text
+from gpuq.ui.top.cards import fit
+from gpuq.ui.top.charts import AXIS_WIDTH, draw_chart, legend
+
+TAIL_BYTES = 64 * 1024
+LONGEST_LINE = 400
+LEAST_LOG_LINES = 5
+# The first to go when the screen is small.
+_MINOR = {"Folder", "Submitted", "Placed", "Log", "Host use", "Asked"}
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def log_tail(shown: Shown) -> list[Text]:
+    """As plain text, whatever the job wrote. Of a line that a progress bar redraws, only the last drawing."""
+    try:
+        job = readable_job(shown)
+        file = open_log(job) if job.attempt else None
+    except GpuqError as error:
+        return [text(error, "dim")]
+    if not file:
+        return [text("There is no log.", "dim")]
+    try:
+        with file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+            written = _ESCAPE.sub("", file.read(TAIL_BYTES).decode(errors="replace"))
+    except OSError as error:
+        return [text(f"The log cannot be read ({error.strerror}).", "dim")]
+    lines = written.removesuffix("\n").split("\n")[-200:]
+    return [text(line.rstrip("\r").rpartition("\r")[2][:LONGEST_LINE].expandtabs()) for line in lines]
+
+
+def draw_detail(detail: Detail, log: Sequence[Text], card: int, width: int, height: int) -> list[Text]:
+    """`card` counts through the job's GPUs, for when not all of them fit."""
+    curves = _curves(detail.samples, card, width, height * 2 // 5) if detail.samples else []
+    room = height - len(curves) - LEAST_LOG_LINES - 1
+    facts = [(label, place, line) for label, lines in detail.facts for place, line in enumerate(lines)]
+    if len(facts) > room:
+        facts = [fact for fact in facts if fact[0] not in _MINOR]
+    lines = [Text.assemble((f"{'' if place else label:<10} ", "bold"), text(line)) for label, place, line in facts]
+    lines = [*lines[: max(2, room)], *curves, Text("── Log ".ljust(width, "─"), "dim")]
+    return [*lines, *log[-max(1, height - len(lines)) :]]
+
+
+def _curves(samples: Samples, card: int, width: int, height: int) -> list[Text]:
+    half = width // 2
+    pairs = charts(samples, max(4, half - AXIS_WIDTH - 1))
+    if not pairs:
+        return [text(f"No curves: {wording.why_no_samples(samples.job)}.", "dim")]
+    shown = max(1, min(len(pairs), (height - 1) // 5))
+    chart_height = max(2, min(10, (height - 1) // shown - 2))
+    lines = []
+    for place in range(shown):
+        memory, busy = (draw_chart(chart, chart_height) for chart in pairs[(card + place) % len(pairs)])
+        lines += [Text.assemble(fit(left, half - 1), " ", right) for left, right in zip(memory, busy, strict=True)]
+    more = ("  g next GPU" if shown < len(pairs) else "", "bold")
+    return [*lines, Text.assemble(" " * AXIS_WIDTH, legend(samples.job.reserved_mib is not None), more)]

@@ -1,0 +1,174 @@
+"""The dashboard's pages. Jinja escapes all that users wrote, and the content policy would stop what slipped by."""
+
+import ipaddress
+import re
+import socket
+import time
+from collections.abc import Callable, Collection
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, abort, render_template, request
+from markupsafe import Markup
+from werkzeug.exceptions import HTTPException
+
+from gpuq import text, units
+from gpuq.errors import GpuqError, Refused
+from gpuq.home import Home
+from gpuq.models.timeline import KEPT_PULSES, PULSE_EVERY_S
+from gpuq.ui import report_wording, wording
+from gpuq.ui.curves import Values, charts, outline
+from gpuq.ui.memory_map import memory_map
+from gpuq.ui.web import timeline
+from gpuq.ui.web.metrics import exposition
+from gpuq.ui.web.source import Memo, Source
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; object-src 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+# prometheus_client has a name for this only in its newest releases.
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Each one's length, and the time between the marks on its axis.
+TIMELINES = {"hour": (3600, 600), "day": (86400, 4 * 3600), "week": (7 * 86400, 86400)}
+PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400, "year": 365 * 86400}
+COLOURS = 10
+CURVE_COLUMNS = 300
+LIVE_S, SLOW_S = 1, 10
+
+
+def create_app(home: Home, names: Collection[str]) -> Flask:
+    app = Flask(__name__)
+    _prepare_templates(app)
+    _guard(app, {name.strip().lower().removesuffix(".") for name in names})
+    # A memo makes one page at a time. Pages of the past can be slow, or wait for Redis, and so have their own.
+    source, present, past = Source(home), Memo(), Memo()
+
+    @app.get("/")
+    def now() -> str:
+        return present.get("now", LIVE_S, lambda: _now(source))
+
+    @app.get("/timeline")
+    def who_had_which() -> str:
+        span = _choice(TIMELINES, "day")
+        return past.get(("timeline", span), SLOW_S, lambda: _timeline(source, span))
+
+    @app.get("/people")
+    def people() -> str:
+        span = _choice(PERIODS, "week")
+        return past.get(("people", span), LIVE_S, lambda: _people(source, span))
+
+    @app.get(f"/jobs/<int(min=1, max={2**53 - 1}):any_id>")
+    def job(any_id: int) -> str:
+        return past.get(any_id, LIVE_S, lambda: _job(source, any_id))
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(present.get("metrics", LIVE_S, lambda: exposition(source)), content_type=METRICS_TYPE)
+
+    @app.errorhandler(GpuqError)
+    def unanswered(error: GpuqError) -> tuple[str, int]:
+        return render_template("problem.html", problem=str(error)), 404 if isinstance(error, Refused) else 503
+
+    @app.errorhandler(404)
+    def no_such_page(error: HTTPException) -> tuple[str, int]:
+        return render_template("problem.html", problem="There is no such page: choose one from above."), 404
+
+    return app
+
+
+def _guard(app: Flask, names: Collection[str]) -> None:
+    @app.before_request
+    def check_host() -> Response | None:
+        if _is_ours(request.headers.get("Host", ""), names):
+            return None
+        advice = "This dashboard does not answer to that name: start it with `gpuq web --allow-host NAME`.\n"
+        return Response(advice, 403, mimetype="text/plain")
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        return response
+
+
+def _is_ours(header: str, names: Collection[str]) -> bool:
+    """Another site can point its own name at this machine and read the pages. With a bare address, it cannot."""
+    try:
+        host = (urlsplit(f"//{header}").hostname or "").removesuffix(".")
+        return bool(host) and (host in names or ipaddress.ip_address(host) is not None)
+    except ValueError:
+        return False
+
+
+def _choice(choices: Collection[str], default: str) -> str:
+    chosen = request.args.get("last", default)
+    return chosen if chosen in choices else abort(404)
+
+
+def _now(source: Source) -> str:
+    picture = source.picture()
+    # The curves of a daemon that has just started would be slivers on the full scale.
+    known_s = picture.status.now - picture.pulses[0].at if picture.pulses else 0
+    span_s = min(KEPT_PULSES * PULSE_EVERY_S, 60 * max(1, known_s // 60))
+    pulses = int(span_s / PULSE_EVERY_S)
+    return render_template("now.html", picture=picture, pulses=pulses, pulses_span=units.format_duration(span_s))
+
+
+def _timeline(source: Source, span: str) -> str:
+    length_s, every_s = TIMELINES[span]
+    stints, until = source.stints(length_s), time.time()
+    cards = timeline.lanes(stints, until - length_s, until)
+    status = source.picture().status
+    for gpu in status.gpus_of(status.here):
+        cards.setdefault(gpu.index, [])
+    ticks = timeline.ticks(until - length_s, until, every_s)
+    drawing = {"cards": sorted(cards.items()), "ticks": ticks, "here": status.here}
+    return render_template("timeline.html", span=span, spans=TIMELINES, **drawing)
+
+
+def _people(source: Source, span: str) -> str:
+    report = source.report(PERIODS[span])
+    most = max(
+        (max(line.reserved_gpu_hours + line.outside_gpu_hours, line.used_gpu_hours) for line in report.people),
+        default=0,
+    )
+    return render_template("people.html", span=span, spans=PERIODS, report=report, most=most or 1)
+
+
+def _job(source: Source, any_id: int) -> str:
+    detail = source.detail(any_id)
+    return render_template("job.html", detail=detail, pairs=detail.samples and charts(detail.samples, CURVE_COLUMNS))
+
+
+def _prepare_templates(app: Flask) -> None:
+    templates = app.jinja_env
+    templates.trim_blocks = templates.lstrip_blocks = True
+    # Control and direction characters are spelt out, as in a terminal. A macro's Markup is left alone.
+    templates.finalize = lambda value: text.printable(value) if type(value) is str else value
+    templates.filters |= {"colour": _palette(), "percent": lambda share: f"{100 * share:.2f}%", "points": _points}
+    templates.filters["prose"] = _prose
+    templates.globals |= {
+        "host": socket.gethostname(),
+        "memory_map": memory_map,
+        "report_wording": report_wording,
+        "units": units,
+        "wording": wording,
+    }
+    for name in templates.list_templates():
+        templates.get_template(name)  # so that the first viewer does not wait for it to compile
+
+
+def _palette() -> Callable[[str], str]:
+    """In order of first sight, since a hash would give two of three people one colour too often."""
+    seen: dict[str, int] = {}
+    return lambda user: f"c{seen.setdefault(user, len(seen)) % COLOURS}"
+
+
+def _prose(sentence: str) -> Markup:
+    """Messages put commands in backticks, for a terminal."""
+    pieces = re.split("`([^`]+)`", text.printable(sentence))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+def _points(values: Values, top: float) -> str:
+    return " ".join(f"{1000 * x:.0f},{100 * y:.0f}" for x, y in outline(values, top or 1))

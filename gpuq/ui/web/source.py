@@ -1,0 +1,63 @@
+"""The dashboard's questions to the daemon. Each is asked as the public, whoever runs the dashboard."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from gpuq.client.feed import Feed, Picture, connect
+from gpuq.home import Home
+from gpuq.models.accounting import Report, Totals
+from gpuq.models.timeline import Stint, Stints
+from gpuq.protocol import Look, ReadReport, ReadStints, ReadTotals
+from gpuq.ui.job_feed import Detail, JobFeed
+
+LISTED_WAITING, LISTED_ENDED = 20, 8
+KEPT = 64
+
+Value = TypeVar("Value")
+
+
+class Memo:
+    """Recent answers, so that twenty viewers cost the daemon what one does."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, tuple[float, Any]] = {}
+
+    def get(self, key: Hashable, fresh_s: float, make: Callable[[], Value]) -> Value:
+        with self._lock:
+            entry = self._entries.pop(key, None)
+            if not entry or time.monotonic() >= entry[0]:
+                value = make()
+                entry = time.monotonic() + fresh_s, value
+            self._entries[key] = entry
+            if len(self._entries) > KEPT:
+                del self._entries[next(iter(self._entries))]
+            found: Value = entry[1]
+            return found
+
+
+class Source:
+    def __init__(self, home: Home) -> None:
+        self._home, self._feed = home, Feed(home)
+        self._pictures, self._jobs = Memo(), Memo()
+
+    def picture(self) -> Picture:
+        look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, public=True)
+        return self._pictures.get(None, 0.5, lambda: self._feed.read(look))
+
+    def detail(self, any_id: int) -> Detail:
+        return self._jobs.get(any_id, 3600, lambda: JobFeed(self._home, any_id, public=True)).read()
+
+    def report(self, last_s: float) -> Report:
+        with connect(self._home) as client:
+            return client.call(ReadReport(last_s=last_s), Report)
+
+    def totals(self) -> Totals:
+        with connect(self._home) as client:
+            return client.call(ReadTotals(), Totals)
+
+    def stints(self, last_s: float) -> list[Stint]:
+        with connect(self._home) as client:
+            return [stint for page in client.stream(ReadStints(last_s=last_s), Stints) for stint in page.stints]

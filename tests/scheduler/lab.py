@@ -1,0 +1,99 @@
+"""A machine in virtual time, driven the way that the daemon drives the policy."""
+
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from gpuq.models.request import Resources
+from gpuq.models.settings import Scheduling
+from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.capacity import as_running
+from gpuq.scheduler.estimator import Experience, Lesson, kin_of
+from gpuq.scheduler.explain import explain
+from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.plan import plan
+from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Running, Snapshot, Start, Waiting
+
+G = 1024
+CAPACITY = 11172
+MINUTE = 60
+HOUR = 3600
+DAY = 86400
+
+
+def card(index: int, **changes: Any) -> Card:
+    return replace(Card(index=index, uuid=str(index), name="GTX 1080 Ti", capacity_mib=CAPACITY), **changes)
+
+
+def outsider(mib: int, util: int = 0) -> tuple[Outsider]:
+    return (Outsider(user="eve", what="python", pid=77, mib=mib, util=util),)
+
+
+class Lab:
+    def __init__(self, gpus: int = 4, **rules: Any) -> None:
+        self.cards = [card(index) for index in range(gpus)]
+        self.rules = Scheduling.model_validate(rules)
+        self.running: dict[int, Running] = {}
+        self.backlog = Backlog()
+        self.experience = Experience()
+        self.recent = RecentUse({}, 0)
+        self.paused: str | None = None
+        self.now = 0.0
+        self._ids = count(1)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            cards=self.cards,
+            running=list(self.running.values()),
+            backlog=self.backlog,
+            experience=self.experience,
+            recent_use=self.recent.use,
+            rules=self.rules,
+            cores=2,
+            ram_mib=64 * G,
+            paused=self.paused,
+        )
+
+    def submit(self, user: str = "ann", command: str | None = None, **fields: Any) -> int:
+        """`fields` are those of Resources and of Waiting. With no command, it is a program never seen."""
+        job_id = next(self._ids)
+        asked = {name: fields.pop(name) for name in Resources.model_fields if name in fields}
+        kin = kin_of(user, "/", (command or f"job{job_id}.py").split())
+        self.backlog.add(Waiting(id=job_id, user=user, resources=Resources(**asked), kin=kin, since=self.now, **fields))
+        return job_id
+
+    def step(self) -> dict[int, Start]:
+        starts = {start.job: start for start in plan(self.snapshot(), self.now)}
+        for job_id, start in starts.items():
+            self.running[job_id] = as_running(self.backlog[job_id], start.gpus, start.reserved_mib, self.now)
+            self.backlog.remove(job_id)
+        return starts
+
+    def start(self, user: str = "ann", command: str | None = None, **fields: Any) -> Start:
+        job_id = self.submit(user, command, **fields)
+        return self.step()[job_id]
+
+    def occupy(self, gpu: int, util: float | None = None, **fields: Any) -> int:
+        job_id = self.start("bob", gpu_ids=(gpu,), **fields).job
+        if util is not None:
+            self.observe(job_id, util={gpu: util})
+        return job_id
+
+    def observe(self, job_id: int, **readings: Any) -> None:
+        self.running[job_id] = replace(self.running[job_id], **readings)
+
+    def wait(self, seconds: float) -> None:
+        self.now += seconds
+        self.recent.advance(self.cards, list(self.running.values()), self.now, self.rules.half_life_s)
+
+    def end(self, job_id: int) -> None:
+        job = self.running.pop(job_id)
+        seconds = self.now - job.started_at
+        self.experience.learn(Lesson(kin=job.kin, gpus=len(job.gpus), seconds=seconds, succeeded=True))
+
+    def remember(self, command: str, user: str = "ann", **figures: Any) -> None:
+        figures = {"gpus": 1, "seconds": 1000, "succeeded": True} | figures
+        self.experience.learn(Lesson(kin=kin_of(user, "/", command.split()), **figures))
+
+    def explain(self, job_id: int) -> Explanation:
+        return explain(self.snapshot(), self.now, [job_id], detail=True)[job_id]

@@ -1,0 +1,91 @@
+import pytest
+
+from gpuq.scheduler.estimator import kin_of, program_name
+
+from .lab import G, Lab, card
+
+
+def size(lab: Lab, command: str, user: str = "ann", **fields: int) -> int | None:
+    return lab.start(user, command, auto_mem=True, **fields).reserved_mib
+
+
+def test_with_nothing_to_go_on_a_job_gets_a_whole_card() -> None:
+    lab = Lab()
+    lab.remember("train.py", "bob", peak_mib=2000)
+    lab.remember("other.py", peak_mib=2000)
+    lab.remember("train.py", peak_mib=600, succeeded=False, seconds=20)
+    assert size(lab, "train.py") is None
+
+
+def test_the_same_arguments_outweigh_similar_ones() -> None:
+    lab = Lab()
+    lab.remember("train.py --batch 32", peak_mib=2000)
+    lab.remember("train.py --batch 256", peak_mib=7000)
+    start = lab.start(command="train.py --batch 32", auto_mem=True)
+    assert start.reserved_mib == 2200
+    assert start.why.endswith("given 2.1G because the same command peaked at 2G")
+
+
+def test_the_margin_narrows_as_similar_runs_agree() -> None:
+    lab = Lab()
+    lab.remember("train.py --seed 0", peak_mib=2000)
+    assert size(lab, "train.py --seed 99") == 2700
+    for seed in range(1, 5):
+        lab.remember(f"train.py --seed {seed}", peak_mib=2000)
+    assert size(lab, "train.py --seed 99") == 2300
+
+
+def test_the_most_similar_runs_are_heeded() -> None:
+    lab = Lab()
+    for model, mib in [("small", 2000), ("large", 8000)]:
+        for seed in range(8):
+            lab.remember(f"train.py --model {model} --seed {seed}", peak_mib=mib)
+    assert size(lab, "train.py --model small --seed 99") == pytest.approx(2260, abs=5)
+
+
+def test_a_running_sibling_teaches_once_it_is_warm() -> None:
+    lab = Lab(gpus=1)
+    first = lab.start(command="train.py --seed 1", auto_mem=True).job
+    second = lab.submit(command="train.py --seed 2", auto_mem=True)
+    lab.observe(first, used_mib={0: 2000})
+    assert not lab.step()
+    lab.observe(first, warm_peak_mib=2000)
+    assert lab.step()[second].reserved_mib == 2700
+
+
+@pytest.mark.parametrize(("failed_at", "restarts", "mib"), [(2200, 1, 4400), (5000, 1, None), (1000, 3, None)])
+def test_each_restart_gets_more_up_to_a_whole_card(failed_at: int, restarts: int, mib: int | None) -> None:
+    lab = Lab()
+    lab.remember("train.py", peak_mib=2000)
+    assert size(lab, "train.py", failed_at_mib=failed_at, restarts=restarts) == mib
+
+
+def test_a_job_that_outgrew_a_small_card_waits_for_a_large_one() -> None:
+    lab = Lab(gpus=2)
+    lab.cards[1] = card(1, capacity_mib=24 * G)
+    lab.occupy(1)
+    lab.submit(auto_mem=True, failed_at_mib=11 * G, restarts=1)
+    assert not lab.step()
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("python -u train.py --token secret", "train.py"),
+        ("env A=1 python3.11 -m pkg.train", "pkg.train"),
+        ("torchrun --nproc-per-node 2 src/train.py", "train.py"),
+        ("python -c secret", "python"),
+        ("./run --secret", "run"),
+    ],
+)
+def test_a_program_is_named_without_its_arguments(command: str, name: str) -> None:
+    assert program_name(command.split()) == name
+
+
+def test_a_program_is_a_script_in_a_folder() -> None:
+    def program(folder: str, command: str) -> str:
+        return kin_of("ann", folder, command.split()).program
+
+    assert program("/a", "python train.py 1") == program("/a", "python3 -u ./train.py 2")
+    assert program("/a", "python train.py") != program("/b", "python train.py")
+    assert program("/a", "python -c one") != program("/a", "python -c two")

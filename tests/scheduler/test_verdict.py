@@ -1,0 +1,137 @@
+import pytest
+
+from gpuq.execution.exit_classification import Exit, conclude, cut_short, diagnose
+from gpuq.models.attempt_files import Brief
+from gpuq.models.job import Job, Result, Stop
+from gpuq.models.states import Reason, State
+from gpuq.models.usage import GpuUsage, Usage
+
+from .attempts import attempt, job
+from .lab import HOUR, G
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+ASYNC_OOM = """torch.cuda.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
+Currently allocated     : 1.00 GiB
+Requested               : 4.88 GiB
+"""
+JAX_OOM = (
+    "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8589934592 bytes.\n"
+    "BufferAssignment OOM Debugging.\nBufferAssignment stats:\n      parameter allocation:    2.00GiB\nPeak buffers:\n"
+    + "\tBuffer 1:\n\t\tSize: 8.00GiB\n\t\tXLA Label: fusion\n\t\tShape: f32[4]\n\t\t=====\n\n\n" * 15
+    + "--------------------\nFor simplicity, JAX has removed its internal frames from the traceback.\n"
+)
+
+
+def out_of_memory(record: Job, seconds: float = 60, peak_mib: int = 0, blame: str | None = None) -> Result:
+    usage = Usage(gpus={0: GpuUsage(peak_mib=peak_mib)})
+    return conclude(record, Exit(code=1, seconds=seconds, log_tail=OOM), Brief(crowded_by=blame), usage)
+
+
+@pytest.mark.parametrize(
+    ("log", "reason"),
+    [
+        (OOM, Reason.OUT_OF_MEMORY),
+        (f"[rank1]: {OOM}\n" + "report\n" * 90 + "errors.ChildFailedError:", Reason.OUT_OF_MEMORY),
+        ("ResourceExhaustedError: OOM when allocating tensor by allocator GPU_0_bfc", Reason.OUT_OF_MEMORY),
+        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate", Reason.OUT_OF_MEMORY),
+        ("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8 bytes", Reason.OUT_OF_MEMORY),
+        ("ResourceExhaustedError: OOM when allocating tensor on CPU:0 by allocator cpu", Reason.OUT_OF_RAM),
+        ("RuntimeError: DefaultCPUAllocator: can't allocate memory", Reason.OUT_OF_RAM),
+        ("numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74 GiB", Reason.OUT_OF_RAM),
+        ("RuntimeError: CUDA error: no kernel image is available for execution", Reason.UNSUPPORTED_GPU),
+        ("2026-01-01 10:00:00: W tensorflow/core/op_kernel.cc] OOM when allocating tensor", None),
+        (f"{OOM}\nretrying with a smaller batch\nKeyError: 'label'", None),
+        (f"{OOM}\n" + "step\n" * 100, None),
+        (ASYNC_OOM, Reason.OUT_OF_MEMORY),
+        (JAX_OOM, Reason.OUT_OF_MEMORY),
+        (JAX_OOM + "step\n" * 100, None),
+        (JAX_OOM + "KeyError: 'label'", None),
+        ("ResourceExhaustedError: {{function_node Mul}} failed to allocate memory [Op:Mul]", Reason.OUT_OF_MEMORY),
+    ],
+)
+def test_the_last_error_in_the_log_is_the_cause(log: str, reason: Reason | None) -> None:
+    assert diagnose(log) is reason
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution",
+        "RuntimeError: FIND was unable to find an engine to execute this computation",
+        "RuntimeError: GET was unable to find an engine to execute this computation",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "UnknownError: Failed to get convolution algorithm. This is probably because cuDNN failed to initialize",
+    ],
+)
+@pytest.mark.parametrize(
+    ("reserved", "peak", "reason"),
+    [(4 * G, 3800, Reason.OUT_OF_MEMORY), (4 * G, G, Reason.ERROR), (None, 10 * G, Reason.OUT_OF_MEMORY)],
+)
+def test_an_ambiguous_error_counts_only_near_the_cap(log: str, reserved: int | None, peak: int, reason: Reason) -> None:
+    usage = Usage(gpus={0: GpuUsage(peak_mib=peak)})
+    assert conclude(job(reserved), Exit(code=1, seconds=1, log_tail=log), Brief(), usage).reason is reason
+
+
+@pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded", "Too many open files"])
+def test_tensorflows_other_exhausted_resources_are_not_gpu_memory(cause: str) -> None:
+    for log in (
+        f"ResourceExhaustedError: ckpt/part-0; {cause}",
+        f"ResourceExhaustedError: Graph error:\nckpt; {cause}",
+    ):
+        assert diagnose(log, near_cap=True) is None
+
+
+def test_a_job_that_exits_cleanly_succeeded_whatever_it_printed() -> None:
+    assert conclude(job(), Exit(code=0, seconds=1, log_tail=OOM), Brief(), Usage()).state is State.SUCCEEDED
+
+
+def test_a_signal_gives_the_shells_exit_code() -> None:
+    result = conclude(job(), Exit(code=-9, seconds=1), Brief(), Usage())
+    assert (result.exit_code, result.message) == (137, "killed by signal 9 (Killed)")
+
+
+@pytest.mark.parametrize(("reserved", "advice"), [(4 * G, "--mem 6G"), (8 * G, "--mem whole")])
+def test_a_declared_size_fails_with_the_figure_to_try(reserved: int, advice: str) -> None:
+    result = out_of_memory(job(reserved))
+    assert (result.reason, result.again) == (Reason.OUT_OF_MEMORY, None)
+    assert f"gpuq rerun 7 {advice}" in (result.message or "")
+
+
+def test_an_automatic_size_is_restarted_unless_it_had_a_whole_card() -> None:
+    assert out_of_memory(job(3 * G, auto=True)).again == "restart"
+    assert out_of_memory(job(None, auto=True)).again is None
+
+
+def test_a_long_attempt_is_restarted_only_if_it_asked_for_retries() -> None:
+    result = out_of_memory(job(3 * G, auto=True), seconds=HOUR)
+    assert result.again is None
+    assert "gpuq rerun 7 --mem whole" in (result.message or "")
+    assert out_of_memory(job(3 * G, auto=True, retries=1), seconds=HOUR).again == "restart"
+
+
+@pytest.mark.parametrize(("earlier", "again"), [(2, "restart"), (3, None)])
+def test_there_are_at_most_three_restarts(earlier: int, again: str | None) -> None:
+    restarted = attempt(result=Result(state=State.FAILED, again="restart"))
+    record = job(auto=True, attempts=(*[restarted] * earlier, attempt(reserved_mib=G)))
+    assert out_of_memory(record).again == again
+
+
+def test_others_are_blamed_only_if_the_job_kept_to_its_reservation() -> None:
+    blame = "bob's job 3 held 9G of GPU 0"
+    within = out_of_memory(job(4 * G), peak_mib=2 * G, blame=blame)
+    assert (within.reason, within.again) == (Reason.CROWDED_OUT, "restart")
+    assert blame in (within.message or "")
+    assert out_of_memory(job(4 * G), peak_mib=5 * G, blame=blame).reason is Reason.OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("reason", "again"),
+    [(Reason.LOST, "retry"), (Reason.TIMEOUT, "retry"), (Reason.CANCELLED, None), (Reason.NOT_STARTED, None)],
+)
+def test_retries_are_spent_only_where_another_try_could_help(reason: Reason, again: str | None) -> None:
+    assert cut_short(job(retries=1), Stop(reason=reason, message=""), 5).again == again
+
+
+def test_the_advice_leaves_room_for_the_allocation_that_failed() -> None:
+    message = out_of_memory(job(2 * G), peak_mib=2 * G).message
+    assert message and "--mem 5G" in message
