@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from gpuq.client.connection import Client
-from gpuq.daemon.accounting import Chronicle
+from gpuq.daemon.accounting import Accounting
 from gpuq.daemon.configuration import Configuration
 from gpuq.models.job import Job
 from gpuq.models.request import Account
@@ -39,20 +39,20 @@ def fill_store(box, ended, waiting=0):
     server, journal = RedisServer(box.home, connection), PlainJournal(Store(connection))
     server.ensure()
     connection.delete("gpuq:accounts", *connection.keys("gpuq:totals:*"))  # of the real jobs, which came last
-    bookmarks, (model,) = journal.store.load().bookmarks, journal.store.jobs([model_id])
-    chronicle = Chronicle(journal, Configuration(box.home.config))
+    saved_state, (model,) = journal.store.load().saved_state, journal.store.jobs([model_id])
+    accounting = Accounting(journal, Configuration(box.home.config))
     uids = range(FIRST_UID, FIRST_UID + USERS)
     accounts = [model.account.but(name=str(uid), uid=uid) for uid in uids] if box.lab else [model.account]
     copies = chain(_ended(model, accounts, ended), _waiting(model, accounts, waiting))
-    jobs = (job.but(id=job_id) for job_id, job in enumerate(copies, bookmarks.last_id + 1))
+    jobs = (job.but(id=job_id) for job_id, job in enumerate(copies, saved_state.last_id + 1))
     while chunk := list(islice(jobs, CHUNK)):
         for job in (job for job in chunk if job.ended_at):
-            chronicle.copy_totals([], job.ended_at)
-            chronicle.note_attempt(job)
+            accounting.copy_totals([], job.ended_at)
+            accounting.note_attempt(job)
         journal.changes.jobs = {job.id: (None, job) for job in chunk}
-        journal.changes.bookmarks = bookmarks.but(last_id=chunk[-1].id)
+        journal.changes.saved_state = saved_state.but(last_id=chunk[-1].id)
         journal.commit()
-    asyncio.run(chronicle.forget_old(0))
+    asyncio.run(accounting.forget_old(0))
     journal.commit()
     server.stop()
     return model_id

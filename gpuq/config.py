@@ -65,7 +65,7 @@ def _keys(section: type[Section]) -> list[str]:
 
 
 def _nearest(place: Sequence[str]) -> str:
-    """Looks in every section, since a right key under a wrong heading is a common slip."""
+    """Looks in every section, since a right key under a wrong heading is a common mistake."""
     if len(place) > 2:
         full_names = {key: ".".join([*place[:-1], key]) for key in _keys(Quota)}
     else:

@@ -189,13 +189,13 @@ class ReadTotals(Record):
     """Answered with `Totals`."""
 
 
-class ReadStints(Record):
+class ReadIntervals(Record):
     """Answered with pages of `Stints`."""
 
     last_s: Seconds
 
 
-class ReadPulses(Record):
+class ReadGpuSamples(Record):
     """Answered with `Pulses`."""
 
     after: float = 0

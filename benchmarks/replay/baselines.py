@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from benchmarks.replay.machine import CAPACITY_MIB, GPUS, Run
+from benchmarks.replay.machine import CAPACITY_MIB, GPUS, RunningAttempt
 from benchmarks.replay.streams import DAY, Job
 
 
@@ -22,17 +22,17 @@ class Baseline:
     def submit(self, job: Job, now: float) -> None:
         self.waiting.append(job)
 
-    def elapse(self, runs: Sequence[Run], now: float, later: float) -> None:
+    def elapse(self, runs: Sequence[RunningAttempt], now: float, later: float) -> None:
         for user in self.use:
             self.use[user] *= 0.5 ** ((later - now) / DAY)
         for run in runs:
             self.use[run.job.user] += (later - now) * run.job.gpus * self._size(run.job) / CAPACITY_MIB
 
-    def end(self, run: Run, now: float, out_of_memory: bool) -> None:
+    def end(self, run: RunningAttempt, now: float, out_of_memory: bool) -> None:
         if out_of_memory:
             self.waiting.append(run.job)
 
-    def start(self, runs: Sequence[Run], now: float) -> list[Run]:
+    def start(self, runs: Sequence[RunningAttempt], now: float) -> list[RunningAttempt]:
         room = [CAPACITY_MIB - self.outside_mib * (gpu == 0) for gpu in range(GPUS)]
         for run in runs:
             for gpu in run.gpus:
@@ -47,7 +47,7 @@ class Baseline:
                 for gpu in gpus:
                     room[gpu] -= self._size(job)
                 self.waiting.remove(job)
-                started.append(Run(job=job, gpus=gpus, reserved_mib=self._size(job), started_at=now))
+                started.append(RunningAttempt(job=job, gpus=gpus, reserved_mib=self._size(job), started_at=now))
         return started
 
     def _size(self, job: Job) -> int:

@@ -17,7 +17,7 @@ TICK_S = 1800
 
 
 @dataclass(slots=True, kw_only=True)
-class Run:
+class RunningAttempt:
     job: Job
     gpus: tuple[int, ...]
     reserved_mib: int | None
@@ -30,12 +30,12 @@ class Run:
 class Scheduler(Protocol):
     def submit(self, job: Job, now: float) -> None: ...
 
-    def elapse(self, runs: Sequence[Run], now: float, later: float) -> None: ...
+    def elapse(self, runs: Sequence[RunningAttempt], now: float, later: float) -> None: ...
 
-    def end(self, run: Run, now: float, out_of_memory: bool) -> None:
+    def end(self, run: RunningAttempt, now: float, out_of_memory: bool) -> None:
         """A job that ran out of memory is to be run again."""
 
-    def start(self, runs: Sequence[Run], now: float) -> list[Run]: ...
+    def start(self, runs: Sequence[RunningAttempt], now: float) -> list[RunningAttempt]: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,8 +50,8 @@ class Result:
 def replay(jobs: Sequence[Job], scheduler: Scheduler, outside_mib: int = 0) -> Result:
     """Run every job to its end. `outside_mib` of GPU 0 is held by an idle process outside the queue."""
     arriving = deque(jobs)
-    runs: list[Run] = []
-    ended: list[tuple[Run, float]] = []
+    runs: list[RunningAttempt] = []
+    ended: list[tuple[RunningAttempt, float]] = []
     now, out_of_memory = 0.0, 0
     while len(ended) < len(jobs):
         _set_speeds(runs)
@@ -85,17 +85,17 @@ def replay(jobs: Sequence[Job], scheduler: Scheduler, outside_mib: int = 0) -> R
     )
 
 
-def _next_event(run: Run, now: float) -> float:
+def _next_event(run: RunningAttempt, now: float) -> float:
     if not run.on_cards:
         return run.started_at + run.job.warmup_s
     return now + max(0, run.job.duration_s - run.done_s) / run.speed
 
 
-def _sharing(runs: Sequence[Run], gpu: int) -> list[Job]:
+def _sharing(runs: Sequence[RunningAttempt], gpu: int) -> list[Job]:
     return [run.job for run in runs if run.on_cards and gpu in run.gpus]
 
 
-def _has_memory(run: Run, runs: Sequence[Run], outside_mib: int) -> bool:
+def _has_memory(run: RunningAttempt, runs: Sequence[RunningAttempt], outside_mib: int) -> bool:
     """A job is capped at its reservation."""
     return run.job.mem_mib <= (run.reserved_mib or CAPACITY_MIB) and all(
         sum(job.mem_mib for job in _sharing(runs, gpu)) + outside_mib * (gpu == 0) + run.job.mem_mib <= CAPACITY_MIB
@@ -103,7 +103,7 @@ def _has_memory(run: Run, runs: Sequence[Run], outside_mib: int) -> bool:
     )
 
 
-def _set_speeds(runs: Sequence[Run]) -> None:
+def _set_speeds(runs: Sequence[RunningAttempt]) -> None:
     """Jobs on one card split its time once they want more than all of it. The slowest card sets the pace."""
     speeds = []
     for gpu in range(GPUS):

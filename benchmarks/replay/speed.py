@@ -11,10 +11,10 @@ from gpuq.models.request import Resources
 from gpuq.models.settings import Scheduling
 from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.capacity import as_running
-from gpuq.scheduler.estimator import LESSONS_A_PROGRAM, Experience, Lesson, kin_of
+from gpuq.scheduler.estimator import PAST_RUNS_A_PROGRAM, Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain, queue_order
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Snapshot, Waiting
+from gpuq.scheduler.snapshot import Card, Snapshot, WaitingJob
 
 REQUESTS = {
     "alike": [Resources(mem_mib=3072)],
@@ -35,21 +35,21 @@ def milliseconds(call: Callable[[], object], times: int) -> float:
 def measure(users: int, jobs: int, requests: list[Resources]) -> list[float]:
     rng = random.Random(1)
     waiting = [
-        Waiting(
+        WaitingJob(
             id=number,
             user=user,
             resources=rng.choice(requests),
-            kin=kin_of(user, "/", ["python", "train.py", "--seed", str(number)]),
+            signature=signature_of(user, "/", ["python", "train.py", "--seed", str(number)]),
             since=0,
         )
         for number in range(jobs + 3 * GPUS)
         for user in [f"user{number % users}"]
     ]
-    experience = Experience()
-    for number in range(users * LESSONS_A_PROGRAM):
-        kin = kin_of(f"user{number % users}", "/", ["python", "train.py", f"--run={number}"])
+    estimator = Estimator()
+    for number in range(users * PAST_RUNS_A_PROGRAM):
+        signature = signature_of(f"user{number % users}", "/", ["python", "train.py", f"--run={number}"])
         seconds = rng.uniform(600, 1200)
-        experience.learn(Lesson(kin=kin, gpus=1, seconds=seconds, succeeded=True, peak_mib=2600, util=30))
+        estimator.learn(RunStats(signature=signature, gpus=1, seconds=seconds, succeeded=True, peak_mib=2600, util=30))
     running = [
         replace(as_running(waiting.pop(), (gpu,), 3072, -place), used_mib={gpu: 2600}, util={gpu: 30})
         for place, gpu in enumerate([*range(GPUS)] * 3)
@@ -60,7 +60,7 @@ def measure(users: int, jobs: int, requests: list[Resources]) -> list[float]:
         cards=[Card(index=gpu, uuid="", name="", capacity_mib=CAPACITY_MIB) for gpu in range(GPUS)],
         running=running,
         backlog=backlog,
-        experience=experience,
+        estimator=estimator,
         recent_use={},
         rules=Scheduling(),
         cores=16,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuq.admin.control import check_code, manager_of
-from gpuq.admin.driver_reading import Glance
+from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Checkup, Finding, Level, from_error, ok, problem, warning
 from gpuq.admin.logout import check_logout
 from gpuq.caps import preload
@@ -36,7 +36,7 @@ OLDEST_REDIS = 6
 LOW_DISK_FACTOR = 16
 
 
-def examine(home: Home, glance: Glance, gpu: bool = False, python: str | None = None) -> Checkup:
+def examine(home: Home, pending_reading: PendingReading, gpu: bool = False, python: str | None = None) -> Checkup:
     settings, configuration = _check_config(home)
     daemon_pid, daemon = _check_daemon(home)
     others = (
@@ -51,7 +51,7 @@ def examine(home: Home, glance: Glance, gpu: bool = False, python: str | None = 
         *_check_preload(home),
     )
     timeout_s = settings.host.driver_timeout_s
-    reading = glance.reading(timeout_s)
+    reading = pending_reading.reading(timeout_s)
     findings = (*check_driver(reading), *_check_cuda(reading, timeout_s), *others)
     report = None
     if gpu:

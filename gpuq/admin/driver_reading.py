@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from gpuq.host.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 
-class Glance:
+class PendingReading:
     def __init__(self) -> None:
         # In a session of its own, so that Ctrl-C draws no traceback from it.
         self._child = subprocess.Popen(
@@ -20,7 +20,7 @@ class Glance:
         with suppress(BrokenPipeError), self._child.stdin as requests:
             requests.write(b"\n")
 
-    def __enter__(self) -> "Glance":
+    def __enter__(self) -> "PendingReading":
         return self
 
     def __exit__(self, *_: object) -> None:

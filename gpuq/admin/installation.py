@@ -12,7 +12,7 @@ from gpuq.admin import units
 from gpuq.admin.checkup import examine
 from gpuq.admin.control import stop_daemon
 from gpuq.admin.default_config import default_config
-from gpuq.admin.driver_reading import Glance
+from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Level
 from gpuq.admin.trust import code_in_use, require_trusted
 from gpuq.config import read_settings
@@ -68,8 +68,8 @@ class Installation:
         if not upgrade:
             yield f"Logging out no longer deletes a user's shared memory, which jobs need ({self.logind_settings})."
             yield "Anyone with jobs left in a personal queue can finish them: `gpuq doctor` tells them how."
-        with Glance() as glance:
-            checkup = examine(self.home, glance)
+        with PendingReading() as pending_reading:
+            checkup = examine(self.home, pending_reading)
         for finding in checkup.findings:
             if finding.level is not Level.OK:
                 yield f"{finding.level.capitalize()}: {finding.text} {finding.remedy}"

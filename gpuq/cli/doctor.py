@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuq.admin.driver_reading import Glance
+from gpuq.admin.driver_reading import PendingReading
 from gpuq.cli import options
 from gpuq.cli.output import print_json, say
 from gpuq.home import Home
@@ -24,10 +24,10 @@ def doctor(
     It exits with 1 if it finds a problem, and 0 after warnings alone. Without --gpu, it starts no daemon and
     changes nothing.
     """
-    with Glance() as glance:
+    with PendingReading() as pending_reading:
         from gpuq.admin.checkup import examine
 
-        checkup = examine(Home.find(), glance, gpu or python is not None, python)
+        checkup = examine(Home.find(), pending_reading, gpu or python is not None, python)
     if json:
         print_json(checkup)
     else:

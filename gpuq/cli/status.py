@@ -29,37 +29,37 @@ def status(
         watch_status(user)
         return
     gc.disable()  # a long list makes no garbage, and each collection would walk all of it
-    picture, more = _fetch(user, json or everything)
+    live_view, more = _fetch(user, json or everything)
     if json:
-        print(_as_json(picture, more))
+        print(_as_json(live_view, more))
     else:
         from gpuq.ui.terminal.status_screen import status_lines  # JSON needs no rich
         from gpuq.ui.terminal.tables import Screen
 
         screen = Screen()
-        screen.show(status_lines(picture, everything, screen, more=more))
+        screen.show(status_lines(live_view, everything, screen, more=more))
 
 
 def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
     with Client.start() as client:
         if not everything:
             return client.call(Look(user=user), Status), []
-        picture, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
+        live_view, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
         for page in client.stream(ListWaiting(user=user), Lines):
             more += [page.alike] if page.alike else map(Alike.alone, page.jobs or ())
-    return picture, more
+    return live_view, more
 
 
-def _as_json(picture: Status, more: list[Alike]) -> str:
+def _as_json(live_view: Status, more: list[Alike]) -> str:
     """Put together as text, so that what alike jobs share is encoded once."""
 
     def members(record: Record, *left_out: str) -> str:
         return dumps(record.model_dump(exclude=set(left_out)))[1:-1]
 
-    alike = in_order(more, picture, lambda line: members(line, "id", "name", "submitted_at"))
+    alike = in_order(more, live_view, lambda line: members(line, "id", "name", "submitted_at"))
     jobs = (
-        *(members(job) for job in picture.jobs if not job.state.ended),
+        *(members(job) for job in live_view.jobs if not job.state.ended),
         *(f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, {rest}' for job_id, name, at, rest in alike),
-        *(members(job) for job in picture.jobs if job.state.ended),
+        *(members(job) for job in live_view.jobs if job.state.ended),
     )
-    return f'{{{members(picture, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'
+    return f'{{{members(live_view, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'

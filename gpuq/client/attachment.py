@@ -13,7 +13,7 @@ from gpuq.errors import GpuqError, NoRoom, Refused
 from gpuq.execution.environment import environment_for
 from gpuq.execution.ports import own_port
 from gpuq.home import Home
-from gpuq.models.attempt_files import Launch
+from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.base import Record
 from gpuq.models.states import State
 from gpuq.models.views import JobView, Shown
@@ -35,7 +35,7 @@ class Attachment:
                 if not wait:
                     raise NoRoom(f"It cannot start now: {submitted.message}.")
                 self._wait_for_place(on_waiting)
-            launch = self._insist(Attach(id=self.id), Launch)
+            launch = self._insist(Attach(id=self.id), LaunchFile)
         except BaseException:
             with suppress(GpuqError):  # the daemon also notices when this process ends
                 ask(Cancel(ids=(self.id,)), Message)

@@ -20,8 +20,8 @@ def check_now(resources: Resources, home: Home) -> Fit:
 
     from gpuq.config import read_settings
     from gpuq.host.accounts import user_name
-    from gpuq.host.without_daemon import look_alone
+    from gpuq.host.without_daemon import read_without_daemon
     from gpuq.scheduler.fit import fit
 
-    snapshot, reading = look_alone(read_settings(home.config))
+    snapshot, reading = read_without_daemon(read_settings(home.config))
     return fit(resources, user_name(os.getuid()), (), snapshot, time.time(), reading.problem)

@@ -11,13 +11,13 @@ import psutil
 from gpuq.client.connection import Client
 from gpuq.errors import GpuqError
 from gpuq.home import Home
-from gpuq.models.timeline import KEPT_PULSES, PULSE_EVERY_S, Pulse, Pulses, pulse_of
+from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, GpuSample, GpuSamples, gpu_sample_of
 from gpuq.models.views import GpuView, Status
-from gpuq.protocol import Look, ReadPulses
+from gpuq.protocol import Look, ReadGpuSamples
 from gpuq.units import MIB
 
 if TYPE_CHECKING:
-    from gpuq.client.lookout import Lookout
+    from gpuq.client.lookout import GpuReader
 
 REFRESH_S = 2
 PATIENCE_S = 5
@@ -26,37 +26,41 @@ STALE_S = 15
 
 
 @dataclass(frozen=True, kw_only=True)
-class Picture:
+class LiveView:
     status: Status
     connected: bool  # without a daemon, it has the cards alone, and a notice that says so
-    pulses: Sequence[Pulse]
+    gpu_samples: Sequence[GpuSample]
     cpu_percent: float
     ram_used_mib: int
     ram_total_mib: int
     # By host. No daemon keeps these, so they begin when the viewer did.
-    pulses_elsewhere: Mapping[str, Sequence[Pulse]] = field(default_factory=dict)
+    gpu_samples_elsewhere: Mapping[str, Sequence[GpuSample]] = field(default_factory=dict)
 
     def util_curve(self, gpu: GpuView, columns: int) -> list[int | None]:
-        return self._curve(lambda pulse: pulse.util, gpu, columns)
+        return self._curve(lambda gpu_sample: gpu_sample.util, gpu, columns)
 
     def memory_curve(self, gpu: GpuView, columns: int) -> list[int | None]:
-        return self._curve(lambda pulse: pulse.used_mib, gpu, columns)
+        return self._curve(lambda gpu_sample: gpu_sample.used_mib, gpu, columns)
 
-    def _curve(self, figures: Callable[[Pulse], Sequence[int | None]], gpu: GpuView, columns: int) -> list[int | None]:
-        """A column for each `PULSE_EVERY_S`, ending now."""
+    def _curve(
+        self, figures: Callable[[GpuSample], Sequence[int | None]], gpu: GpuView, columns: int
+    ) -> list[int | None]:
+        """A column for each `GPU_SAMPLE_EVERY_S`, ending now."""
         values: list[int | None] = []
         here = self.status.here
-        pulses = reversed(
-            self.pulses if not here or gpu.host == here.name else self.pulses_elsewhere.get(gpu.host or "", ())
+        gpu_samples = reversed(
+            self.gpu_samples
+            if not here or gpu.host == here.name
+            else self.gpu_samples_elsewhere.get(gpu.host or "", ())
         )
-        pulse = next(pulses, None)
+        gpu_sample = next(gpu_samples, None)
         # On a fixed grid, so that the curve scrolls without changing shape.
-        latest = (self.status.now // PULSE_EVERY_S + 1) * PULSE_EVERY_S
+        latest = (self.status.now // GPU_SAMPLE_EVERY_S + 1) * GPU_SAMPLE_EVERY_S
         for column in range(columns):
-            moment = latest - column * PULSE_EVERY_S
-            while pulse and pulse.at > moment:
-                pulse = next(pulses, None)
-            cards = figures(pulse) if pulse and moment - pulse.at <= STALE_S else ()
+            moment = latest - column * GPU_SAMPLE_EVERY_S
+            while gpu_sample and gpu_sample.at > moment:
+                gpu_sample = next(gpu_samples, None)
+            cards = figures(gpu_sample) if gpu_sample and moment - gpu_sample.at <= STALE_S else ()
             values.append(cards[gpu.index] if gpu.index < len(cards) else None)
         return values[::-1]
 
@@ -70,9 +74,9 @@ def connect(home: Home) -> Client:
 class Feed:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._pulses: deque[Pulse] = deque(maxlen=KEPT_PULSES)
-        self._elsewhere: dict[str, deque[Pulse]] = defaultdict(lambda: deque(maxlen=KEPT_PULSES))
-        self._lookout: Lookout | None = None
+        self._gpu_samples: deque[GpuSample] = deque(maxlen=KEPT_GPU_SAMPLES)
+        self._elsewhere: dict[str, deque[GpuSample]] = defaultdict(lambda: deque(maxlen=KEPT_GPU_SAMPLES))
+        self._gpu_reader: GpuReader | None = None
         self._cpu_ticks = 0.0, 0.0
 
     def __enter__(self) -> "Feed":
@@ -81,17 +85,17 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self._release_driver()
 
-    def read(self, look: Look) -> Picture:
+    def read(self, look: Look) -> LiveView:
         try:
             status, connected = self._from_daemon(look), True
         except GpuqError as error:
             status, connected = self._from_driver(str(error)), False
         memory = psutil.virtual_memory()
-        return Picture(
+        return LiveView(
             status=status,
             connected=connected,
-            pulses=tuple(self._pulses),
-            pulses_elsewhere={host: tuple(pulses) for host, pulses in self._elsewhere.items()},
+            gpu_samples=tuple(self._gpu_samples),
+            gpu_samples_elsewhere={host: tuple(gpu_samples) for host, gpu_samples in self._elsewhere.items()},
             cpu_percent=self._cpu_percent(),
             ram_used_mib=(memory.total - memory.available) // MIB,
             ram_total_mib=memory.total // MIB,
@@ -100,7 +104,9 @@ class Feed:
     def _from_daemon(self, look: Look) -> Status:
         with connect(self._home) as client:
             status = client.call(look, Status)
-            self._pulses += client.call(ReadPulses(after=self._pulses[-1].at if self._pulses else 0), Pulses).pulses
+            self._gpu_samples += client.call(
+                ReadGpuSamples(after=self._gpu_samples[-1].at if self._gpu_samples else 0), GpuSamples
+            ).gpu_samples
         self._release_driver()
         self._note_other_hosts(status)
         return status
@@ -108,26 +114,26 @@ class Feed:
     def _note_other_hosts(self, status: Status) -> None:
         for host in status.hosts:
             if not host.here:
-                pulses = self._elsewhere[host.name]
-                if pulses and pulses[-1].at // PULSE_EVERY_S == status.now // PULSE_EVERY_S:
-                    pulses.pop()
+                gpu_samples = self._elsewhere[host.name]
+                if gpu_samples and gpu_samples[-1].at // GPU_SAMPLE_EVERY_S == status.now // GPU_SAMPLE_EVERY_S:
+                    gpu_samples.pop()
                 cards = [(gpu.util, gpu.taken_mib) for gpu in status.gpus_of(host) if not host.silence]
-                pulses.append(pulse_of(status.now, cards))
+                gpu_samples.append(gpu_sample_of(status.now, cards))
 
     def _from_driver(self, why: str) -> Status:
-        from gpuq.client.lookout import Lookout  # a viewer seldom needs the machine's readers
+        from gpuq.client.lookout import GpuReader  # a viewer seldom needs the machine's readers
 
-        self._lookout = self._lookout or Lookout(self._home)
-        gpus, reading = self._lookout.look()
+        self._gpu_reader = self._gpu_reader or GpuReader(self._home)
+        gpus, reading = self._gpu_reader.look()
         now = time.time()
-        self._pulses.append(pulse_of(now, [(gpu.util, gpu.used_mib) for gpu in reading.gpus]))
+        self._gpu_samples.append(gpu_sample_of(now, [(gpu.util, gpu.used_mib) for gpu in reading.gpus]))
         problems = [f"No GPU can be used: {reading.problem}."] if reading.problem else []
         return Status(now=now, gpus=tuple(gpus), jobs=(), notices=(why, *problems))
 
     def _release_driver(self) -> None:
-        if self._lookout:
-            self._lookout.close()
-            self._lookout = None
+        if self._gpu_reader:
+            self._gpu_reader.close()
+            self._gpu_reader = None
 
     def _cpu_percent(self) -> float:
         """Since the last call. psutil's own figure is kept by thread, and a web server has many."""

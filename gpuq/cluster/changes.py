@@ -49,7 +49,7 @@ class _Outcome:
 
 class Changes:
     def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
-        self._daemon, self._book, self._exchange = daemon, daemon.book, exchange
+        self._daemon, self._job_table, self._exchange = daemon, daemon.job_table, exchange
         self._name, self._roster, self._queue = exchange.name, exchange.roster, exchange.queue
 
     async def change(self, caller: Caller, request: Change, relayed: bool) -> protocol.Message:
@@ -57,8 +57,8 @@ class Changes:
         named, cancelling = set(ids), isinstance(request, protocol.Cancel)
         clearing = request if isinstance(request, protocol.Cancel) else protocol.Cancel()
         cleared_user = clearing.all_of or (caller.account.name if clearing.all_mine else None)
-        for sweep_id in named & self._book.sweeps.keys():
-            caller.must_own(self._book.sweeps[sweep_id].template)
+        for sweep_id in named & self._job_table.sweeps.keys():
+            caller.must_own(self._job_table.sweeps[sweep_id].template)
 
         def concerns(job: Job) -> bool:
             asker = toward(caller, job.account.name)
@@ -89,13 +89,13 @@ class Changes:
 
     def _roaming(self, with_others: bool) -> list[Job]:
         """Those that this host has posted. The other stubs are of jobs that one here merely waits for."""
-        posted = [job for job in self._book.stubs.values() if job.trip and job.trip.number]
-        return posted + [parcel.job for parcel in self._queue.parcels.values() if with_others]
+        posted = [job for job in self._job_table.stubs.values() if job.route and job.route.number]
+        return posted + [forwarded.job for forwarded in self._queue.forwarded_jobs.values() if with_others]
 
     def _hosts_to_clear(self, user: str) -> list[str]:
         """One that is cut off takes no submits, so its last word on who has jobs there still holds."""
-        bulletins = self._roster.bulletins
-        others = [host for host in bulletins if not self._roster.silence(host) or bulletins[host].counts.get(user)]
+        heartbeats = self._roster.heartbeats
+        others = [host for host in heartbeats if not self._roster.silence(host) or heartbeats[host].counts.get(user)]
         return [self._name, *others]
 
     async def _cancel(self, host: str, caller: Caller, ids: Sequence[int]) -> None:
@@ -120,19 +120,19 @@ class Changes:
             if time.monotonic() > deadline:
                 raise Unavailable(f"Job {moving[0]} cannot be fetched from the shared queue: try again later.")
             with needing_redis(self._exchange, moving):
-                parcels = await self._exchange.store.parcels([i for i in moving if places[i] == ANY_HOST])
-                for parcel in parcels:
+                forwarded_jobs = await self._exchange.store.forwarded_jobs([i for i in moving if places[i] == ANY_HOST])
+                for forwarded in forwarded_jobs:
                     # The uid settles it for a job submitted here, whose owner may have got another name since.
-                    from_here = self._queue.submitter(self._book.jobs.get(parcel.job.id))
-                    (caller if from_here else toward(caller, parcel.job.account.name)).must_own(parcel.job)
-                recalled = [await self._queue.recall(parcel) for parcel in parcels]
+                    from_here = self._queue.submitter(self._job_table.jobs.get(forwarded.job.id))
+                    (caller if from_here else toward(caller, forwarded.job.account.name)).must_own(forwarded.job)
+                recalled = [await self._queue.recall(forwarded) for forwarded in forwarded_jobs]
             if any(recalled):
                 deadline = time.monotonic() + RECALL_PATIENCE_S
             else:
                 await asyncio.sleep(RECALL_POLL_S)
 
     def _is_moving(self, any_id: int, place: str) -> bool:
-        return place in (ANY_HOST, UNPOSTED) or (place == self._name and any_id in self._book.stubs)
+        return place in (ANY_HOST, UNPOSTED) or (place == self._name and any_id in self._job_table.stubs)
 
 
 def _by_host(places: dict[int, str]) -> dict[str, list[int]]:

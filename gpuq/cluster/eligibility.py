@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gpuq.cluster.identity import find_account
 from gpuq.host.processes import kill_child
-from gpuq.models.cluster import Parcel
+from gpuq.models.cluster import ForwardedJob
 from gpuq.models.request import Account, Command
 
 PROBES_AT_ONCE = 2
@@ -35,28 +35,28 @@ class Eligibility:
         # By user, so that one person's folders that hang keep nobody else's from being looked at.
         self._turns: dict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(PROBES_AT_ONCE))
 
-    def objection(self, parcel: Parcel, submitter: Account | None, first_uid: int) -> str | None:
+    def objection(self, forwarded: ForwardedJob, submitter: Account | None, first_uid: int) -> str | None:
         """By the last look, which is renewed in the background: a folder can be on a server that hangs.
 
         `submitter` is the account of a job that was submitted on this host.
         """
-        job = parcel.job
-        key = job.account.name, job.account.uid, submitter, _needs(job.command), parcel.search_path
+        job = forwarded.job
+        key = job.account.name, job.account.uid, submitter, _needs(job.command), forwarded.search_path
         at, finding = self._findings.get(key, (None, "it has not looked at the job yet"))
         if (at is None or time.monotonic() - at > RECHECK_S) and key not in self._probes:
-            self._probes[key] = asyncio.create_task(self._look(key, parcel, submitter, first_uid))
+            self._probes[key] = asyncio.create_task(self._look(key, forwarded, submitter, first_uid))
         return finding
 
     def forget_old(self) -> None:
         since = time.monotonic() - 4 * RECHECK_S
         self._findings = {key: found for key, found in self._findings.items() if found[0] > since}
 
-    async def _look(self, key: _Key, parcel: Parcel, submitter: Account | None, first_uid: int) -> None:
+    async def _look(self, key: _Key, forwarded: ForwardedJob, submitter: Account | None, first_uid: int) -> None:
         try:
-            async with self._turns[parcel.job.account.uid]:
-                found = await find_account(parcel.job.account, first_uid)
+            async with self._turns[forwarded.job.account.uid]:
+                found = await find_account(forwarded.job.account, first_uid)
                 account = submitter or found
-                finding = account if isinstance(account, str) else await _probe(parcel, account)
+                finding = account if isinstance(account, str) else await _probe(forwarded, account)
         finally:
             del self._probes[key]
         earlier, self._findings[key] = self._findings.get(key), (time.monotonic(), finding)
@@ -69,15 +69,15 @@ def _needs(command: Command) -> tuple[str, ...]:
     return command.folder, command.argv[0], *copies
 
 
-async def _probe(parcel: Parcel, account: Account) -> str | None:
+async def _probe(forwarded: ForwardedJob, account: Account) -> str | None:
     unknown = "its folder cannot be looked at there"
     try:
         probe = await asyncio.create_subprocess_exec(
-            *("/bin/sh", "-c", _PROBE, "sh", *_needs(parcel.job.command)),
+            *("/bin/sh", "-c", _PROBE, "sh", *_needs(forwarded.job.command)),
             stdin=DEVNULL,
             stdout=DEVNULL,
             stderr=DEVNULL,
-            env={"PATH": parcel.search_path},
+            env={"PATH": forwarded.search_path},
             user=account.uid,
             group=account.gid,
             extra_groups=account.groups,

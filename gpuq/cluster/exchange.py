@@ -15,7 +15,7 @@ from redis import RedisError
 from redis import TimeoutError as RedisTimeout
 
 from gpuq.cluster.eligibility import Eligibility
-from gpuq.cluster.heartbeats import Bulletins
+from gpuq.cluster.heartbeats import Heartbeats
 from gpuq.cluster.outbox import Outbox
 from gpuq.cluster.relay import Relay
 from gpuq.cluster.roster import Roster
@@ -27,12 +27,12 @@ from gpuq.daemon.requests.admit import HERE
 from gpuq.errors import GpuqError, Refused, Unavailable
 from gpuq.models.job import ANY_HOST, Job
 from gpuq.models.request import Account, Resources
-from gpuq.scheduler.estimator import Lesson
-from gpuq.store.records import KEPT_LESSONS
+from gpuq.scheduler.estimator import RunStats
+from gpuq.store.records import KEPT_PAST_RUNS
 from gpuq.store.shared import News, SharedStore
 from gpuq.store.shared_connection import connect_shared
 
-BULLETIN_EVERY_S = 1
+HEARTBEAT_EVERY_S = 1
 ROUND_GAP_S = 0.01
 REWRITE_EVERY_S = 86400
 SILENT = "the shared Redis does not answer"
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class Exchange:
-    def __init__(self, daemon: Daemon, lessons: Sequence[Lesson]) -> None:
+    def __init__(self, daemon: Daemon, past_runs: Sequence[RunStats]) -> None:
         self._daemon, self.name = daemon, _own_name(daemon)
         self._woken, self._tried, moving = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self.store = SharedStore(connect_shared(daemon.settings.hosts), self.name)
@@ -52,32 +52,32 @@ class Exchange:
         self.queue = SharedQueue(daemon, self.store, moving, self._eligibility)
         self.stubs = Stubs(daemon, self.store, self.roster, self.queue)
         self.relay = Relay(self.store, self.roster, self.wake)
-        self._bulletins = Bulletins(daemon, self.store, self.roster, self.queue)
+        self._heartbeats = Heartbeats(daemon, self.store, self.roster, self.queue)
         self.problem: str | None = "the shared Redis has not answered yet"
         self._token = _own_token(daemon.home.private / "host-token")
         self._joined_file = daemon.home.private / "joined"
-        self._lessons = [] if self._joined_file.exists() else list(lessons)
+        self._past_runs = [] if self._joined_file.exists() else list(past_runs)
         self._forgotten: list[int] = []
         self._wanted: Sequence[int] = ()
         self._findings_changed = False
-        self._bulletin_due_at, self._rewritten_at = 0.0, time.monotonic()
-        daemon.runs.on_lesson = self._lessons.append
+        self._heartbeat_due_at, self._rewritten_at = 0.0, time.monotonic()
+        daemon.attempts.on_run_stats = self._past_runs.append
         # Jobs can start before the first round, when any quota may be used up on the other hosts.
-        daemon.scheduler.cards_elsewhere = {job.account.name: sys.maxsize for job in daemon.book.jobs.values()}
+        daemon.scheduler.cards_elsewhere = {job.account.name: sys.maxsize for job in daemon.job_table.jobs.values()}
 
     def wake(self) -> None:
         self._woken.set()
 
     def notice_changes(self) -> None:
         """After each step of the scheduler."""
-        book = self._daemon.book
-        ended = any(not book.is_open(any_id) for any_id in self._wanted)
-        if book.leaving or self._daemon.scheduler.shared_starts or self._lessons or ended or self.stubs.are_new:
+        job_table = self._daemon.job_table
+        ended = any(not job_table.is_open(any_id) for any_id in self._wanted)
+        if job_table.leaving or self._daemon.scheduler.shared_starts or self._past_runs or ended or self.stubs.are_new:
             self.wake()
 
     def forget(self, job: Job) -> None:
         """It has left the history."""
-        if job.trip and job.trip.number and job.trip.origin == self.name:
+        if job.route and job.route.number and job.route.origin == self.name:
             self._forgotten.append(job.id)
 
     def _on_finding(self) -> None:
@@ -98,9 +98,9 @@ class Exchange:
                 self._lose_touch(error)
             scheduler.use_elsewhere, scheduler.cards_elsewhere = self.roster.standings, self.roster.cards
             self._tried.set()
-            await asyncio.sleep(BULLETIN_EVERY_S if self.problem else ROUND_GAP_S)
+            await asyncio.sleep(HEARTBEAT_EVERY_S if self.problem else ROUND_GAP_S)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._bulletin_due_at - time.monotonic()):
+                async with asyncio.timeout(self._heartbeat_due_at - time.monotonic()):
                     await self._woken.wait()
 
     def _lose_touch(self, error: Exception) -> None:
@@ -113,11 +113,11 @@ class Exchange:
         self.queue.clear()
 
     async def _join(self) -> None:
-        await self.store.join(self._token, self._daemon.keeper.last_id, not self._joined_file.exists())
+        await self.store.join(self._token, self._daemon.state.last_id, not self._joined_file.exists())
         self._joined_file.touch()
         self.stubs.ask_again()
-        self._bulletins.tell_all_again()
-        self._bulletin_due_at = 0
+        self._heartbeats.tell_all_again()
+        self._heartbeat_due_at = 0
 
     async def _take(self) -> None:
         """Also ahead of a round, so that a card which has come free does not wait for the rest of it."""
@@ -125,8 +125,8 @@ class Exchange:
             self.wake()
 
     async def _round(self) -> None:
-        if due := time.monotonic() >= self._bulletin_due_at:
-            self._bulletin_due_at = time.monotonic() + BULLETIN_EVERY_S
+        if due := time.monotonic() >= self._heartbeat_due_at:
+            self._heartbeat_due_at = time.monotonic() + HEARTBEAT_EVERY_S
             self.outbox.reconsider_tail()
         await self.outbox.post()
         news = await self._read_news()
@@ -135,33 +135,33 @@ class Exchange:
         await self.queue.refresh(news.version)
         if due or self._findings_changed:
             self._findings_changed = False
-            self.queue.offer(self.queue.parcels)
+            self.queue.offer(self.queue.forwarded_jobs)
         await self.stubs.follow()
         await self._announce(news.wanted)
         if due:
-            await self._bulletins.swap()
+            await self._heartbeats.swap()
             await self._tidy()
         self.problem = None
 
     async def _read_news(self) -> News:
-        daemon, last_id = self._daemon, self._daemon.keeper.last_id
+        daemon, last_id = self._daemon, self._daemon.state.last_id
         news = await self.store.news()
         # A closed connection is reopened without an error, so this may be the only sign of a restart.
         if news.token != self._token or news.last_id < last_id:
             raise Unavailable(LOST_WRITES)
-        daemon.keeper.last_id = max(daemon.keeper.last_id, news.last_id)
+        daemon.state.last_id = max(daemon.state.last_id, news.last_id)
         self.roster.set_clock(news.now)
         self.roster.retired, self._wanted = news.retired, news.wanted
-        for lesson in news.lessons:
-            daemon.experience.learn(lesson)
+        for run_stats in news.past_runs:
+            daemon.estimator.learn(run_stats)
         return news
 
     async def _announce(self, wanted: Sequence[int]) -> None:
-        results, told = await self.stubs.endings(wanted), len(self._lessons)
+        results, told = await self.stubs.endings(wanted), len(self._past_runs)
         # Others act on an ending, so a crash here must not take it back.
-        if (results or told) and await self._daemon.journal.synced(BULLETIN_EVERY_S):
-            await self.store.announce(results, self._lessons[:told][-KEPT_LESSONS:])
-            del self._lessons[:told]
+        if (results or told) and await self._daemon.journal.synced(HEARTBEAT_EVERY_S):
+            await self.store.announce(results, self._past_runs[:told][-KEPT_PAST_RUNS:])
+            del self._past_runs[:told]
 
     async def _tidy(self) -> None:
         self._eligibility.forget_old()
@@ -179,7 +179,7 @@ class Exchange:
         if not (problem := self.problem):
             problem = SILENT
             with suppress(RedisError, OSError):
-                if first := await self.store.draw_ids(number, self._daemon.keeper.last_id):
+                if first := await self.store.draw_ids(number, self._daemon.state.last_id):
                     return first
                 problem = _unusable(LOST_WRITES)
             self.wake()
@@ -187,7 +187,7 @@ class Exchange:
 
     def refusal(self, account: Account, resources: Resources, here: str | None) -> str | None:
         """Why no host that the request allows could ever run it. `here` is this host's own objection."""
-        others = self.roster.bulletins
+        others = self.roster.heartbeats
         if resources.host != ANY_HOST and resources.host not in others:
             if self.problem:
                 raise Unavailable(f"{resources.host} cannot be found, because {self.problem}: try again later.")
@@ -208,7 +208,7 @@ class Exchange:
         """Gives up a host that will not return."""
         if self.problem:
             raise Unavailable(f"No host can be retired, because {self.problem}: try again when it is back.")
-        if host == self.name or (host in self.roster.bulletins and not self.roster.silence(host)):
+        if host == self.name or (host in self.roster.heartbeats and not self.roster.silence(host)):
             raise Refused(f"{host} still answers: stop its daemon, and retire it from another host ten seconds later.")
         try:
             if not await self.store.retire(host):

@@ -9,7 +9,7 @@ from gpuq.cluster.shared_queue import SharedQueue
 from gpuq.daemon.caller import ANYONE
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests import queries
-from gpuq.models.cluster import Bulletin
+from gpuq.models.cluster import Heartbeat
 from gpuq.protocol import Look
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.fairshare import standings
@@ -18,7 +18,7 @@ from gpuq.store.shared import SharedStore
 EXPLAINED_JOBS = 40
 
 
-class Bulletins:
+class Heartbeats:
     def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster, queue: SharedQueue) -> None:
         self._daemon, self._store, self._roster, self._queue = daemon, store, roster, queue
         self._cards_told: dict[str, int] | None = None
@@ -28,18 +28,18 @@ class Bulletins:
 
     async def swap(self) -> None:
         own = await self._compose()
-        self._roster.update(await self._store.swap_bulletins(own, self._users_to_recount(own.cards)))
+        self._roster.update(await self._store.swap_heartbeats(own, self._users_to_recount(own.cards)))
         self._cards_told = own.cards
         self._queue.quota_users.clear()
 
-    async def _compose(self) -> Bulletin:
+    async def _compose(self) -> Heartbeat:
         daemon = self._daemon
         status = await queries.status(daemon, ANYONE, Look())
-        snapshot, tally = daemon.scheduler.snapshot(alone=True), daemon.book.tally
-        return Bulletin(
+        snapshot, counters = daemon.scheduler.snapshot(alone=True), daemon.job_table.counters
+        return Heartbeat(
             at=self._roster.now,
             status=status,
-            counts={user: tally.totals(user) for user in {user for user, _ in +tally.states}},
+            counts={user: counters.totals(user) for user in {user for user, _ in +counters.states}},
             standings=standings(snapshot),
             cards=Counter(user for user, _ in {(job.user, gpu) for job in snapshot.running for gpu in job.gpus}),
             ram_mib=daemon.monitor.total_ram_mib,
@@ -47,14 +47,14 @@ class Bulletins:
         )
 
     def _reasons(self) -> dict[int, str]:
-        first, objections = list(islice(self._queue.parcels, EXPLAINED_JOBS)), self._queue.objections
+        first, objections = list(islice(self._queue.forwarded_jobs, EXPLAINED_JOBS)), self._queue.objections
         explained = explain(self._daemon.scheduler.snapshot(), time.time(), first, False)
         reasons = {job_id: objections[job_id] for job_id in first if job_id in objections}
         return reasons | {job_id: explanation.reason for job_id, explanation in explained.items()}
 
     def _users_to_recount(self, cards: dict[str, int]) -> set[str]:
         if (told := self._cards_told) is None:
-            changed = {*cards, *self._daemon.keeper.recent_use.use}
+            changed = {*cards, *self._daemon.state.recent_use.use}
         else:
             changed = {user for user in (*cards, *told) if cards.get(user) != told.get(user)}
         return changed | self._queue.quota_users

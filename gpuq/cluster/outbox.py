@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
-from gpuq.models.cluster import Parcel
+from gpuq.models.cluster import ForwardedJob
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job
 from gpuq.models.states import State
 from gpuq.store.shared import SharedStore
@@ -25,7 +25,13 @@ MOST_ALIKE, MOST_A_USER = 64, 500
 
 class Outbox:
     def __init__(self, daemon: Daemon, store: SharedStore, moving: asyncio.Lock, wake: Callable[[], None]) -> None:
-        self._daemon, self._book, self._store, self._moving, self._wake = daemon, daemon.book, store, moving, wake
+        self._daemon, self._job_table, self._store, self._moving, self._wake = (
+            daemon,
+            daemon.job_table,
+            store,
+            moving,
+            wake,
+        )
         self._holds: list[Callable[[Job], bool]] = []
         self._tail: set[int] = set()
 
@@ -45,20 +51,20 @@ class Outbox:
     async def post(self) -> None:
         async with self._moving:
             for number, job in enumerate(self._due(), 1):
-                assert job.trip
-                self._book.put(job.but(trip=job.trip.but(number=job.trip.number + 1, away=UNPOSTED)))
+                assert job.route
+                self._job_table.put(job.but(route=job.route.but(number=job.route.number + 1, away=UNPOSTED)))
                 if number == POSTS_A_ROUND:
                     self._wake()
                     break
-            if stubs := [job for job in self._book.stubs.values() if job.away == UNPOSTED]:
+            if stubs := [job for job in self._job_table.stubs.values() if job.away == UNPOSTED]:
                 await acknowledge(self._daemon)
                 for stub in stubs:
                     await self._send(stub)
 
     def _due(self) -> Iterator[Job]:
-        if not (ready := [job for job_id, job in self._book.leaving.items() if job_id not in self._tail]):
+        if not (ready := [job for job_id, job in self._job_table.leaving.items() if job_id not in self._tail]):
             return
-        queued = [job for job in self._book.stubs.values() if job.away in (UNPOSTED, ANY_HOST)]
+        queued = [job for job in self._job_table.stubs.values() if job.away in (UNPOSTED, ANY_HOST)]
         alike, by_user = Counter(map(_likeness, queued)), Counter(job.account.name for job in queued)
         for job in ready:
             if any(is_held(job) for is_held in self._holds) or not self._within_sweeps_bound(job):
@@ -72,18 +78,22 @@ class Outbox:
             yield job
 
     def _within_sweeps_bound(self, job: Job) -> bool:
-        sweep = self._book.sweeps.get(job.sweep or 0)
+        sweep = self._job_table.sweeps.get(job.sweep or 0)
         if not sweep or not sweep.max_running:
             return True
-        out = [member for member in self._book.members_of(sweep.id) if member.away or member.state is State.RUNNING]
+        out = [
+            member for member in self._job_table.members_of(sweep.id) if member.away or member.state is State.RUNNING
+        ]
         return len(out) < sweep.max_running
 
     async def _send(self, stub: Job) -> None:
         environment = await self._daemon.journal.read(lambda store: store.environment(stub.environment))
-        parcel = Parcel(job=stub.at(None), search_path=(environment or {}).get("PATH", os.defpath))
+        forwarded = ForwardedJob(job=stub.at(None), search_path=(environment or {}).get("PATH", os.defpath))
         # If a repair of the store has lost it, the worker must say so, and not run the job with an empty one.
-        await self._store.post(parcel, b"" if environment is None else json.dumps(environment, sort_keys=True).encode())
-        self._book.put(stub.at(ANY_HOST))
+        await self._store.post(
+            forwarded, b"" if environment is None else json.dumps(environment, sort_keys=True).encode()
+        )
+        self._job_table.put(stub.at(ANY_HOST))
 
 
 def _likeness(job: Job) -> Hashable:

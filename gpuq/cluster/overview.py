@@ -24,13 +24,15 @@ Parts = AsyncGenerator[Record, None]
 
 class Overview:
     def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
-        self._daemon, self._book, self._exchange = daemon, daemon.book, exchange
+        self._daemon, self._job_table, self._exchange = daemon, daemon.job_table, exchange
         self._name, self._relay, self._queue = exchange.name, exchange.relay, exchange.queue
         self._roster = exchange.roster
 
     def _shared(self, user: str | None) -> list[Job]:
-        unposted = (job for job in self._book.stubs.values() if job.away == UNPOSTED)
-        jobs = {job.id: job for job in (*(parcel.job for parcel in self._queue.parcels.values()), *unposted)}
+        unposted = (job for job in self._job_table.stubs.values() if job.away == UNPOSTED)
+        jobs = {
+            job.id: job for job in (*(forwarded.job for forwarded in self._queue.forwarded_jobs.values()), *unposted)
+        }
         return [job for job in jobs.values() if user in (None, job.account.name)]
 
     async def status(self, caller: Caller, request: protocol.Look) -> Parts:
@@ -38,7 +40,7 @@ class Overview:
         own, shared = await queries.status(self._daemon, caller, request), self._shared(request.user)
         first = list(islice((job for job in shared if not job.sweep), request.waiting))
         statuses = [*others.values(), own]
-        # A job can be in an old bulletin and somewhere else by now, so the fresher word replaces it.
+        # A job can be in an old heartbeat and somewhere else by now, so the fresher word replaces it.
         lines = [line for status in others.values() for line in status.jobs if request.user in (None, line.user)]
         lines += [*Viewer(self._daemon, ANYONE).lines(first), *own.jobs]
         sweeps = [sweep for status in statuses for sweep in status.sweeps if request.user in (None, sweep.user)]
@@ -54,12 +56,12 @@ class Overview:
         )
 
     async def _others(self, caller: Caller, request: protocol.Look) -> dict[str, Status]:
-        # A bulletin lists only a few ended jobs.
+        # A heartbeat lists only a few ended jobs.
         wants_all = request.ended == protocol.MAX_LISTED
         asked = await self._relay.ask_all(caller, request, Status, STATUS_PATIENCE_S) if wants_all else {}
         return {
-            host: asked[host][0] if host in asked else _as_last_seen(bulletin.status, host, self._roster.silence(host))
-            for host, bulletin in self._roster.bulletins.items()
+            host: asked[host][0] if host in asked else _as_last_seen(heartbeat.status, host, self._roster.silence(host))
+            for host, heartbeat in self._roster.heartbeats.items()
         }
 
     def _hosts(self, own: Status, shared: Sequence[Job], user: str | None) -> tuple[HostView, ...]:
@@ -69,8 +71,8 @@ class Overview:
             return dict(+sum(map(Counter, counts), Counter({State.QUEUED: posted[host]})))
 
         hosts = [HostView(name=self._name, here=True, counts=with_posted(self._name, [own.counts]))]
-        for host, bulletin in self._roster.bulletins.items():
-            counts = with_posted(host, (each for name, each in bulletin.counts.items() if user in (None, name)))
+        for host, heartbeat in self._roster.heartbeats.items():
+            counts = with_posted(host, (each for name, each in heartbeat.counts.items() if user in (None, name)))
             hosts.append(HostView(name=host, silence=self._roster.silence(host), counts=counts))
         hosts += (HostView(name=host, silence="of another gpuq version") for host in self._roster.unreadable)
         return tuple(sorted(hosts, key=lambda host: host.name))
@@ -89,8 +91,8 @@ class Overview:
         async for part in answer_here(self._daemon, caller, request):
             yield part
         shared = [job for job in self._shared(request.user) if not job.sweep]
-        for start in range(0, len(shared), look.PAGE):
-            yield Lines(jobs=tuple(Viewer(self._daemon, ANYONE).lines(shared[start : start + look.PAGE])))
+        for start in range(0, len(shared), queries.PAGE):
+            yield Lines(jobs=tuple(Viewer(self._daemon, ANYONE).lines(shared[start : start + queries.PAGE])))
         for pages in (await self._relay.ask_all(caller, request, Lines)).values():  # status names the missing
             for page in pages:
                 yield page
@@ -99,11 +101,11 @@ class Overview:
         reports = [part async for part in answer_here(self._daemon, caller, request) if isinstance(part, Report)]
         answers = await self._relay.ask_all(caller, request, Report, REPORT_PATIENCE_S)
         reports += (report for parts in answers.values() for report in parts)
-        yield Report.joined(reports, sorted({*self._roster.bulletins, *self._roster.unreadable} - answers.keys()))
+        yield Report.joined(reports, sorted({*self._roster.heartbeats, *self._roster.unreadable} - answers.keys()))
 
 
 def _origin(job: Job) -> str | None:
-    return job.trip.origin if job.trip else None
+    return job.route.origin if job.route else None
 
 
 def _listed(lines: Iterable[JobLine], request: protocol.Look) -> tuple[JobLine, ...]:

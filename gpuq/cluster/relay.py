@@ -44,7 +44,7 @@ class Relay:
             with suppress(Refused, Unavailable):
                 answers[host] = await self.ask(host, caller, request, reply, patience_s)
 
-        await asyncio.gather(*map(ask, self._roster.bulletins))
+        await asyncio.gather(*map(ask, self._roster.heartbeats))
         return dict(sorted(answers.items()))
 
     async def ask(
@@ -65,7 +65,7 @@ class Relay:
         )
         answered = self._awaited[question.token] = asyncio.get_running_loop().create_future()
         try:
-            silence = self._roster.silence(host) if host in self._roster.bulletins else None
+            silence = self._roster.silence(host) if host in self._roster.heartbeats else None
             if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
                 state = silence or "unreachable"
                 raise Unavailable(f"Jobs on {host}, which is {state}, cannot be seen or changed: try again later.")
@@ -85,7 +85,7 @@ class Relay:
             with suppress(RedisError, OSError):
                 async with self._redis.pubsub() as channels:
                     await channels.subscribe(BELL, QUESTIONS + self._name, RESPONSES + self._name)
-                    # The host's own bulletins keep this from being silent, unless the connection is dead.
+                    # The host's own heartbeats keep this from being silent, unless the connection is dead.
                     while message := await channels.get_message(timeout=UNREACHABLE_AFTER_S):
                         if message["type"] == "message" and message["data"]:
                             self._hear(message["channel"].decode(), message["data"], answer)

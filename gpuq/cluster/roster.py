@@ -1,11 +1,11 @@
-"""What this host knows of the others, from their bulletins."""
+"""What this host knows of the others, from their heartbeats."""
 
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpuq.host.accounts import group_names
-from gpuq.models.cluster import Bulletin, if_readable
+from gpuq.models.cluster import Heartbeat, if_readable
 from gpuq.models.job import ANY_HOST, Job
 from gpuq.models.request import Account, Resources
 from gpuq.models.settings import Scheduling
@@ -19,7 +19,7 @@ NAMED_HOSTS = 4
 
 class Roster:
     def __init__(self) -> None:
-        self.bulletins: dict[str, Bulletin] = {}
+        self.heartbeats: dict[str, Heartbeat] = {}
         self.unreadable: list[str] = []  # hosts with another version of gpuq
         self.retired: set[str] = set()
         self.standings: Counter[str] = Counter()
@@ -35,33 +35,33 @@ class Roster:
         self._ahead_s = redis_now - time.monotonic()
 
     def update(self, texts: Mapping[str, bytes]) -> None:
-        self.bulletins = {host: read for host in sorted(texts) if (read := if_readable(Bulletin, texts[host]))}
-        self.unreadable = sorted(texts.keys() - self.bulletins.keys())
+        self.heartbeats = {host: read for host in sorted(texts) if (read := if_readable(Heartbeat, texts[host]))}
+        self.unreadable = sorted(texts.keys() - self.heartbeats.keys())
         self.standings, self.cards = Counter(), Counter()
-        for host, bulletin in self.bulletins.items():
-            self.cards.update(bulletin.cards)
+        for host, heartbeat in self.heartbeats.items():
+            self.cards.update(heartbeat.cards)
             if not self.silence(host):
-                self.standings.update(bulletin.standings)
+                self.standings.update(heartbeat.standings)
 
     def silence(self, host: str) -> str | None:
         """None while it can be reached."""
-        if host not in self.bulletins:
+        if host not in self.heartbeats:
             return "unreachable"
-        silent_s = self.now - self.bulletins[host].at
+        silent_s = self.now - self.heartbeats[host].at
         return f"unreachable for {format_duration(silent_s)}" if silent_s > UNREACHABLE_AFTER_S else None
 
     def refusals(self, account: Account, resources: Resources, rules: Scheduling) -> list[str | None]:
         """For each host that the request allows, why it could never run there."""
         return [
-            refusal(resources, account.name, group_names(account), _cards(bulletin), rules, bulletin.ram_mib)
-            for host, bulletin in self.bulletins.items()
+            refusal(resources, account.name, group_names(account), _cards(heartbeat), rules, heartbeat.ram_mib)
+            for host, heartbeat in self.heartbeats.items()
             if resources.host in (ANY_HOST, host)
         ]
 
     def why_untaken(self, job: Job, own_reason: Mapping[str, str | None]) -> str:
         if (wanted := job.resources.host) in self.retired:
             return f"{wanted} is retired: `gpuq edit {job.id} --host any` sends it elsewhere"
-        reasons = {host: self.silence(host) or said.reasons.get(job.id) for host, said in self.bulletins.items()}
+        reasons = {host: self.silence(host) or said.reasons.get(job.id) for host, said in self.heartbeats.items()}
         by_reason: dict[str, list[str]] = {}
         for host, reason in sorted({**reasons, **own_reason}.items()):
             if reason and wanted in (ANY_HOST, host):
@@ -74,8 +74,8 @@ def _name_hosts(hosts: Sequence[str]) -> str:
     return ", ".join(hosts) if len(hosts) <= NAMED_HOSTS else f"{hosts[0]} and {len(hosts) - 1} others"
 
 
-def _cards(bulletin: Bulletin) -> list[Card]:
+def _cards(heartbeat: Heartbeat) -> list[Card]:
     return [
         Card(index=gpu.index, uuid=gpu.uuid, name=gpu.name, capacity_mib=gpu.capacity_mib)
-        for gpu in bulletin.status.gpus
+        for gpu in heartbeat.status.gpus
     ]

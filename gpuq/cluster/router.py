@@ -39,7 +39,7 @@ _ABOUT_THIS_HOST = (protocol.Look, protocol.ListWaiting, protocol.ReadReport)
 
 class Router:
     def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
-        self._daemon, self._book, self._exchange = daemon, daemon.book, exchange
+        self._daemon, self._job_table, self._exchange = daemon, daemon.job_table, exchange
         self._name, self._relay = exchange.name, exchange.relay
         self._changes, self._overview = Changes(daemon, exchange), Overview(daemon, exchange)
 
@@ -108,7 +108,7 @@ class Router:
         else:
             for part in await self._relay.ask(place, caller, request, _ABOUT_ONE[type(request)]):
                 if isinstance(part, protocol.Submitted) and part.id:
-                    self._daemon.keeper.latest[caller.account.uid] = part.id
+                    self._daemon.state.latest[caller.account.uid] = part.id
                 yield part.but(job=part.job.but(elsewhere=True)) if isinstance(part, Shown) and part.job else part
 
     async def _find(self, job_id: int) -> tuple[str, Job | None]:
@@ -117,8 +117,8 @@ class Router:
             if (place := (await places_of(self._daemon, self._exchange, [job_id]))[job_id]) != ANY_HOST:
                 break
             with needing_redis(self._exchange, [job_id]):
-                if parcels := await self._exchange.store.parcels([job_id]):
-                    return place, parcels[0].job
+                if forwarded_jobs := await self._exchange.store.forwarded_jobs([job_id]):
+                    return place, forwarded_jobs[0].job
         return place, None
 
     def _about_queued(self, caller: Caller, request: Record, job: Job) -> Record:
@@ -142,7 +142,7 @@ class Router:
                     if shown.subject.ended_at:
                         return
                     # An edit can send it to another host, and only that one will know its exit code.
-                    if self._book.is_open(any_id) and here != self._stays_here(any_id):
+                    if self._job_table.is_open(any_id) and here != self._stays_here(any_id):
                         break
 
     async def _poll(self, caller: Caller, any_id: int) -> AsyncGenerator[Shown, None]:
@@ -154,14 +154,14 @@ class Router:
             except Unavailable as error:
                 shown = last or _unknown(any_id, str(error))
             assert isinstance(shown, Shown)
-            if shown != last or time.monotonic() - told_at > look.HEARTBEAT_S:
+            if shown != last or time.monotonic() - told_at > queries.HEARTBEAT_S:
                 last, told_at = shown, time.monotonic()
                 yield shown
             await asyncio.sleep(WAIT_POLL_S)
 
     def _stays_here(self, any_id: int) -> bool:
-        job = self._book.jobs.get(any_id)
-        return any_id in self._book.sweeps or bool(job and not job.away and not job.roams)
+        job = self._job_table.jobs.get(any_id)
+        return any_id in self._job_table.sweeps or bool(job and not job.away and not job.roams)
 
 
 def _unknown(any_id: int, why: str) -> Shown:

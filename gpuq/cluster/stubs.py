@@ -10,7 +10,7 @@ from gpuq.cluster.shared_queue import SharedQueue
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.lookup import find
 from gpuq.errors import Refused, Unavailable
-from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Trip
+from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Route
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.store.shared import ENDING_KEPT_S, SharedStore
@@ -20,7 +20,7 @@ _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or s
 
 class Stubs:
     def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster, queue: SharedQueue) -> None:
-        self._daemon, self._book, self._store, self._name = daemon, daemon.book, store, store.host
+        self._daemon, self._job_table, self._store, self._name = daemon, daemon.job_table, store, store.host
         self._roster, self._queue = roster, queue
         self._asked: dict[int, tuple[str, float]] = {}  # whom for its ending, and when
         self.are_new = False
@@ -44,15 +44,15 @@ class Stubs:
         blank = dependent.but(after=(), after_any=(), holder=None, name="elsewhere")
         watched = {}
         for any_id, place in places.items():
-            if not (known := self._book.jobs.get(any_id) or self._daemon.journal.unsaved(any_id)):
-                self._book.put(known := blank.but(id=any_id, trip=Trip(origin="", away=place)))
+            if not (known := self._job_table.jobs.get(any_id) or self._daemon.journal.unsaved(any_id)):
+                self._job_table.put(known := blank.but(id=any_id, route=Route(origin="", away=place)))
                 self.are_new = True
             watched[any_id] = known
         return watched
 
     async def follow(self) -> None:
-        self.are_new, queued = False, self._queue.parcels
-        stubs = [job for job in self._book.stubs.values() if job.away != UNPOSTED and job.id not in queued]
+        self.are_new, queued = False, self._queue.forwarded_jobs
+        stubs = [job for job in self._job_table.stubs.values() if job.away != UNPOSTED and job.id not in queued]
         self._asked = {job.id: self._asked[job.id] for job in stubs if job.id in self._asked}
         if not stubs:
             return
@@ -62,7 +62,7 @@ class Stubs:
         retired = {host for host in self._roster.retired & hosts if await self._store.is_retired(host)}
         to_ask, now = {}, time.monotonic()
         for stub in stubs:
-            if self._book.jobs.get(stub.id) is not stub:
+            if self._job_table.jobs.get(stub.id) is not stub:
                 continue
             place, posted = places.get(stub.id, (None, False))
             if not posted:
@@ -70,14 +70,14 @@ class Stubs:
                 # may have been taken, so it is never posted again.
                 place = None if stub.away == ANY_HOST else stub.away
             if result := results.get(stub.id) or self._loss(place, retired):
-                self._book.put(stub.but(state=result.state, result=result, ended_at=time.time()))
+                self._job_table.put(stub.but(state=result.state, result=result, ended_at=time.time()))
             elif place and place not in (ANY_HOST, self._name):
                 if place != stub.away:
-                    self._book.put(stub.at(place))
+                    self._job_table.put(stub.at(place))
                 asked, at = self._asked.get(stub.id, (None, now))
                 if asked != place or now - at > ENDING_KEPT_S / 2:
                     to_ask[stub.id] = place
-            self._book.fill(stub.sweep or 0)
+            self._job_table.fill(stub.sweep or 0)
         if to_ask:
             await self._store.want(to_ask)
             self._asked |= {any_id: (place, now) for any_id, place in to_ask.items()}
@@ -92,7 +92,7 @@ class Stubs:
         self._asked.clear()
 
     async def endings(self, wanted: Sequence[int]) -> dict[int, Result]:
-        results = {any_id: await self._ending(any_id) for any_id in wanted if not self._book.is_open(any_id)}
+        results = {any_id: await self._ending(any_id) for any_id in wanted if not self._job_table.is_open(any_id)}
         return {any_id: result for any_id, result in results.items() if result}
 
     async def _ending(self, any_id: int) -> Result | None:

@@ -1,6 +1,6 @@
 """Attempts that a client started itself, since only it has the terminal, or that are the client itself."""
 
-from gpuq.daemon.run import Run
+from gpuq.daemon.run import RunningAttempt
 from gpuq.host.processes import ProcessId, ProcessTable, owner_of
 from gpuq.models.job import Job
 
@@ -9,7 +9,7 @@ def holder_lives(job: Job) -> bool:
     return job.holder is not None and ProcessId(*job.holder).alive
 
 
-class AttachedRun(Run):
+class AttachedRun(RunningAttempt):
     def find_members(self, table: ProcessTable) -> None:
         assert self.job.holder
         holder = ProcessId(*self.job.holder)

@@ -9,17 +9,17 @@ from typing import Any
 
 from gpuq.daemon.attached import AttachedRun, holder_lives
 from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.job_table import Book
+from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
-from gpuq.daemon.run import Run
-from gpuq.daemon.scheduler_inputs import kin, lesson_of
-from gpuq.execution.attempt_files import AttemptFiles, Claim, Stage
+from gpuq.daemon.run import RunningAttempt
+from gpuq.daemon.scheduler_inputs import run_stats_of, signature
+from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.exit_classification import cut_short, timed_out
 from gpuq.host.processes import ProcessTable, boot_id
-from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Attempt, Job, Result, Stop
 from gpuq.models.states import Reason, State
-from gpuq.scheduler.estimator import Experience, Lesson
+from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.scheduler.snapshot import Card, Start
 
 # An offer that nobody has claimed by now was in the hands of a worker that died or hangs.
@@ -29,28 +29,28 @@ MAX_NOTES = 5
 REPORT_S = 2
 
 
-class Runs:
+class Attempts:
     def __init__(
         self,
         files: AttemptFiles,
-        book: Book,
+        job_table: JobTable,
         journal: Journal,
         configuration: Configuration,
-        experience: Experience,
+        estimator: Estimator,
         preload: str | None,
     ) -> None:
-        self._files, self._book, self._journal = files, book, journal
-        self._configuration, self._experience = configuration, experience
+        self._files, self._job_table, self._journal = files, job_table, journal
+        self._configuration, self._estimator = configuration, estimator
         self._preload = preload
         self.table = ProcessTable()
-        self.by_job: dict[int, Run] = {}
-        self.on_end: Callable[[Run], None] = lambda _: None
-        self.on_lesson: Callable[[Lesson], None] = lambda _: None
+        self.by_job: dict[int, RunningAttempt] = {}
+        self.on_end: Callable[[RunningAttempt], None] = lambda _: None
+        self.on_run_stats: Callable[[RunStats], None] = lambda _: None
         self.on_failing: Callable[[], None] = lambda: None
         self.on_unclaimed: Callable[[], None] = lambda: None
 
     @property
-    def all(self) -> list[Run]:
+    def all(self) -> list[RunningAttempt]:
         return list(self.by_job.values())
 
     @property
@@ -63,13 +63,13 @@ class Runs:
         for claim in claims.values():
             if claim.stage is not Stage.OFFERED and (launch := self._files.read_launch(claim.id)):
                 self._restore(launch.job, last_stored_id)
-        for job in [job for job in self._book.jobs.values() if job.state is State.RUNNING]:
+        for job in [job for job in self._job_table.jobs.values() if job.state is State.RUNNING]:
             # With no file at all, it is settled as one that ended and left no outcome.
-            claim = claims.pop(job.attempt_id, Claim(job.attempt_id, Stage.ENDED))
-            brief = self._files.read_brief(job.attempt_id) or Brief()
-            run = self._add(job, claim, brief, self._files.read_launch(job.attempt_id))
+            claim = claims.pop(job.attempt_id, StageFile(job.attempt_id, Stage.ENDED))
+            control = self._files.read_control(job.attempt_id) or ControlFile()
+            run = self._add(job, claim, control, self._files.read_launch(job.attempt_id))
             if job.attempt.boot_id != boot_id():
-                self._settle(run, self._files.read_outcome(run.claim) or self._lost(run, "the machine went down"))
+                self._settle(run, self._files.read_result(run.claim) or self._lost(run, "the machine went down"))
             else:
                 self._tell_terms(run)
                 if run.claim.stage is Stage.OFFERED:
@@ -79,10 +79,10 @@ class Runs:
 
     def _restore(self, launched: Job, last_stored_id: int) -> None:
         """A damaged Redis file can lose the record of a start, and the job must not run twice."""
-        self._book.single_out([launched.id])
-        known = self._book.jobs.get(launched.id)
+        self._job_table.single_out([launched.id])
+        known = self._job_table.jobs.get(launched.id)
         if len(known.attempts) < len(launched.attempts) if known else launched.id > last_stored_id:
-            self._book.put(launched)
+            self._job_table.put(launched)
 
     def start(self, start: Start, cards: Sequence[Card], now: float) -> None:
         by_index = {card.index: card for card in cards}
@@ -94,55 +94,55 @@ class Runs:
             boot_id=boot_id(),
             started_at=now,
         )
-        job = self._book.jobs[start.job]
+        job = self._job_table.jobs[start.job]
         job = job.but(state=State.RUNNING, attempts=(*job.attempts, attempt), front=False)
         settings = self._configuration.settings.jobs
-        brief = Brief(time_s=job.resources.time_s)
-        launch = Launch(
+        control = ControlFile(time_s=job.resources.time_s)
+        launch = LaunchFile(
             job=job,
             grace_s=settings.grace_s,
-            context_mib=self._experience.program(kin(job)).context_mib or settings.context_mib,
+            context_mib=self._estimator.program(signature(job)).context_mib or settings.context_mib,
             uuids=tuple(by_index[index].uuid for index in start.gpus),
             cuda_names=tuple(by_index[index].cuda_name or str(index) for index in start.gpus),
             preload=self._preload,
         )
-        self._add(job, self._files.offer(launch, brief), brief, launch)
-        self._book.put(job)
+        self._add(job, self._files.offer(launch, control), control, launch)
+        self._job_table.put(job)
 
-    def _add(self, job: Job, claim: Claim, brief: Brief, launch: Launch | None) -> Run:
-        run = self.by_job[job.id] = (AttachedRun if job.holder else Run)(
-            job=job, kin=kin(job), claim=claim, brief=brief, launch=launch
+    def _add(self, job: Job, claim: StageFile, control: ControlFile, launch: LaunchFile | None) -> RunningAttempt:
+        run = self.by_job[job.id] = (AttachedRun if job.holder else RunningAttempt)(
+            job=job, signature=signature(job), claim=claim, control=control, launch=launch
         )
         return run
 
-    def edits_of(self, run: Run) -> tuple[int, ...]:
+    def edits_of(self, run: RunningAttempt) -> tuple[int, ...]:
         return self._files.read_edits(run.claim)
 
-    def amend(self, run: Run, job: Job) -> None:
+    def amend(self, run: RunningAttempt, job: Job) -> None:
         run.job = job
-        self._book.put(job)
+        self._job_table.put(job)
         self._tell_terms(run)
 
-    def _tell_terms(self, run: Run) -> None:
+    def _tell_terms(self, run: RunningAttempt) -> None:
         job = run.job
-        self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=run.brief.stop or job.attempt.stop)
+        self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=run.control.stop or job.attempt.stop)
 
-    def stop(self, run: Run, stop: Stop) -> None:
+    def stop(self, run: RunningAttempt, stop: Stop) -> None:
         """A cancel overrides an earlier stop, so that the job is not queued again."""
         if not run.job.attempt.stop or stop.reason is Reason.CANCELLED:
             self.amend(run, run.job.with_attempt(run.job.attempt.but(stop=stop)))
 
-    def note(self, run: Run, note: str) -> None:
-        self.brief(run, notes=(*run.brief.notes, note)[-MAX_NOTES:])
+    def note(self, run: RunningAttempt, note: str) -> None:
+        self.control(run, notes=(*run.control.notes, note)[-MAX_NOTES:])
 
-    def brief(self, run: Run, **changes: Any) -> None:
-        run.brief = run.brief.but(**changes)
+    def control(self, run: RunningAttempt, **changes: Any) -> None:
+        run.control = run.control.but(**changes)
         with suppress(OSError):  # the next sample writes it again
-            self._files.write_brief(run.claim.id, run.brief)
+            self._files.write_control(run.claim.id, run.control)
 
-    def tell(self, run: Run, **changes: Any) -> None:
-        """A worker reads the brief once it has claimed, so the claim is looked up after the writing."""
-        self.brief(run, **changes)
+    def tell(self, run: RunningAttempt, **changes: Any) -> None:
+        """A worker reads the control file once it has claimed, so the claim is looked up after the writing."""
+        self.control(run, **changes)
         run.claim = self._files.claims().get(run.claim.id, run.claim)
         if run.claim.worker:
             run.claim.worker.signal(signal.SIGUSR1)
@@ -154,8 +154,10 @@ class Runs:
 
     def reconcile(self) -> None:
         self.read_claims()
-        for job in [job for job in self._book.waiting_attached.values() if not holder_lives(job)]:
-            self._book.withdraw(job.id, cut_short(job, Stop(reason=Reason.CANCELLED, message="its process ended"), 0))
+        for job in [job for job in self._job_table.waiting_attached.values() if not holder_lives(job)]:
+            self._job_table.withdraw(
+                job.id, cut_short(job, Stop(reason=Reason.CANCELLED, message="its process ended"), 0)
+            )
         for run in self.all:
             if isinstance(run, AttachedRun):
                 self._follow_attached(run)
@@ -163,11 +165,11 @@ class Runs:
                 self._follow_offer(run)
             elif run.claim.stage is Stage.ENDED or not (run.claim.worker and run.claim.worker.alive):
                 self._follow_without_worker(run)
-            elif run.claim.stage is Stage.FAILING and not run.brief.examined:
+            elif run.claim.stage is Stage.FAILING and not run.control.examined:
                 self.on_failing()
 
-    def _follow_offer(self, run: Run) -> None:
-        if stop := run.brief.stop:
+    def _follow_offer(self, run: RunningAttempt) -> None:
+        if stop := run.control.stop:
             if claim := self._files.advance(run.claim, Stage.ENDED):
                 run.claim = claim
                 self._settle(run, self._cut_short(run, stop))
@@ -177,11 +179,11 @@ class Runs:
             self._offer_again(run)
             self.on_unclaimed()
 
-    def _offer_again(self, run: Run) -> None:
+    def _offer_again(self, run: RunningAttempt) -> None:
         run.offered_at = time.monotonic()
         self._journal.changes.offers_to_repeat.append(run.claim.id)
 
-    def _follow_without_worker(self, run: Run) -> None:
+    def _follow_without_worker(self, run: RunningAttempt) -> None:
         if run.claim.stage is not Stage.ENDED:
             # The worker may have moved on between the listing and its death.
             run.claim = self._files.claims().get(run.claim.id, run.claim)
@@ -189,12 +191,12 @@ class Runs:
             if claim := self._files.advance(run.claim, Stage.OFFERED, worker=None):
                 run.claim = claim
                 self._offer_again(run)
-        elif outcome := self._files.read_outcome(run.claim):
-            self._settle(run, outcome)
+        elif result_file := self._files.read_result(run.claim):
+            self._settle(run, result_file)
         else:
             self._follow_orphans(run)
 
-    def _follow_orphans(self, run: Run) -> None:
+    def _follow_orphans(self, run: RunningAttempt) -> None:
         """The GPU stays taken until they are gone, and the daemon stands in for their worker."""
         run.orphaned = True
         self.table.refresh()
@@ -224,16 +226,16 @@ class Runs:
             return
         else:
             result = attempt.result or self._lost(run, "`gpuq run` ended without reporting an exit code").result
-        usage = run.brief.usage.with_framework(attempt.usage.framework)
-        self._settle(run, Outcome(ended_at=time.time(), result=result, usage=usage))
+        usage = run.control.usage.with_framework(attempt.usage.framework)
+        self._settle(run, ResultFile(ended_at=time.time(), result=result, usage=usage))
 
-    def _keep_time(self, run: Run) -> None:
-        limit_s = run.brief.time_s
+    def _keep_time(self, run: RunningAttempt) -> None:
+        limit_s = run.control.time_s
         if limit_s and run.job.attempt.seconds(time.time()) >= limit_s:
             self.stop(run, timed_out(limit_s))
 
-    def _enforce_stop(self, run: Run) -> None:
-        if run.brief.stop and run.kill_at == math.inf:
+    def _enforce_stop(self, run: RunningAttempt) -> None:
+        if run.control.stop and run.kill_at == math.inf:
             run.kill_at = time.monotonic() + self._configuration.settings.jobs.grace_s
             for process in run.members:
                 process.id.signal(signal.SIGTERM)
@@ -241,34 +243,36 @@ class Runs:
         elif time.monotonic() >= run.kill_at:
             run.kill_members()
 
-    def _lost(self, run: Run, cause: str) -> Outcome:
+    def _lost(self, run: RunningAttempt, cause: str) -> ResultFile:
         return self._cut_short(run, run.job.attempt.stop or Stop(reason=Reason.LOST, message=cause))
 
-    def _cut_short(self, run: Run, stop: Stop) -> Outcome:
+    def _cut_short(self, run: RunningAttempt, stop: Stop) -> ResultFile:
         now = time.time()
         if run.job.attempt.boot_id != boot_id():
-            now = max(run.job.attempt.started_at, self._files.last_briefed(run.claim.id))
+            now = max(run.job.attempt.started_at, self._files.last_written(run.claim.id))
         result = cut_short(run.job, stop, run.job.attempt.seconds(now))
-        return Outcome(ended_at=now, result=result, usage=run.brief.usage)
+        return ResultFile(ended_at=now, result=result, usage=run.control.usage)
 
-    def _settle(self, run: Run, outcome: Outcome) -> None:
-        result, stop = outcome.result, run.job.attempt.stop
+    def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
+        result, stop = result_file.result, run.job.attempt.stop
         if result.again and stop and stop.reason is Reason.CANCELLED:
             result = cut_short(run.job, stop, 0).but(exit_code=result.exit_code)
         job = run.job.with_attempt(
-            run.job.attempt.but(ended_at=outcome.ended_at, usage=outcome.usage, result=result, notes=run.brief.notes)
+            run.job.attempt.but(
+                ended_at=result_file.ended_at, usage=result_file.usage, result=result, notes=run.control.notes
+            )
         )
         run.job = job
         del self.by_job[job.id]
-        if lesson := lesson_of(job):
-            self._experience.learn(lesson)
-            self._journal.changes.lessons.append(lesson)
-            self.on_lesson(lesson)
+        if run_stats := run_stats_of(job):
+            self._estimator.learn(run_stats)
+            self._journal.changes.past_runs.append(run_stats)
+            self.on_run_stats(run_stats)
         if result.again:
-            sweep = self._book.sweeps.get(job.sweep or 0)
+            sweep = self._job_table.sweeps.get(job.sweep or 0)
             state = State.HELD if sweep and sweep.template.state is State.HELD else State.QUEUED
-            self._book.put(job.but(state=state, front=result.reason is Reason.CROWDED_OUT))
+            self._job_table.put(job.but(state=state, front=result.reason is Reason.CROWDED_OUT))
         else:
-            self._book.put(job.but(state=result.state, result=result, ended_at=outcome.ended_at))
+            self._job_table.put(job.but(state=result.state, result=result, ended_at=result_file.ended_at))
         self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))
         self.on_end(run)

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 from redis import RedisError
 
 from gpuq.caps import preload
-from gpuq.daemon.accounting import Chronicle
-from gpuq.daemon.attempts import Runs
+from gpuq.daemon.accounting import Accounting
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
-from gpuq.daemon.job_table import Book
+from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.pool import Pool
-from gpuq.daemon.run import Run
+from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler import Scheduler
-from gpuq.daemon.state import Keeper
+from gpuq.daemon.state import DaemonState
 from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
 from gpuq.models.settings import Settings
-from gpuq.scheduler.estimator import Experience
+from gpuq.scheduler.estimator import Estimator
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
@@ -62,34 +62,36 @@ class Daemon:
         self.journal = Journal(Store(connection), RedisServer(home, connection))
         repair = self.journal.server.ensure()
         saved = self.journal.store.load()
-        self.experience = experience = Experience()
-        for lesson in saved.lessons:
-            experience.learn(lesson)
-        self.book = Book(self.journal, saved)
-        self.keeper = Keeper(home, self.journal, saved.bookmarks, has_jobs=bool(self.book.jobs))
-        self.chronicle = Chronicle(self.journal, self.configuration)
+        self.estimator = estimator = Estimator()
+        for run_stats in saved.past_runs:
+            estimator.learn(run_stats)
+        self.job_table = JobTable(self.journal, saved)
+        self.state = DaemonState(home, self.journal, saved.saved_state, has_jobs=bool(self.job_table.jobs))
+        self.accounting = Accounting(self.journal, self.configuration)
         self.samples = SampleFiles(home.samples)
         files = AttemptFiles(home.attempts)
-        self.runs = Runs(files, self.book, self.journal, self.configuration, experience, _build_preload(home))
-        inspector = Inspector(self.runs, self.configuration, self.samples)
-        self.monitor = Monitor(self.runs, self.book, self.keeper, self.configuration, inspector)
+        self.attempts = Attempts(
+            files, self.job_table, self.journal, self.configuration, estimator, _build_preload(home)
+        )
+        inspector = Inspector(self.attempts, self.configuration, self.samples)
+        self.monitor = Monitor(self.attempts, self.job_table, self.state, self.configuration, inspector)
         self.scheduler = Scheduler(
             home,
             self.configuration,
             self.journal,
-            self.keeper,
-            self.book,
-            self.runs,
+            self.state,
+            self.job_table,
+            self.attempts,
             self.monitor,
-            experience,
+            estimator,
         )
         self.pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
 
         self.journal.on_restart = self._on_redis_restart
-        self.book.on_change = self._on_change
-        self.runs.on_end = self._on_end
-        self.runs.on_failing = self.monitor.wake
-        self.runs.on_unclaimed = self.pool.doubt_idle
+        self.job_table.on_change = self._on_change
+        self.attempts.on_end = self._on_end
+        self.attempts.on_failing = self.monitor.wake
+        self.attempts.on_unclaimed = self.pool.doubt_idle
         self.monitor.on_sample = self._on_sample
         self.scheduler.after_step = self._after_step
 
@@ -97,13 +99,13 @@ class Daemon:
         if self.settings.hosts.redis:
             from gpuq.cluster import exchange
 
-            self.exchange = exchange.Exchange(self, saved.lessons)
+            self.exchange = exchange.Exchange(self, saved.past_runs)
 
         self.journal.changes.gone_workers += saved.workers
-        self.runs.adopt(saved.bookmarks.last_id)
-        self.keeper.save()
+        self.attempts.adopt(saved.saved_state.last_id)
+        self.state.save()
         if repair:
-            lost = range(saved.bookmarks.last_id + 1, self.keeper.last_id + 1)
+            lost = range(saved.saved_state.last_id + 1, self.state.last_id + 1)
             jobs = f"; of jobs {lost[0]} to {lost[-1]}, only those that had started are left" if lost else ""
             self._report_repair(repair + jobs)
 
@@ -122,8 +124,8 @@ class Daemon:
     def _on_redis_restart(self, repair: str | None) -> None:
         if repair:
             self._report_repair(f"{repair}; jobs that run or wait were stored again")
-            self.book.store_again()
-            self.keeper.save()
+            self.job_table.store_again()
+            self.state.save()
         self.pool.replace_idle()
         self.scheduler.wake()
 
@@ -132,12 +134,12 @@ class Daemon:
         for watcher in self.watchers.get(any_id, ()):
             watcher.set()
 
-    def _on_end(self, run: Run) -> None:
+    def _on_end(self, run: RunningAttempt) -> None:
         self.monitor.vacate(run)
-        self.chronicle.note_attempt(run.job)
+        self.accounting.note_attempt(run.job)
 
     def _on_sample(self) -> None:
-        self.chronicle.note_sample(self.monitor.survey, self.runs.all)
+        self.accounting.note_sample(self.monitor.attribution, self.attempts.all)
         self.scheduler.wake()
 
     def _after_step(self) -> None:
@@ -145,29 +147,29 @@ class Daemon:
         if self.exchange:
             self.exchange.notice_changes()
         if not self.journal.problem:
-            self.pool.provide(len(self.runs.by_job))
+            self.pool.provide(len(self.attempts.by_job))
 
     async def tick(self) -> None:
         """For what sends no event: a worker of an earlier daemon, an edited setting, the death of Redis."""
         while self.home.socket.exists():
             self.configuration.refresh()
             self.journal.check()
-            if self.book.jobs:
+            if self.job_table.jobs:
                 self.scheduler.wake()
-            if not self.runs.offers_open:
-                self.pool.trim(len(self.runs.by_job))
+            if not self.attempts.offers_open:
+                self.pool.trim(len(self.attempts.by_job))
             await asyncio.sleep(TICK_S)
         log.warning("%s was removed, so the daemon stops.", self.home.socket)
         self.stop_asked.set()
 
-    async def keep_house(self) -> None:
+    async def clean_up(self) -> None:
         while True:
             with suppress(RedisError, OSError):  # the journal reports these
                 await self._forget_old()
             history = self.settings.history
             await asyncio.sleep(min(UPKEEP_EVERY_S, history.keep_s, history.keep_environments_s))
-            if self.keeper.recent_use.use:
-                self.keeper.save()
+            if self.state.recent_use.use:
+                self.state.save()
 
     async def _forget_old(self) -> None:
         history, now = self.settings.history, time.time()
@@ -178,11 +180,13 @@ class Daemon:
                 self.samples.remove(job.id)
                 if self.exchange:
                     self.exchange.forget(job)
-                self.book.recent_jobs.pop(job.id, None)
-                self.book.recent_sweeps.pop(job.sweep or 0, None)
-        await self.chronicle.forget_old(now - history.keep_s)
-        for unused in self.journal.environments.keys() - self.book.tally.environments.keys():
+                self.job_table.recent_jobs.pop(job.id, None)
+                self.job_table.recent_sweeps.pop(job.sweep or 0, None)
+        await self.accounting.forget_old(now - history.keep_s)
+        for unused in self.journal.environments.keys() - self.job_table.counters.environments.keys():
             del self.journal.environments[unused]
         before = now - history.keep_environments_s
-        await self.journal.between_commits(lambda store: store.erase_environments(before, self.book.tally.environments))
+        await self.journal.between_commits(
+            lambda store: store.erase_environments(before, self.job_table.counters.environments)
+        )
         self.journal.server.remove_backups(before)

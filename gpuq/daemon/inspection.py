@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gpuq.caps.peaks import framework_peak, read_reports
-from gpuq.daemon.attempts import Runs
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.run import Run
+from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.exit_classification import more_memory
 from gpuq.execution.metering import add_sample
-from gpuq.host.attribution import Survey
+from gpuq.host.attribution import Attribution
 from gpuq.host.reading import SILENT
 from gpuq.models.job import Stop
 from gpuq.models.peaks import FrameworkPeak
@@ -37,26 +37,28 @@ def watched_s(gap_s: float, configuration: Configuration) -> float:
 
 
 class Inspector:
-    def __init__(self, runs: Runs, configuration: Configuration, samples: SampleFiles) -> None:
-        self._runs, self._configuration, self._samples = runs, configuration, samples
+    def __init__(self, runs: Attempts, configuration: Configuration, samples: SampleFiles) -> None:
+        self._attempts, self._configuration, self._samples = runs, configuration, samples
 
-    def inspect(self, survey: Survey, failing: Sequence[Run], cuda_problems: Mapping[str, str]) -> None:
+    def inspect(
+        self, attribution: Attribution, failing: Sequence[RunningAttempt], cuda_problems: Mapping[str, str]
+    ) -> None:
         """`failing` had failed before the reading began. `cuda_problems` are by GPU UUID."""
-        runs, now = self._runs.all, time.monotonic()
+        runs, now = self._attempts.all, time.monotonic()
         peaks = {}
         for run in runs:
-            run.shares = survey.shares.get(run.job.id, {})
+            run.shares = attribution.shares.get(run.job.id, {})
             run.ram.update(run.members)
             peaks[run.job.id] = self._read_reports(run, now)
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
-            if culprit := crowded_by(job, survey.cards, running, idle_percent):
+            if culprit := crowded_by(job, attribution.cards, running, idle_percent):
                 run.crowded_at = now
             elif now - run.crowded_at < BLAME_LASTS_S:
-                culprit = run.brief.crowded_by
-            self._meter(run, survey, now, culprit, peaks[run.job.id])
-        over = {overuse.job: overuse for overuse in overuses(survey.cards, running)}
+                culprit = run.control.crowded_by
+            self._meter(run, attribution, now, culprit, peaks[run.job.id])
+        over = {overuse.job: overuse for overuse in overuses(attribution.cards, running)}
         for run in runs:
             since = run.overusing_since
             run.overusing_since = (since or now) if run.job.id in over else None
@@ -66,10 +68,10 @@ class Inspector:
                 if not run.capped.get(overuse.card) or now - since > CAPS_SETTLE_S:
                     self._evict(run, overuse)
         for run in failing:
-            if run.job.id in self._runs.by_job:
-                self._runs.tell(run, examined=True, gpu_fault=_gpu_fault(run, survey, cuda_problems))
+            if run.job.id in self._attempts.by_job:
+                self._attempts.tell(run, examined=True, gpu_fault=_gpu_fault(run, attribution, cuda_problems))
 
-    def _read_reports(self, run: Run, now: float) -> FrameworkPeak | None:
+    def _read_reports(self, run: RunningAttempt, now: float) -> FrameworkPeak | None:
         """Notes which of the job's processes have a cap, and returns their frameworks' peak."""
         pids = {pid for share in run.shares.values() for pid in share.pids}
         reports = read_reports(run.launch.peaks_folder, run.job.account.uid, pids) if run.launch and pids else None
@@ -83,30 +85,32 @@ class Inspector:
             self._note_uncapped(run, pids - capped, capped, now)
         return framework_peak(reports.values(), run.launch.context_mib)
 
-    def _note_uncapped(self, run: Run, pids: set[int], capped: set[int], now: float) -> None:
+    def _note_uncapped(self, run: RunningAttempt, pids: set[int], capped: set[int], now: float) -> None:
         earlier = {name for name, _ in run.uncapped.values()}
         run.uncapped = {pid: seen for pid, seen in run.uncapped.items() if pid not in capped}
         for process in run.members:
             if process.id.pid in pids and len(run.uncapped) < MAX_UNCAPPED:
                 run.uncapped.setdefault(process.id.pid, (printable(process.name), now))
         # The rest were found by an earlier daemon.
-        names = {name for name in run.brief.usage.uncapped if name not in earlier}
+        names = {name for name in run.control.usage.uncapped if name not in earlier}
         names = {*names, *(name for name, _ in run.uncapped.values())}
-        run.brief = run.brief.but(usage=run.brief.usage.but(uncapped=tuple(sorted(names))[:MAX_UNCAPPED]))
-        if not run.brief.uncapped and any(now - since > REPORT_WITHIN_S for _, since in run.uncapped.values()):
-            self._runs.tell(run, uncapped=True)
+        run.control = run.control.but(usage=run.control.usage.but(uncapped=tuple(sorted(names))[:MAX_UNCAPPED]))
+        if not run.control.uncapped and any(now - since > REPORT_WITHIN_S for _, since in run.uncapped.values()):
+            self._attempts.tell(run, uncapped=True)
 
-    def _meter(self, run: Run, survey: Survey, now: float, culprit: str | None, peak: FrameworkPeak | None) -> None:
+    def _meter(
+        self, run: RunningAttempt, attribution: Attribution, now: float, culprit: str | None, peak: FrameworkPeak | None
+    ) -> None:
         # The wait for a worker, and for its word of the end, is the queue's time and not the job's idleness.
         there = (run.had_members and run.members) or any(share.mib for share in run.shares.values())
         seconds = watched_s(now - run.sampled_at, self._configuration) if there else 0
         run.sampled_at, run.had_members = now, bool(run.members)
         cpu_s = sum(process.cpu_s for process in run.members)
-        usage = add_sample(run.brief.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
-        self._runs.brief(run, usage=usage, crowded_by=culprit)
+        usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
+        self._attempts.control(run, usage=usage, crowded_by=culprit)
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
-        if long_idle and "idle" in run.job.command.notify and not run.brief.idle:
-            self._runs.tell(run, idle=True)
+        if long_idle and "idle" in run.job.command.notify and not run.control.idle:
+            self._attempts.tell(run, idle=True)
         at = time.time()
         rows = [
             Sample(
@@ -120,39 +124,39 @@ class Inspector:
                 gpu.util,
                 gpu.memory_util,
             )
-            for gpu in survey.reading.gpus
+            for gpu in attribution.reading.gpus
             if (share := run.shares.get(gpu.index))
         ]
         if rows and there:
             self._samples.append(run.job.id, rows)
 
-    def _evict(self, run: Run, overuse: Overuse) -> None:
+    def _evict(self, run: RunningAttempt, overuse: Overuse) -> None:
         job = run.job
         held = f"held {format_size(overuse.used_mib)} of GPU {overuse.card}"
         if overuse.reserved_mib:
             held += f" against {format_size(overuse.reserved_mib)} reserved"
-            remedy = more_memory(job, run.brief.usage)
+            remedy = more_memory(job, run.control.usage)
         else:
             held += ", which it was not given"
             remedy = "use only the GPUs in CUDA_VISIBLE_DEVICES"
         victims = ", ".join(map(str, overuse.victims))
         message = f"{held}, and job {victims} needed that room: {remedy}"
-        self._runs.stop(run, Stop(reason=Reason.OVER_RESERVATION, message=message))
+        self._attempts.stop(run, Stop(reason=Reason.OVER_RESERVATION, message=message))
         for victim in overuse.victims:
             note = f"{job.account.name}'s job {job.id} {held}, and was stopped to leave this job its room"
-            self._runs.note(self._runs.by_job[victim], note)
+            self._attempts.note(self._attempts.by_job[victim], note)
 
 
-def _gpu_fault(run: Run, survey: Survey, cuda_problems: Mapping[str, str]) -> str | None:
-    reading = survey.reading
+def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Mapping[str, str]) -> str | None:
+    reading = attribution.reading
     if reading == SILENT:
         return None  # the sampler may just have been killed, and a restart can overwrite the job's results
     if reading.problem:
         # A job that had the driver open carries on through an upgrade, so its failure is its own.
-        return None if run.brief.usage.peak_mem_mib else reading.problem
-    for card in survey.cards:
+        return None if run.control.usage.peak_mem_mib else reading.problem
+    for card in attribution.cards:
         if card.unavailable and card.index in run.job.attempt.gpus:
             return f"GPU {card.index} failed under it: {card.unavailable}"
-        if card.uuid in cuda_problems and card.index in run.job.attempt.gpus and not run.brief.usage.peak_mem_mib:
+        if card.uuid in cuda_problems and card.index in run.job.attempt.gpus and not run.control.usage.peak_mem_mib:
             return cuda_problems[card.uuid]
     return None

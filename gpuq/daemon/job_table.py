@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from gpuq.daemon.dependencies import Dependencies
 from gpuq.daemon.journal import Journal
-from gpuq.daemon.queue_counters import Tally
+from gpuq.daemon.queue_counters import QueueCounters
 from gpuq.daemon.scheduler_inputs import as_waiting
 from gpuq.host.accounts import group_names
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result
@@ -26,7 +26,7 @@ WINDOW = 32
 Ended = TypeVar("Ended", Job, Sweep)
 
 
-class Book:
+class JobTable:
     def __init__(self, journal: Journal, saved: Saved) -> None:
         self._journal = journal
         self.on_change: Callable[[int], None] = lambda _: None
@@ -42,12 +42,12 @@ class Book:
         self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep and not job.away}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
         self.backlog = Backlog()
-        self.tally = Tally()
+        self.counters = QueueCounters()
         self.dependencies = Dependencies()
         self._ended: deque[tuple[int, State]] = deque()
         for sweep, grid in saved.sweeps:
             self._open(sweep.id, sweep.template, grid)
-            self.tally.count(sweep.template, sweep.unmade)
+            self.counters.count(sweep.template, sweep.unmade)
         for job in saved.jobs:
             self._open(job.id, job)
             self._index(job)
@@ -67,8 +67,8 @@ class Book:
             self._unindex(old)
         # A job that replaces its stub can differ from it in anything, and an owner can get a name late.
         if old and ((old.away and not job.away) or old.account.name != job.account.name):
-            self.tally.hold(job, 1)
-            self.tally.hold(old, -1)
+            self.counters.hold(job, 1)
+            self.counters.hold(old, -1)
         elif not old:
             self._open(job.id, job)
         self.jobs[job.id] = job
@@ -88,17 +88,17 @@ class Book:
 
     def put_sweep(self, sweep: Sweep) -> None:
         if old := self.sweeps.get(sweep.id):
-            self.tally.count(old.template, -old.unmade)
+            self.counters.count(old.template, -old.unmade)
             if old.template.account.name != sweep.template.account.name:
-                self.tally.hold(sweep.template, 1, self.grids[sweep.id])
-                self.tally.hold(old.template, -1, self.grids[sweep.id])
-        self.tally.count(sweep.template, sweep.unmade)
+                self.counters.hold(sweep.template, 1, self.grids[sweep.id])
+                self.counters.hold(old.template, -1, self.grids[sweep.id])
+        self.counters.count(sweep.template, sweep.unmade)
         self.sweeps[sweep.id] = sweep
         if result := sweep.result:
             sweep = sweep.but(ended_at=time.time())
             del self.sweeps[sweep.id]
             self.members.pop(sweep.id, None)
-            self.tally.hold(sweep.template, -1, self.grids.pop(sweep.id))
+            self.counters.hold(sweep.template, -1, self.grids.pop(sweep.id))
             _remember(self.recent_sweeps, sweep.id, sweep)
             self._tell_dependents(sweep.id, result)
         self._journal.changes.sweeps[sweep.id] = sweep
@@ -169,15 +169,15 @@ class Book:
         changes.grids |= self.grids
 
     def _open(self, any_id: int, job: Job, grid: Grid | None = None) -> None:
-        self.tally.hold(job, 1, grid)
+        self.counters.hold(job, 1, grid)
         # A job is posted only once these are met.
-        if (job.after or job.after_any) and not (job.trip and job.trip.number):
+        if (job.after or job.after_any) and not (job.route and job.route.number):
             self.dependencies.add(any_id, job, self.is_open)
         if job.sweep in self.sweeps:
             self.members[job.sweep].add(job.id)
 
     def _index(self, job: Job) -> None:
-        self.tally.count(job, 1)
+        self.counters.count(job, 1)
         self.accounts[job.account] += 1
         if job.away:
             self.stubs[job.id] = job
@@ -193,7 +193,7 @@ class Book:
                 self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
 
     def _unindex(self, job: Job) -> None:
-        self.tally.count(job, -1)
+        self.counters.count(job, -1)
         self.accounts[job.account] -= 1
         self.singles[job.account.name].pop(job.id, None)
         for index in (self.waiting_attached, self.leaving, self.stubs):
@@ -202,7 +202,7 @@ class Book:
 
     def _close(self, job: Job) -> None:
         del self.jobs[job.id]
-        self.tally.hold(job, -1)
+        self.counters.hold(job, -1)
         if sweep := self.sweeps.get(job.sweep or 0):
             self.members[sweep.id].discard(job.id)
             self.put_sweep(sweep.but(ended=sweep.ended | {job.state: sweep.ended.get(job.state, 0) + 1}))

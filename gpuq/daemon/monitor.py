@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import psutil
 
-from gpuq.daemon.attempts import Runs
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.cuda_check import CudaCheck
 from gpuq.daemon.inspection import Inspector
-from gpuq.daemon.job_table import Book
-from gpuq.daemon.run import Run
-from gpuq.daemon.state import Keeper
+from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.run import RunningAttempt
+from gpuq.daemon.state import DaemonState
 from gpuq.execution.attempt_files import Stage
-from gpuq.host.attribution import Survey, Surveyor, Tenant, fallback_size
+from gpuq.host.attribution import Attribution, Attributor, JobOnGpus, fallback_size
 from gpuq.host.reading import Reading
 from gpuq.host.sampler import Sampler
 from gpuq.models.usage import CONCLUSIVE_S
@@ -43,11 +43,16 @@ log = logging.getLogger(__name__)
 
 class Monitor:
     def __init__(
-        self, runs: Runs, book: Book, keeper: Keeper, configuration: Configuration, inspector: Inspector
+        self,
+        runs: Attempts,
+        job_table: JobTable,
+        state: DaemonState,
+        configuration: Configuration,
+        inspector: Inspector,
     ) -> None:
-        self._runs, self._book, self._keeper = runs, book, keeper
+        self._attempts, self._job_table, self._state = runs, job_table, state
         self._configuration, self._inspector = configuration, inspector
-        self._sampler, self._surveyor = Sampler(), Surveyor(keeper.gpu_numbers)
+        self._sampler, self._attributor = Sampler(), Attributor(state.gpu_numbers)
         self.cuda = CudaCheck()
         self._wanted, self._sampled = asyncio.Event(), asyncio.Event()
         self._vacated: set[int] = set()
@@ -56,7 +61,7 @@ class Monitor:
         self._timer: asyncio.TimerHandle | None = None
         self._reading_since: float | None = None
         self.on_sample: Callable[[], None] = lambda: None
-        self.survey = Survey(_NOT_READ_YET)
+        self.attribution = Attribution(_NOT_READ_YET)
         self._read_ram()
 
     @property
@@ -64,17 +69,17 @@ class Monitor:
         """Nothing is placed by an old reading, nor where CUDA does not start."""
         fresh = time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1
         if fresh and not self.cuda.problems:
-            return self.survey.cards
+            return self.attribution.cards
         slow = None if fresh else "the NVIDIA driver is slow to answer"
         return [
             replace(card, unavailable=card.unavailable or self.cuda.problems.get(card.uuid) or slow)
-            for card in self.survey.cards
+            for card in self.attribution.cards
         ]
 
     def wake(self) -> None:
         self._wanted.set()
 
-    def vacate(self, run: Run) -> None:
+    def vacate(self, run: RunningAttempt) -> None:
         if run.job.command.attached == "process":
             # Its process lives on with its memory, which the last reading took for the job's.
             self._read_at = -math.inf
@@ -133,17 +138,17 @@ class Monitor:
 
     def _interval_s(self) -> float:
         every_s = self._configuration.settings.host.sample_every_s
-        runs = self._runs.all
+        runs = self._attempts.all
         if self._sampler.troubled:
-            return max(every_s, TROUBLED_EVERY_S) if runs or self._book.backlog else AFRESH_EVERY_S
+            return max(every_s, TROUBLED_EVERY_S) if runs or self._job_table.backlog else AFRESH_EVERY_S
         young = any(run.job.attempt.gpus and run.job.attempt.seconds(time.time()) < YOUNG_S for run in runs)
         if young and not self._reset_may_come():  # or each sample would cost a new process
             return min(every_s, YOUNG_EVERY_S)
-        return every_s if runs or self._book.backlog else max(every_s, IDLE_EVERY_S)
+        return every_s if runs or self._job_table.backlog else max(every_s, IDLE_EVERY_S)
 
     async def _sample(self) -> None:
         self._vacated = set()
-        failing = [run for run in self._runs.all if run.claim.stage is Stage.FAILING and not run.brief.examined]
+        failing = [run for run in self._attempts.all if run.claim.stage is Stage.FAILING and not run.control.examined]
         if self._may_rest():
             self._sampler.release()
             reading = _RELEASED
@@ -153,12 +158,12 @@ class Monitor:
         self._read_at = time.monotonic()
         self._read_ram()
         fallback = fallback_size(self._configuration.settings.host.gpu_memory_mib, self.total_ram_mib)
-        known = len(self._keeper.gpu_numbers)
-        self.survey = self._surveyor.survey(reading, self._find_tenants(), self._vacated, fallback)
-        if len(self._keeper.gpu_numbers) > known:
-            self._keeper.save()
-        self._inspector.inspect(self.survey, failing, self.cuda.problems)
-        if (reading.problem and not self._runs.by_job) or self._reset_may_come():
+        known = len(self._state.gpu_numbers)
+        self.attribution = self._attributor.attribution(reading, self._find_processes(), self._vacated, fallback)
+        if len(self._state.gpu_numbers) > known:
+            self._state.save()
+        self._inspector.inspect(self.attribution, failing, self.cuda.problems)
+        if (reading.problem and not self._attempts.by_job) or self._reset_may_come():
             self._sampler.release()
 
     def _read_ram(self) -> None:
@@ -166,8 +171,8 @@ class Monitor:
         self.free_ram_mib, self.total_ram_mib = memory.available // MIB, memory.total // MIB
 
     def _drained_and_idle(self) -> list[Card]:
-        drains, taken = self._keeper.drains, {index for run in self._runs.all for index in run.job.attempt.gpus}
-        drained = [card for card in self.survey.cards if WHOLE_MACHINE in drains or card.uuid in drains]
+        drains, taken = self._state.drains, {index for run in self._attempts.all for index in run.job.attempt.gpus}
+        drained = [card for card in self.attribution.cards if WHOLE_MACHINE in drains or card.uuid in drains]
         return [card for card in drained if card.index not in taken]
 
     def _may_rest(self) -> bool:
@@ -175,57 +180,57 @@ class Monitor:
         idle = self._drained_and_idle()
         # Whoever drained the machine wants to see who is still on it, and they hold the driver anyway.
         in_use = any(outsider.pid and not outsider.graphics for card in idle for outsider in card.outsiders)
-        return bool(idle) and len(idle) == len(self.survey.cards) and not in_use
+        return bool(idle) and len(idle) == len(self.attribution.cards) and not in_use
 
     def _reset_may_come(self) -> bool:
         """No GPU can be reset while the driver is open, so then it is opened only for each reading."""
-        return any(gpu.faulty for gpu in self.survey.reading.gpus) or bool(self._drained_and_idle())
+        return any(gpu.faulty for gpu in self.attribution.reading.gpus) or bool(self._drained_and_idle())
 
-    async def _check_cuda(self, failing: Sequence[Run]) -> None:
+    async def _check_cuda(self, failing: Sequence[RunningAttempt]) -> None:
         """A job that cannot start CUDA fails, or falls back to the CPU, without ever holding GPU memory."""
-        suspects = [run for run in failing if not run.brief.usage.peak_mem_mib]
+        suspects = [run for run in failing if not run.control.usage.peak_mem_mib]
         for run in suspects:
-            self._runs.tell(run, checking_cuda=True)
+            self._attempts.tell(run, checking_cuda=True)
         slow = [
             run
-            for run in self._runs.all
-            if not (run.cuda_checked or run.brief.usage.peak_mem_mib) and run.brief.usage.watched_s >= CONCLUSIVE_S
+            for run in self._attempts.all
+            if not (run.cuda_checked or run.control.usage.peak_mem_mib) and run.control.usage.watched_s >= CONCLUSIVE_S
         ]
         if not (suspects or slow or self.cuda.problems):
             return
-        usable = {card.index: card.uuid for card in self.survey.cards if not card.unavailable}
+        usable = {card.index: card.uuid for card in self.attribution.cards if not card.unavailable}
         uuids = [usable.get(index, "") for run in (*suspects, *slow) for index in run.job.attempt.gpus]
         await self.cuda.check(uuids, usable.values(), self._configuration.settings.host.driver_timeout_s)
         for run in slow:
             run.cuda_checked = True
             for problem in {self.cuda.problems.get(usable.get(index, "")) for index in run.job.attempt.gpus} - {None}:
-                self._runs.note(run, f"{problem}, so this job may have fallen back to the CPU")
+                self._attempts.note(run, f"{problem}, so this job may have fallen back to the CPU")
 
     async def _read(self, after_failure: bool) -> Reading:
         if self._sampler.troubled:
             # With no driver and no job that wants one, a new process for each sample would be a waste.
-            absent = self.survey.reading.absent and not self.survey.cards
-            if absent and self._runs.by_job and time.monotonic() - self._afresh_at < AFRESH_EVERY_S:
-                return self.survey.reading
+            absent = self.attribution.reading.absent and not self.attribution.cards
+            if absent and self._attempts.by_job and time.monotonic() - self._afresh_at < AFRESH_EVERY_S:
+                return self.attribution.reading
             afresh = True
         else:
-            due = self._book.backlog and time.monotonic() - self._afresh_at > AFRESH_EVERY_S
+            due = self._job_table.backlog and time.monotonic() - self._afresh_at > AFRESH_EVERY_S
             afresh = bool(after_failure or due)
         if afresh or self._afresh_at == -math.inf:
             self._afresh_at = time.monotonic()
         return await self._sampler.read(self._configuration.settings.host.driver_timeout_s, afresh=afresh)
 
-    def _find_tenants(self) -> list[Tenant]:
-        self._runs.read_claims()
-        if self._runs.by_job or any(gpu.processes for gpu in self.survey.reading.gpus):
-            self._runs.table.refresh()
-        tenants = []
+    def _find_processes(self) -> list[JobOnGpus]:
+        self._attempts.read_claims()
+        if self._attempts.by_job or any(gpu.processes for gpu in self.attribution.reading.gpus):
+            self._attempts.table.refresh()
+        owners = []
         # A job can hold a reservation of its own inside another, and the inner one owns its processes.
-        for run in reversed(self._runs.all):
+        for run in reversed(self._attempts.all):
             # A process in the reading may have ended since.
             pids = {process.id.pid for process in run.members}
-            run.find_members(self._runs.table)
+            run.find_members(self._attempts.table)
             pids |= {process.id.pid for process in run.members}
             attempt = run.job.attempt
-            tenants.append(Tenant(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib))
-        return tenants
+            owners.append(JobOnGpus(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib))
+        return owners

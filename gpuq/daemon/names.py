@@ -40,10 +40,10 @@ class Names:
             self.save()
 
     def apply(self, daemon: Daemon) -> None:
-        book, before = daemon.book, self._groups
-        self._groups = {account: group_names(account) for account in +book.accounts}
+        job_table, before = daemon.job_table, self._groups
+        self._groups = {account: group_names(account) for account in +job_table.accounts}
         if changed := {account.uid for account, names in self._groups.items() if names != before.get(account)}:
-            book.regroup(changed)
+            job_table.regroup(changed)
             daemon.scheduler.wake()
         if any(map(_with_name, self._groups)):
             _name_owners(daemon)
@@ -67,18 +67,18 @@ def _with_name(account: Account) -> Account | None:
 
 def _name_owners(daemon: Daemon) -> None:
     """Quotas and fair share go by name, so jobs left under a number would count as another person's."""
-    book, here = daemon.book, daemon.exchange and daemon.exchange.name
+    job_table, here = daemon.job_table, daemon.exchange and daemon.exchange.name
 
     def named(job: Job) -> Job | None:
         # On another host, the uid may be someone else.
-        account = _with_name(job.account) if not job.trip or job.trip.origin == here else None
+        account = _with_name(job.account) if not job.route or job.route.origin == here else None
         return job.but(account=account) if account else None
 
-    for sweep in list(book.sweeps.values()):
+    for sweep in list(job_table.sweeps.values()):
         if template := named(sweep.template):
-            book.put_sweep(sweep.but(template=template))
-    for job in list(filter(None, map(named, book.jobs.values()))):
-        if run := daemon.runs.by_job.get(job.id):
-            daemon.runs.amend(run, job)
+            job_table.put_sweep(sweep.but(template=template))
+    for job in list(filter(None, map(named, job_table.jobs.values()))):
+        if run := daemon.attempts.by_job.get(job.id):
+            daemon.attempts.amend(run, job)
         else:
-            book.put(job)
+            job_table.put(job)

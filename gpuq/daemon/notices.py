@@ -14,10 +14,10 @@ from gpuq.units import format_size
 def notices(daemon: Daemon, caller: Caller, snapshot: Snapshot) -> Iterator[str]:
     if snapshot.paused:
         yield f"No job starts now: {snapshot.paused}."
-    if problem := daemon.monitor.survey.reading.problem:
+    if problem := daemon.monitor.attribution.reading.problem:
         yield f"No GPU can be used: {problem}."
     yield from _cuda_problems(daemon)
-    yield from _renumbered(daemon.monitor.survey.reading)
+    yield from _renumbered(daemon.monitor.attribution.reading)
     yield from filter(None, (daemon.configuration.problem, daemon.repair_notice))
     if snapshot.backlog:
         yield from _own_outsiders(caller, snapshot)
@@ -25,7 +25,7 @@ def notices(daemon: Daemon, caller: Caller, snapshot: Snapshot) -> Iterator[str]
 
 def _cuda_problems(daemon: Daemon) -> Iterator[str]:
     problems = daemon.monitor.cuda.problems
-    if cards := [card for card in daemon.monitor.survey.cards if card.uuid in problems]:
+    if cards := [card for card in daemon.monitor.attribution.cards if card.uuid in problems]:
         where = name_gpus(card.index for card in cards)
         yield f"Jobs wait, as {problems[cards[0].uuid]} on {where}: {REMEDY}."
 

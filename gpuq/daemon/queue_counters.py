@@ -27,7 +27,7 @@ def job_bytes(job: Job, grid: Grid | None = None) -> int:
     return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.after + job.after_any)
 
 
-class Tally:
+class QueueCounters:
     def __init__(self) -> None:
         self.states: Counter[tuple[str, State]] = Counter()  # by user
         self._stubs: Counter[str] = Counter()

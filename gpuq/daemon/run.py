@@ -7,23 +7,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpuq.daemon.ram_meter import RamMeter
-from gpuq.execution.attempt_files import Claim
+from gpuq.execution.attempt_files import StageFile
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.host.accounts import group_names
 from gpuq.host.processes import Process, ProcessTable
-from gpuq.models.attempt_files import Brief, Launch
+from gpuq.models.attempt_files import ControlFile, LaunchFile
 from gpuq.models.job import Job
 from gpuq.models.usage import Share
-from gpuq.scheduler.snapshot import Kin, Running
+from gpuq.scheduler.snapshot import RunningJob, Signature
 
 
 @dataclass(kw_only=True)
-class Run:
+class RunningAttempt:
     job: Job
-    kin: Kin
-    claim: Claim
-    brief: Brief
-    launch: Launch | None  # None if its file is gone
+    signature: Signature
+    claim: StageFile
+    control: ControlFile
+    launch: LaunchFile | None  # None if its file is gone
     # These times are on the monotonic clock.
     offered_at: float = field(default_factory=time.monotonic)
     sampled_at: float = field(default_factory=time.monotonic)
@@ -61,14 +61,14 @@ class Run:
     def _cgroup(self) -> JobCgroup | None:
         return JobCgroup.of_worker(self.claim.worker) if self.claim.worker else None
 
-    def as_running(self, warm_after_s: float) -> Running:
-        job, attempt, usage = self.job, self.job.attempt, self.brief.usage
-        return Running(
+    def as_running(self, warm_after_s: float) -> RunningJob:
+        job, attempt, usage = self.job, self.job.attempt, self.control.usage
+        return RunningJob(
             id=job.id,
             user=job.account.name,
             groups=group_names(job.account),
             resources=job.resources,
-            kin=self.kin,
+            signature=self.signature,
             started_at=attempt.started_at,
             gpus=attempt.gpus,
             reserved_mib=attempt.reserved_mib,

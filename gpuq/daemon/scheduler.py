@@ -9,18 +9,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from gpuq.daemon.attempts import Runs
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.job_table import Book
+from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
-from gpuq.daemon.state import Keeper
+from gpuq.daemon.state import DaemonState
 from gpuq.home import Home
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
-from gpuq.scheduler.estimator import Experience
+from gpuq.scheduler.estimator import Estimator
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Running, Snapshot, Start
+from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
@@ -37,14 +37,14 @@ class Scheduler:
         home: Home,
         configuration: Configuration,
         journal: Journal,
-        keeper: Keeper,
-        book: Book,
-        runs: Runs,
+        state: DaemonState,
+        job_table: JobTable,
+        runs: Attempts,
         monitor: Monitor,
-        experience: Experience,
+        estimator: Estimator,
     ) -> None:
-        self._home, self._configuration, self._journal, self._keeper = home, configuration, journal, keeper
-        self._book, self._runs, self._monitor, self._experience = book, runs, monitor, experience
+        self._home, self._configuration, self._journal, self._state = home, configuration, journal, state
+        self._job_table, self._attempts, self._monitor, self._estimator = job_table, runs, monitor, estimator
         self._neighbours = Neighbours(configuration.settings.host.shared_folder)
         self._cores = len(os.sched_getaffinity(0))
         self._due = False
@@ -69,8 +69,8 @@ class Scheduler:
         self._due = True  # the changes made here need no further step
         try:
             half_life_s = self._configuration.settings.scheduling.half_life_s
-            self._keeper.recent_use.advance(self._monitor.survey.cards, self._running(), time.time(), half_life_s)
-            self._runs.reconcile()
+            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), time.time(), half_life_s)
+            self._attempts.reconcile()
             self._start_jobs()
         finally:
             self._due = False
@@ -79,7 +79,7 @@ class Scheduler:
     def _start_jobs(self) -> None:
         self.shared_starts = []
         try:
-            if self._book.backlog and self._has_turn():
+            if self._job_table.backlog and self._has_turn():
                 while self._start_round():
                     pass
         except OSError as error:
@@ -93,18 +93,20 @@ class Scheduler:
         snapshot, now = self.snapshot(), time.time()
         sweeps, self.shared_starts = set(), []
         for start in plan(snapshot, now):
-            if self._book.has(start.job):
-                sweeps.add(self._book.jobs[start.job].sweep or 0)
-                self._runs.start(start, snapshot.cards, now)
+            if self._job_table.has(start.job):
+                sweeps.add(self._job_table.jobs[start.job].sweep or 0)
+                self._attempts.start(start, snapshot.cards, now)
             else:
                 self.shared_starts.append(start)
-        exhausted = [sweep for sweep in sweeps if sweep in self._book.sweeps and not self._has_waiting_member(sweep)]
+        exhausted = [
+            sweep for sweep in sweeps if sweep in self._job_table.sweeps and not self._has_waiting_member(sweep)
+        ]
         for sweep in sweeps:
-            self._book.fill(sweep)
+            self._job_table.fill(sweep)
         return bool(exhausted)
 
     def _has_waiting_member(self, sweep_id: int) -> bool:
-        return any(self._book.backlog.get(job_id) for job_id in self._book.members[sweep_id])
+        return any(self._job_table.backlog.get(job_id) for job_id in self._job_table.members[sweep_id])
 
     def _has_turn(self) -> bool:
         if self._neighbours.take_turn():
@@ -117,24 +119,24 @@ class Scheduler:
         return False
 
     def _reservations(self) -> list[Reservation]:
-        uuids = {card.index: card.uuid for card in self._monitor.survey.cards}
+        uuids = {card.index: card.uuid for card in self._monitor.attribution.cards}
         return [
             Reservation(
                 gpus=tuple(uuids.get(index, "") for index in run.job.attempt.gpus),
                 mib=run.job.attempt.reserved_mib,
                 worker=root[0] if (root := run.claim.worker or run.job.holder) else None,
             )
-            for run in self._runs.all
+            for run in self._attempts.all
             if run.job.attempt.gpus
         ]
 
-    def _running(self) -> list[Running]:
+    def _running(self) -> list[RunningJob]:
         warm_after_s = self._configuration.settings.jobs.warm_after_s
-        return [run.as_running(warm_after_s) for run in self._runs.all]
+        return [run.as_running(warm_after_s) for run in self._attempts.all]
 
     def _cards(self) -> Sequence[Card]:
-        drains = self._keeper.drains
-        cards = with_neighbours(self._monitor.cards, self._neighbours.read(), self._runs.table)
+        drains = self._state.drains
+        cards = with_neighbours(self._monitor.cards, self._neighbours.read(), self._attempts.table)
         return [replace(card, unavailable=drains[card.uuid]) if card.uuid in drains else card for card in cards]
 
     @property
@@ -144,20 +146,20 @@ class Scheduler:
         return self._journal.problem
 
     def snapshot(self, alone: bool = False) -> Snapshot:
-        running, use = self._running(), Counter(self._keeper.recent_use.use)
+        running, use = self._running(), Counter(self._state.recent_use.use)
         use.update({} if alone else self.use_elsewhere)
         stopping = "the daemon is stopping" if self.stopping else None
         return Snapshot(
             cards=self._cards(),
             running=running,
-            backlog=self._book.backlog,
-            experience=self._experience,
+            backlog=self._job_table.backlog,
+            estimator=self._estimator,
             recent_use=use,
             cards_elsewhere=self.cards_elsewhere,
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
             ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),
-            paused=stopping or self.storage_problem or self._keeper.drains.get(WHOLE_MACHINE),
+            paused=stopping or self.storage_problem or self._state.drains.get(WHOLE_MACHINE),
         )
 
     def close(self) -> None:

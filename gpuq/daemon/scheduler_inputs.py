@@ -5,12 +5,12 @@ from gpuq.host.accounts import group_names
 from gpuq.models.job import Attempt, Job
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
-from gpuq.scheduler.estimator import Lesson, kin_of
-from gpuq.scheduler.snapshot import Kin, Waiting
+from gpuq.scheduler.estimator import RunStats, signature_of
+from gpuq.scheduler.snapshot import Signature, WaitingJob
 
 
-def kin(job: Job) -> Kin:
-    return kin_of(job.account.name, job.command.folder, job.command.argv)
+def signature(job: Job) -> Signature:
+    return signature_of(job.account.name, job.command.folder, job.command.argv)
 
 
 def _outgrown_mib(attempt: Attempt) -> int | None:
@@ -19,13 +19,13 @@ def _outgrown_mib(attempt: Attempt) -> int | None:
     return None
 
 
-def as_waiting(job: Job, sweep: Sweep | None) -> Waiting:
-    return Waiting(
+def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
+    return WaitingJob(
         id=job.id,
         user=job.account.name,
         groups=group_names(job.account),
         resources=job.resources,
-        kin=kin(job),
+        signature=signature(job),
         since=job.queued_at,
         priority=job.priority,
         front=job.front,
@@ -36,14 +36,14 @@ def as_waiting(job: Job, sweep: Sweep | None) -> Waiting:
     )
 
 
-def lesson_of(job: Job) -> Lesson | None:
+def run_stats_of(job: Job) -> RunStats | None:
     """What the last attempt showed, if it ran."""
     attempt, usage = job.attempt, job.attempt.usage
     assert attempt.result and attempt.ended_at
     if attempt.result.exit_code is None:
         return None
-    return Lesson(
-        kin=kin(job),
+    return RunStats(
+        signature=signature(job),
         gpus=len(attempt.gpus),
         seconds=attempt.seconds(attempt.ended_at),
         succeeded=attempt.result.state is State.SUCCEEDED,

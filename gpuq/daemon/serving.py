@@ -94,7 +94,7 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(daemon.journal.run())]
         # Before the first sample, and so before any job can take a GPU beyond its group's quota.
-        await directory.learn(*daemon.book.accounts)
+        await directory.learn(*daemon.job_table.accounts)
         names.apply(daemon)
         tasks += [group.create_task(names.follow(daemon)), group.create_task(daemon.monitor.run())]
         await daemon.monitor.next_sample(FLUSH_S)
@@ -102,7 +102,7 @@ async def _serve(home: Home, on_ready: Callable[[], None]) -> None:
             tasks.append(group.create_task(router.run()))
             await daemon.exchange.started()
         await server.open()
-        tasks += [group.create_task(daemon.tick()), group.create_task(daemon.keep_house())]
+        tasks += [group.create_task(daemon.tick()), group.create_task(daemon.clean_up())]
         log.info("Serving %s.", home.folder)
         on_ready()
         await daemon.stop_asked.wait()
@@ -120,13 +120,13 @@ async def _wind_down(daemon: Daemon, server: Server) -> None:
     await server.close()
     deadline = time.monotonic() + FLUSH_S
     # A job that was reported as started must really start.
-    while daemon.runs.offers_open and daemon.home.attempts.exists() and time.monotonic() < deadline:
-        daemon.runs.read_claims()
+    while daemon.attempts.offers_open and daemon.home.attempts.exists() and time.monotonic() < deadline:
+        daemon.attempts.read_claims()
         await asyncio.sleep(0.01)
     daemon.scheduler.after_step = lambda: None
     daemon.pool.close()
-    daemon.keeper.save()
-    daemon.chronicle.save()
+    daemon.state.save()
+    daemon.accounting.save()
     if daemon.home.redis.exists():
         await daemon.journal.synced(FLUSH_S)
     daemon.scheduler.close()

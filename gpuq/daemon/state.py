@@ -8,11 +8,11 @@ from gpuq.daemon.journal import Journal
 from gpuq.home import Home
 from gpuq.host.processes import boot_id
 from gpuq.scheduler.fairshare import RecentUse
-from gpuq.store.records import Bookmarks
+from gpuq.store.records import SavedState
 
 
-class Keeper:
-    def __init__(self, home: Home, journal: Journal, saved: Bookmarks, has_jobs: bool) -> None:
+class DaemonState:
+    def __init__(self, home: Home, journal: Journal, saved: SavedState, has_jobs: bool) -> None:
         self._journal = journal
         # Also kept outside Redis, so that ids are not reused even if its file loses its end.
         self._last_id_file = os.open(home.private / "last-id", os.O_RDWR | os.O_CREAT, 0o600)
@@ -35,7 +35,7 @@ class Keeper:
         return first
 
     def save(self) -> None:
-        self._journal.changes.bookmarks = Bookmarks(
+        self._journal.changes.saved_state = SavedState(
             last_id=self.last_id,
             latest=self.latest,
             drains=self.drains,

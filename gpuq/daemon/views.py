@@ -26,7 +26,7 @@ class Viewer:
     """For one moment: it must not be kept across an `await`."""
 
     def __init__(self, daemon: Daemon, caller: Caller) -> None:
-        self._daemon, self._caller, self._book = daemon, caller, daemon.book
+        self._daemon, self._caller, self._job_table = daemon, caller, daemon.job_table
         self.now = time.time()
         self.host = daemon.exchange.name if daemon.exchange else None
 
@@ -35,7 +35,7 @@ class Viewer:
         return self._daemon.scheduler.snapshot()
 
     def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
-        free = [job_id for job_id in ids if self._book.backlog.get(job_id)]
+        free = [job_id for job_id in ids if self._job_table.backlog.get(job_id)]
         return explain(self.snapshot, self.now, free, detail) if free else {}
 
     def lines(self, jobs: Sequence[Job]) -> list[JobLine]:
@@ -73,8 +73,8 @@ class Viewer:
                 "started_at": attempt.started_at,
             }
             fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
-        if run := self._daemon.runs.by_job.get(job.id):
-            usage, shares = run.brief.usage, run.shares.values()
+        if run := self._daemon.attempts.by_job.get(job.id):
+            usage, shares = run.control.usage, run.shares.values()
             sizes = [share.mib for share in shares if share.mib is not None]
             utils = [share.util for share in shares if share.util is not None]
             fields["mem_mib"] = max(sizes, default=None)
@@ -94,7 +94,7 @@ class Viewer:
 
     def _waits_for(self, job: Job, explanation: Explanation | None) -> str:
         exchange = self._daemon.exchange
-        if job.roams and job.state is State.QUEUED and not self._book.dependencies.unmet(job.id):
+        if job.roams and job.state is State.QUEUED and not self._job_table.dependencies.unmet(job.id):
             return (
                 exchange.why(job, explanation.reason if explanation else None) if exchange else "waits for another host"
             )
@@ -102,7 +102,7 @@ class Viewer:
             return explanation.reason
         if job.state is State.HELD:
             return f"held until `gpuq release {job.id}`"
-        if unmet := self._book.dependencies.unmet(job.id):
+        if unmet := self._job_table.dependencies.unmet(job.id):
             more = f" and {count(len(unmet) - 1, 'other')}" if len(unmet) > 1 else ""
             return f"after job {min(unmet)}{more}"
         return f"later in sweep {job.sweep}"
@@ -134,8 +134,8 @@ class Viewer:
 
     def _receipt(self, job: Job) -> dict[str, Any]:
         attempt = job.attempt
-        if run := self._daemon.runs.by_job.get(job.id):
-            attempt = attempt.but(usage=run.brief.usage, notes=run.brief.notes)
+        if run := self._daemon.attempts.by_job.get(job.id):
+            attempt = attempt.but(usage=run.control.usage, notes=run.control.notes)
         usage = attempt.usage
         return {
             "placement": attempt.why,
@@ -153,15 +153,15 @@ class Viewer:
         if not self._caller.may_see(job):
             return []
         changed = job.attempt.result.changed if job.attempt.result else ()
-        if job.command.watched and (run := self._daemon.runs.by_job.get(job.id)):
-            changed = self._daemon.runs.edits_of(run)
+        if job.command.watched and (run := self._daemon.attempts.by_job.get(job.id)):
+            changed = self._daemon.attempts.edits_of(run)
         notes = edit_notes(job, changed)
         if job.command.snapshot:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")
         return notes
 
     def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
-        members = {sweep.id: self._book.members_of(sweep.id) for sweep in sweeps}
+        members = {sweep.id: self._job_table.members_of(sweep.id) for sweep in sweeps}
         first_queued = {
             sweep_id: next((job for job in jobs if state_of(job) is State.QUEUED), None)
             for sweep_id, jobs in members.items()
@@ -196,4 +196,4 @@ class Viewer:
         return views
 
     def gpus(self) -> list[GpuView]:
-        return gpu_views(self.snapshot, self._daemon.monitor.survey.reading)
+        return gpu_views(self.snapshot, self._daemon.monitor.attribution.reading)

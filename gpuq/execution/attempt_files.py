@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpuq.host.processes import ProcessId
-from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.base import Record
 
 _SLOT_BYTES = 4096
@@ -37,7 +37,7 @@ _STAGES = frozenset(Stage)
 
 
 @dataclass(frozen=True)
-class Claim:
+class StageFile:
     id: str
     stage: Stage
     worker: ProcessId | None = None
@@ -57,14 +57,14 @@ class AttemptFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = str(folder)
 
-    def offer(self, launch: Launch, brief: Brief) -> Claim:
-        claim = Claim(launch.job.attempt_id, Stage.ATTACHED if launch.job.holder else Stage.OFFERED)
+    def offer(self, launch: LaunchFile, control: ControlFile) -> StageFile:
+        claim = StageFile(launch.job.attempt_id, Stage.ATTACHED if launch.job.holder else Stage.OFFERED)
         self._write(f"{claim.id}.launch", launch.encode(), os.O_CREAT | os.O_TRUNC)
-        self._write(f"{claim.id}.brief", brief.encode(), os.O_CREAT | os.O_TRUNC)
+        self._write(f"{claim.id}.brief", control.encode(), os.O_CREAT | os.O_TRUNC)
         self._write(claim.file_name, b"", os.O_CREAT | os.O_TRUNC)
         return claim
 
-    def claims(self) -> dict[str, Claim]:
+    def claims(self) -> dict[str, StageFile]:
         """The kernel lists a small folder in one step, but a large one can miss a file being renamed."""
         claims = {}
         for name in os.listdir(self._folder):
@@ -72,10 +72,10 @@ class AttemptFiles:
             if stage in _STAGES:
                 numbers = [int(number) for number in rest[:-1]]
                 processes = map(ProcessId, numbers[::2], numbers[1::2])
-                claims[attempt_id] = Claim(attempt_id, Stage(stage), *processes)
+                claims[attempt_id] = StageFile(attempt_id, Stage(stage), *processes)
         return claims
 
-    def advance(self, claim: Claim, stage: Stage, **processes: ProcessId | None) -> Claim | None:
+    def advance(self, claim: StageFile, stage: Stage, **processes: ProcessId | None) -> StageFile | None:
         """None if another process has moved it first."""
         moved = replace(claim, stage=stage, **processes)  # type: ignore[arg-type]
         try:
@@ -84,42 +84,42 @@ class AttemptFiles:
             return None
         return moved
 
-    def read_launch(self, attempt_id: str) -> Launch | None:
-        return self._read(f"{attempt_id}.launch", Launch)
+    def read_launch(self, attempt_id: str) -> LaunchFile | None:
+        return self._read(f"{attempt_id}.launch", LaunchFile)
 
-    def read_brief(self, attempt_id: str) -> Brief | None:
-        return self._read(f"{attempt_id}.brief", Brief)
+    def read_control(self, attempt_id: str) -> ControlFile | None:
+        return self._read(f"{attempt_id}.brief", ControlFile)
 
-    def read_outcome(self, claim: Claim) -> Outcome | None:
-        return self._read(claim.file_name, Outcome)
+    def read_result(self, claim: StageFile) -> ResultFile | None:
+        return self._read(claim.file_name, ResultFile)
 
-    def last_briefed(self, attempt_id: str) -> float:
+    def last_written(self, attempt_id: str) -> float:
         """The last time at which the attempt is known to have run, or 0."""
         with suppress(FileNotFoundError):
             return os.stat(self._path(f"{attempt_id}.brief")).st_mtime
         return 0
 
-    def write_brief(self, attempt_id: str, brief: Brief) -> None:
-        self._write(f"{attempt_id}.brief", brief.encode())
+    def write_control(self, attempt_id: str, control: ControlFile) -> None:
+        self._write(f"{attempt_id}.brief", control.encode())
 
-    def write_outcome(self, claim: Claim, outcome: Outcome) -> None:
-        self._write(claim.file_name, outcome.encode())
+    def write_result(self, claim: StageFile, result_file: ResultFile) -> None:
+        self._write(claim.file_name, result_file.encode())
 
-    def write_edits(self, claim: Claim, changed: tuple[int, ...]) -> None:
+    def write_edits(self, claim: StageFile, changed: tuple[int, ...]) -> None:
         """Which of a job's files had changed by its start. They wait in the room for the outcome, and are none."""
         with suppress(OSError):
             self._write(claim.file_name, _Edits(changed=changed).encode())
 
-    def read_edits(self, claim: Claim) -> tuple[int, ...]:
+    def read_edits(self, claim: StageFile) -> tuple[int, ...]:
         edits = self._read(claim.file_name, _Edits)
         return edits.changed if edits else ()
 
-    def sync(self, claim: Claim) -> None:
+    def sync(self, claim: StageFile) -> None:
         """Unless the daemon has already stored the outcome, and removed it."""
         with suppress(FileNotFoundError), open(self._path(claim.file_name), "rb", buffering=0) as file:
             os.fsync(file.fileno())
 
-    def remove(self, attempt_id: str, claim: Claim | None) -> None:
+    def remove(self, attempt_id: str, claim: StageFile | None) -> None:
         for name in (*([claim.file_name] if claim else []), f"{attempt_id}.brief", f"{attempt_id}.launch"):
             with suppress(FileNotFoundError):
                 os.unlink(self._path(name))

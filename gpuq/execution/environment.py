@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 from gpuq.caps.environment import CHANGES, job_environment, outside_job
 from gpuq.execution.code_copies import search_path
-from gpuq.models.attempt_files import Launch
+from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.job import Job
 from gpuq.slurm.variables import slurm_variables
 
 MOST_THREADS = 8
 
 
-def environment_for(launch: Launch, submitted: Mapping[str, str], port: int | None) -> dict[str, str]:
+def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int | None) -> dict[str, str]:
     job, attempt = launch.job, launch.job.attempt
     own = outside_job(submitted)
     if job.command.snapshot and "PYTHONPATH" in own:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpuq.models.attempt_files import Brief
+from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Result, Stop
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
@@ -89,14 +89,14 @@ def _without_jax_reports(lines: Iterable[str]) -> list[str]:
     return kept
 
 
-def conclude(job: Job, exit: Exit, brief: Brief, usage: Usage) -> Result:
-    job = job if brief.retries is None else job.but(retries=brief.retries)
+def conclude(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result:
+    job = job if control.retries is None else job.but(retries=control.retries)
     code = exit.code if exit.code >= 0 else 128 - exit.code
     if exit.stop:
         return _failure(job, exit.stop.reason, exit.stop.message, exit.seconds).but(exit_code=code)
     if not code:
         return Result(state=State.SUCCEEDED, exit_code=0)
-    reason, message = _cause(job, exit, brief, usage)
+    reason, message = _cause(job, exit, control, usage)
     return _failure(job, reason, message, exit.seconds).but(exit_code=code)
 
 
@@ -109,11 +109,11 @@ def cut_short(job: Job, stop: Stop, seconds: float) -> Result:
     return _failure(job, stop.reason, stop.message, seconds)
 
 
-def _cause(job: Job, exit: Exit, brief: Brief, usage: Usage) -> tuple[Reason, str]:
-    if brief.gpu_fault:
-        return Reason.GPU_FAULT, brief.gpu_fault
+def _cause(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> tuple[Reason, str]:
+    if control.gpu_fault:
+        return Reason.GPU_FAULT, control.gpu_fault
     limit_mib = job.attempt.reserved_mib or min(job.attempt.capacities_mib, default=math.inf)
-    near_cap = bool(brief.crowded_by) or (usage.peak_mem_mib or 0) >= NEAR_CAP * limit_mib
+    near_cap = bool(control.crowded_by) or (usage.peak_mem_mib or 0) >= NEAR_CAP * limit_mib
     reason = diagnose(exit.log_tail, near_cap)
     if reason is Reason.OUT_OF_RAM:
         return reason, "ran out of host RAM, not GPU memory: load less at once, or use fewer loader processes"
@@ -121,8 +121,8 @@ def _cause(job: Job, exit: Exit, brief: Brief, usage: Usage) -> tuple[Reason, st
         return reason, f"its framework was built with no kernels for this GPU: {OTHER_BUILD}"
     if reason is Reason.OUT_OF_MEMORY and job.attempt.gpus:
         reserved_mib = job.attempt.reserved_mib
-        if brief.crowded_by and (usage.peak_mem_mib or 0) <= (reserved_mib or math.inf):
-            return Reason.CROWDED_OUT, f"ran out of GPU memory because {brief.crowded_by}"
+        if control.crowded_by and (usage.peak_mem_mib or 0) <= (reserved_mib or math.inf):
+            return Reason.CROWDED_OUT, f"ran out of GPU memory because {control.crowded_by}"
         if reserved_mib is None:
             return reason, "ran out of memory with a whole GPU: use a smaller batch or model"
         return reason, f"ran out of GPU memory at {format_size(reserved_mib)}: {more_memory(job, usage, exit.log_tail)}"

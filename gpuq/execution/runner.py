@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 from gpuq.caps.peaks import read_peaks
 from gpuq.execution.account import acting_as
-from gpuq.execution.attempt_files import AttemptFiles, Claim, Stage
+from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.code_copies import argv_to_run
 from gpuq.execution.code_edits import find_changed
@@ -20,9 +20,9 @@ from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
 from gpuq.execution.ports import own_port
 from gpuq.execution.receipt import closing_lines, opening_lines, uncapped_notes
-from gpuq.execution.supervisor import Forewarning, Supervisor
+from gpuq.execution.supervisor import EarlyWarning, Supervisor
 from gpuq.host.processes import ProcessId
-from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Result, Stop
 from gpuq.models.states import Reason
 from gpuq.models.usage import Usage
@@ -32,10 +32,10 @@ CUDA_CHECK_S = 60
 
 
 def run_attempt(
-    files: AttemptFiles, order: Launch, environment: Mapping[str, str] | None, wake_daemon: Callable[[], None]
+    files: AttemptFiles, order: LaunchFile, environment: Mapping[str, str] | None, wake_daemon: Callable[[], None]
 ) -> bool:
     """Returns whether the worker may take another."""
-    offered = Claim(order.job.attempt_id, Stage.OFFERED)
+    offered = StageFile(order.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
     if not claim:
         return True
@@ -49,14 +49,14 @@ class _Run:
     def __init__(
         self,
         files: AttemptFiles,
-        order: Launch,
-        claim: Claim,
+        order: LaunchFile,
+        claim: StageFile,
         wake_daemon: Callable[[], None],
         cgroup: JobCgroup | None,
     ) -> None:
         self._files, self._order, self._claim, self._wake_daemon = files, order, claim, wake_daemon
         self._job, self._cgroup = order.job, cgroup
-        self._brief = Brief()
+        self._control = ControlFile()
         self._logs: list[Log] = []  # the log, then any file for errors alone
         self._changed: tuple[int, ...] = ()
         self._submitted: Mapping[str, str] = {}
@@ -68,32 +68,32 @@ class _Run:
         self._submitted = environment or {}
         try:
             self._open_files()
-            leader = None if self._reread_brief().stop else self._launch(environment, port)
+            leader = None if self._reread_control().stop else self._launch(environment, port)
         except NotStarted as error:
-            self._brief = self._brief.but(stop=Stop(reason=Reason.NOT_STARTED, message=str(error)))
+            self._control = self._control.but(stop=Stop(reason=Reason.NOT_STARTED, message=str(error)))
             leader = None
         if leader is None:
-            assert self._brief.stop
-            self._finish(cut_short(self._job, self._brief.stop, 0), Usage(), time.time())
+            assert self._control.stop
+            self._finish(cut_short(self._job, self._control.stop, 0), Usage(), time.time())
             return True
         return self._supervise(leader)
 
     def _as_user(self) -> AbstractContextManager[None]:
         return acting_as(self._job.account, self._job.command.umask)
 
-    def _reread_brief(self) -> Brief:
-        self._brief = self._files.read_brief(self._claim.id) or self._brief
-        return self._brief
+    def _reread_control(self) -> ControlFile:
+        self._control = self._files.read_control(self._claim.id) or self._control
+        return self._control
 
-    def _follow_brief(self) -> Brief:
-        brief = self._reread_brief()
-        if brief.idle and not self._told_idle and not brief.stop:
+    def _follow_control(self) -> ControlFile:
+        control = self._reread_control()
+        if control.idle and not self._told_idle and not control.stop:
             self._told_idle = True
-            tell_of_idleness(self._job, brief.usage.idle_s, self._submitted, self._logs[0].descriptor)
-        if brief.uncapped:
+            tell_of_idleness(self._job, control.usage.idle_s, self._submitted, self._logs[0].descriptor)
+        if control.uncapped:
             with self._as_user():
-                self._tell_of_uncapped(brief.usage)
-        return brief
+                self._tell_of_uncapped(control.usage)
+        return control
 
     def _tell_of_uncapped(self, usage: Usage) -> None:
         untold = tuple(name for name in usage.uncapped if name not in self._told_uncapped)
@@ -147,7 +147,7 @@ class _Run:
         if not self._files.advance(self._claim, Stage.LAUNCHED, leader=ProcessId.own()):
             raise NotStarted("it was given to another worker")
 
-    def _forewarning(self, leader: int) -> Forewarning | None:
+    def _early_warning(self, leader: int) -> EarlyWarning | None:
         batch = self._job.command.batch
         if not (batch and (wanted := batch.signal)):
             return None
@@ -156,38 +156,40 @@ class _Run:
             with self._as_user():
                 return os.path.lexists(f"{self._peaks_folder}/step-{pid}")  # left by srun
 
-        return Forewarning(wanted.number, wanted.before_s, (lambda pid: pid == leader) if wanted.to_shell else is_step)
+        return EarlyWarning(wanted.number, wanted.before_s, (lambda pid: pid == leader) if wanted.to_shell else is_step)
 
     def _supervise(self, leader: int) -> bool:
         job = self._job
         grace_s, ram_mib = self._order.grace_s, job.resources.ram_mib
-        supervisor = Supervisor(leader, self._follow_brief, grace_s, ram_mib, self._cgroup, self._forewarning(leader))
-        code = supervisor.watch(self._brief)
+        supervisor = Supervisor(
+            leader, self._follow_control, grace_s, ram_mib, self._cgroup, self._early_warning(leader)
+        )
+        code = supervisor.watch(self._control)
         ended_at = time.time()
         with self._as_user():
             log_tail = "\n".join(log.tail() for log in self._logs) if code else ""
             framework = read_peaks(self._peaks_folder, self._order.context_mib)
         exit = Exit(code=code, seconds=supervisor.seconds, stop=supervisor.stop, log_tail=log_tail)
-        usage = self._reread_brief().usage.but(cpu_s=supervisor.cpu_s).with_framework(framework)
-        result = conclude(job, exit, self._brief, usage)
+        usage = self._reread_control().usage.but(cpu_s=supervisor.cpu_s).with_framework(framework)
+        result = conclude(job, exit, self._control, usage)
         if code and not exit.stop and job.attempt.gpus:
-            self._record(Outcome(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
+            self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
             self._await_examination()
-            result = conclude(job, exit, self._brief, usage)
+            result = conclude(job, exit, self._control, usage)
         self._finish(result, usage, ended_at)
         return not supervisor.terminated
 
     def _await_examination(self) -> None:
         """The daemon's last reading is older than the failure, and may not show its cause."""
         began = time.monotonic()
-        while not self._reread_brief().examined:
-            patience_s = CUDA_CHECK_S if self._brief.checking_cuda else EXAMINATION_S
+        while not self._reread_control().examined:
+            patience_s = CUDA_CHECK_S if self._control.checking_cuda else EXAMINATION_S
             if (left_s := began + patience_s - time.monotonic()) <= 0:
                 return
             signal.sigtimedwait({signal.SIGUSR1}, left_s)
 
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
-        attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._brief.notes)
+        attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._control.notes)
         receipt = closing_lines(self._job.with_attempt(attempt), ended_at)
         sender_log = None
         if wants_to_hear(self._job, result):
@@ -199,7 +201,7 @@ class _Run:
                 for log in self._logs:
                     log.close()
                 shutil.rmtree(self._peaks_folder, ignore_errors=True)
-        self._record(Outcome(ended_at=ended_at, result=result, usage=usage), Stage.ENDED)
+        self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.ENDED)
         # After the wake-up, so that the next job waits for neither.
         self._files.sync(self._claim)
         if sender_log is not None:
@@ -207,11 +209,11 @@ class _Run:
             with suppress(OSError):
                 os.close(sender_log)
 
-    def _record(self, outcome: Outcome, stage: Stage) -> None:
-        outcome = outcome.but(result=outcome.result.but(changed=self._changed))
+    def _record(self, result_file: ResultFile, stage: Stage) -> None:
+        result_file = result_file.but(result=result_file.result.but(changed=self._changed))
         while True:
             try:
-                self._files.write_outcome(self._claim, outcome)
+                self._files.write_result(self._claim, result_file)
                 self._claim = self._files.advance(self._claim, stage) or self._claim
                 break
             except FileNotFoundError:

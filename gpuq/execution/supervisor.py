@@ -11,13 +11,13 @@ from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.exit_classification import timed_out
 from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.host.processes import Process, ProcessTable, ram_in_use_mib
-from gpuq.models.attempt_files import Brief
+from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
 from gpuq.units import format_size
 
 _TOLD_TO_GO = {signal.SIGTERM, STOP_SIGNAL}
-# Blocked while a job runs. SIGUSR1 says that the brief has changed; SIGIO retires the worker afterwards.
+# Blocked while a job runs. SIGUSR1 says that the control file has changed; SIGIO retires the worker afterwards.
 _AWAITED = {signal.SIGCHLD, signal.SIGUSR1, *_TOLD_TO_GO}
 SIGNALS = _AWAITED | {signal.SIGIO, signal.SIGINT, signal.SIGHUP}
 RAM_POLL_S = 0.5
@@ -27,7 +27,7 @@ SOONEST_WARNING_S = 2
 
 
 @dataclass(frozen=True)
-class Forewarning:
+class EarlyWarning:
     """A signal ahead of the time limit."""
 
     number: int
@@ -39,18 +39,18 @@ class Supervisor:
     def __init__(
         self,
         leader: int,
-        read_brief: Callable[[], Brief],
+        read_control: Callable[[], ControlFile],
         grace_s: float,
         ram_mib: int | None,
         cgroup: JobCgroup | None,
-        forewarning: Forewarning | None,
+        early_warning: EarlyWarning | None,
     ) -> None:
         self._leader = leader
-        self._read_brief = read_brief
+        self._read_control = read_control
         self._grace_s = grace_s
         self._ram_mib = ram_mib
         self._cgroup = cgroup
-        self._forewarning = forewarning
+        self._early_warning = early_warning
         self._polled_ram_mib = None if cgroup and cgroup.limits_ram else ram_mib
         self._table = ProcessTable()
         self._started = time.monotonic()
@@ -64,25 +64,25 @@ class Supervisor:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def watch(self, brief: Brief) -> int:
+    def watch(self, control: ControlFile) -> int:
         """Returns the first process's exit code, negative after a signal."""
         while self._reap():
             if self.code is not None:
                 self._wind_up(None)
-            elif brief.stop:
-                self._wind_up(brief.stop)
-            elif brief.time_s and self.seconds >= brief.time_s:
-                self._wind_up(timed_out(brief.time_s))
-            elif self.seconds >= self._warn_at_s(brief):
+            elif control.stop:
+                self._wind_up(control.stop)
+            elif control.time_s and self.seconds >= control.time_s:
+                self._wind_up(timed_out(control.time_s))
+            elif self.seconds >= self._warn_at_s(control):
                 self._warn()
             if self._polled_ram_mib and self._over_ram(self._polled_ram_mib):
                 self.stop = self.stop or out_of_ram(self._polled_ram_mib)
                 self._kill_at = 0
             if time.monotonic() >= self._kill_at:
                 self._kill_all()
-            received = signal.sigtimedwait(_AWAITED, self._pause_s(brief))
+            received = signal.sigtimedwait(_AWAITED, self._pause_s(control))
             if received and received.si_signo == signal.SIGUSR1:
-                brief = self._read_brief()
+                control = self._read_control()
             elif received and received.si_signo in _TOLD_TO_GO:
                 self._shut_down(received)
         # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
@@ -92,20 +92,20 @@ class Supervisor:
         assert self.code is not None
         return self.code
 
-    def _pause_s(self, brief: Brief) -> float:
+    def _pause_s(self, control: ControlFile) -> float:
         if self._kill_at < math.inf:
             return max(KILL_POLL_S, self._kill_at - time.monotonic())
-        until_limit_s = brief.time_s - self.seconds if brief.time_s else math.inf
-        until_warning_s = self._warn_at_s(brief) - self.seconds
+        until_limit_s = control.time_s - self.seconds if control.time_s else math.inf
+        until_warning_s = self._warn_at_s(control) - self.seconds
         return max(0, min(until_limit_s, until_warning_s, RAM_POLL_S if self._polled_ram_mib else 3600))
 
-    def _warn_at_s(self, brief: Brief) -> float:
-        if not (self._forewarning and brief.time_s):
+    def _warn_at_s(self, control: ControlFile) -> float:
+        if not (self._early_warning and control.time_s):
             return math.inf
-        return max(brief.time_s - self._forewarning.before_s, SOONEST_WARNING_S)
+        return max(control.time_s - self._early_warning.before_s, SOONEST_WARNING_S)
 
     def _warn(self) -> None:
-        warning, self._forewarning = self._forewarning, None
+        warning, self._early_warning = self._early_warning, None
         for process in self._members():
             if warning and warning.is_for(process.id.pid):
                 process.id.signal(warning.number)

@@ -25,7 +25,7 @@ SMOOTHING = 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tenant:
+class JobOnGpus:
     job: int
     pids: Collection[int]
     gpus: tuple[int, ...]
@@ -33,7 +33,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Attribution:
     reading: Reading = field(default_factory=Reading)
     cards: Sequence[Card] = ()
     shares: Mapping[int, Mapping[int, Share]] = field(default_factory=dict)  # by job, then by card
@@ -44,7 +44,7 @@ def fallback_size(configured_mib: int | None, host_ram_mib: int) -> tuple[int, b
     return configured_mib or host_ram_mib, configured_mib is not None
 
 
-class Surveyor:
+class Attributor:
     def __init__(self, numbers: dict[str, int] | None = None) -> None:
         """`numbers` are those that GPUs already have, by UUID, and are kept up to date."""
         self._numbers = {} if numbers is None else numbers
@@ -54,13 +54,13 @@ class Surveyor:
         self._loads: dict[tuple[int, str, int], float] = {}
         self._earlier_loads: dict[tuple[int, str, int], float] = {}
 
-    def survey(
+    def attribution(
         self,
         reading: Reading,
-        tenants: Sequence[Tenant],
+        owners: Sequence[JobOnGpus],
         vacated: Collection[int],
         fallback_mib: tuple[int, bool],
-    ) -> Survey:
+    ) -> Attribution:
         """`vacated` are cards that a job left during the reading. `fallback_mib` is from `fallback_size`."""
         self._earlier_loads, self._loads = self._loads, {}
         shares: dict[int, dict[int, Share]] = defaultdict(dict)
@@ -68,7 +68,7 @@ class Surveyor:
         for gpu in reading.gpus:
             card = self._describe(gpu, fallback_mib)
             if not gpu.problem:
-                card = self._share_out(card, gpu, tenants, gpu.index in vacated, shares)
+                card = self._share_out(card, gpu, owners, gpu.index in vacated, shares)
             self._cards[gpu.index] = card
         read = {gpu.index for gpu in reading.gpus}
         cards = []
@@ -76,7 +76,7 @@ class Surveyor:
             if index not in read:
                 card = replace(card, unavailable=LOST, outsiders=())
             cards.append(replace(card, unavailable=reading.problem) if reading.problem else card)
-        return Survey(reading, cards, shares)
+        return Attribution(reading, cards, shares)
 
     def _describe(self, gpu: GpuReading, fallback_mib: tuple[int, bool]) -> Card:
         """A card that has failed keeps its name and size, so that requests that need it can still wait."""
@@ -98,11 +98,11 @@ class Surveyor:
         self,
         card: Card,
         gpu: GpuReading,
-        tenants: Sequence[Tenant],
+        owners: Sequence[JobOnGpus],
         vacated: bool,
         shares: dict[int, dict[int, Share]],
     ) -> Card:
-        our_pids = {p.pid for p in gpu.processes or () if any(p.pid in tenant.pids for tenant in tenants)}
+        our_pids = {p.pid for p in gpu.processes or () if any(p.pid in owner.pids for owner in owners)}
         splitter = self._splitters[gpu.index]
         utilisation = splitter.split(gpu, our_pids, vacated, time.monotonic())
         ours: dict[int, list[GpuProcess]] = defaultdict(list)
@@ -110,7 +110,7 @@ class Surveyor:
         nameless: list[GpuProcess] = []  # of another pid namespace, hidden from us, or just gone
         explained_mib = 0
         for process in gpu.processes or ():
-            if job := next((tenant.job for tenant in tenants if process.pid in tenant.pids), None):
+            if job := next((owner.job for owner in owners if process.pid in owner.pids), None):
                 ours[job].append(process)
             elif outsider := _identify(process):
                 load = self._smooth((card.index, "pid", process.pid), utilisation[process.pid])
@@ -127,24 +127,24 @@ class Surveyor:
         unowned_util = splitter.unlisted if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
 
         unseen = []
-        for tenant in tenants:
-            processes = ours.get(tenant.job, [])
-            if card.index in tenant.gpus or processes:
-                share = self._share_of(tenant.job, gpu, processes, utilisation, murky)
-                shares[tenant.job][card.index] = share
-                if share.mib is None and card.index in tenant.gpus:
-                    unseen.append(tenant)
-        for tenant in unseen:
+        for owner in owners:
+            processes = ours.get(owner.job, [])
+            if card.index in owner.gpus or processes:
+                share = self._share_of(owner.job, gpu, processes, utilisation, murky)
+                shares[owner.job][card.index] = share
+                if share.mib is None and card.index in owner.gpus:
+                    unseen.append(owner)
+        for owner in unseen:
             if unowned_util:
-                load = self._smooth((card.index, "unseen", tenant.job), unowned_util / len(unseen))
-                shares[tenant.job][card.index] = replace(shares[tenant.job][card.index], load=load)
+                load = self._smooth((card.index, "unseen", owner.job), unowned_util / len(unseen))
+                shares[owner.job][card.index] = replace(shares[owner.job][card.index], load=load)
 
         if not murky:
             self._unowned_before_mib[card.index] = 0
             return replace(card, capacity_mib=card.capacity_mib - unowned_mib, outsiders=tuple(outsiders))
         # What was there before our jobs is not theirs; what came since is, up to what they reserved.
         if unseen or vacated:
-            theirs_mib = sum(tenant.reserved_mib or card.capacity_mib for tenant in unseen)
+            theirs_mib = sum(owner.reserved_mib or card.capacity_mib for owner in unseen)
             before_mib = min(self._unowned_before_mib.get(card.index, 0), unowned_mib)
             unowned_mib = before_mib if vacated else max(before_mib, unowned_mib - theirs_mib)
             unowned_util = 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import psutil
 
-from gpuq.host.attribution import Surveyor, fallback_size, with_neighbours
+from gpuq.host.attribution import Attributor, fallback_size, with_neighbours
 from gpuq.host.neighbours import Neighbours
 from gpuq.host.processes import ProcessTable
 from gpuq.host.reading import GpuReading, Reading
@@ -15,7 +15,7 @@ from gpuq.host.sampler import Sampler
 from gpuq.models.settings import Settings
 from gpuq.models.views import GpuView, OutsiderView
 from gpuq.scheduler.backlog import Backlog
-from gpuq.scheduler.estimator import Experience
+from gpuq.scheduler.estimator import Estimator
 from gpuq.scheduler.room import card_loads
 from gpuq.scheduler.snapshot import Snapshot
 from gpuq.units import MIB
@@ -47,12 +47,12 @@ def gpu_views(snapshot: Snapshot, reading: Reading) -> list[GpuView]:
     return views
 
 
-def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
+def read_without_daemon(settings: Settings) -> tuple[Snapshot, Reading]:
     """The machine as a daemon with no jobs would see it."""
     # In a thread, since a notebook's own thread already runs an event loop.
     with ThreadPoolExecutor(1) as thread:
         reading = thread.submit(asyncio.run, _read_once(settings.host.driver_timeout_s)).result()
-    snapshot = without_jobs(reading, settings, Surveyor())
+    snapshot = without_jobs(reading, settings, Attributor())
     table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)
     table.refresh()
     cards = with_neighbours(snapshot.cards, neighbours.read(), table)
@@ -60,14 +60,14 @@ def look_alone(settings: Settings) -> tuple[Snapshot, Reading]:
     return replace(snapshot, cards=cards), reading
 
 
-def without_jobs(reading: Reading, settings: Settings, surveyor: Surveyor) -> Snapshot:
+def without_jobs(reading: Reading, settings: Settings, attributor: Attributor) -> Snapshot:
     memory = psutil.virtual_memory()
     fallback = fallback_size(settings.host.gpu_memory_mib, memory.total // MIB)
     return Snapshot(
-        cards=surveyor.survey(reading, (), (), fallback).cards,
+        cards=attributor.attribution(reading, (), (), fallback).cards,
         running=(),
         backlog=Backlog(),
-        experience=Experience(),
+        estimator=Estimator(),
         recent_use={},
         rules=settings.scheduling,
         cores=len(os.sched_getaffinity(0)),

@@ -9,7 +9,7 @@ from gpuq.models.job import Job, Result, Stop
 from gpuq.models.usage import Usage
 
 
-class Launch(Record):
+class LaunchFile(Record):
     format: int = FORMAT
     job: Job
     grace_s: float
@@ -21,7 +21,7 @@ class Launch(Record):
     peaks_folder: str = Field(default_factory=lambda: f"/tmp/gpuq-peaks-{secrets.token_hex(8)}")
 
 
-class Brief(Record):
+class ControlFile(Record):
     """The daemon's latest word. It is also where a running job's usage outlives the daemon."""
 
     format: int = FORMAT
@@ -38,7 +38,7 @@ class Brief(Record):
     uncapped: bool = False  # a program in usage.uncapped has had ample time to report a cap
 
 
-class Outcome(Record):
+class ResultFile(Record):
     format: int = FORMAT
     ended_at: float
     result: Result

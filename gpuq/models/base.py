@@ -21,7 +21,10 @@ def first_problem(error: ValidationError) -> str:
 
 class Record(BaseModel):
     # A command pays only for the schemas that it uses.
-    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+    # An alias is the name under which format 1 stores a field.
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+    )
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -5,7 +5,7 @@ from typing import TypeVar
 from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
-from gpuq.models.job import Job, Result, Trip
+from gpuq.models.job import Job, Result, Route
 from gpuq.models.request import Account
 from gpuq.models.states import State
 from gpuq.models.views import Status
@@ -22,7 +22,7 @@ def if_readable(kind: type[Told], text: bytes | str | None) -> Told | None:
     return record if getattr(record, "format", FORMAT) <= FORMAT else None
 
 
-class Parcel(Record):
+class ForwardedJob(Record):
     """A job in the shared queue. Its environment travels apart, to the host that takes it."""
 
     format: int = FORMAT
@@ -30,9 +30,9 @@ class Parcel(Record):
     search_path: str
 
     @property
-    def trip(self) -> Trip:
-        assert self.job.trip
-        return self.job.trip
+    def route(self) -> Route:
+        assert self.job.route
+        return self.job.route
 
 
 class Ending(Record):
@@ -40,7 +40,7 @@ class Ending(Record):
     result: Result
 
 
-class Bulletin(Record):
+class Heartbeat(Record):
     """One host's word about itself, renewed every second."""
 
     format: int = FORMAT

@@ -1,7 +1,7 @@
 """A job's record, which only the daemon writes."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ UNPOSTED = "(unposted)"
 _NO_INDEX = "4294967294"
 
 
-class Trip(Record):
+class Route(Record):
     """Of a job that may run on another host than the one where it was submitted."""
 
     origin: str
@@ -82,7 +82,7 @@ class Job(Record):
     retries: int = 0
     sweep: int | None = None
     holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time
-    trip: Trip | None = None
+    route: Annotated[Route | None, Field(alias="trip")] = None
     state: State = State.QUEUED
     attempts: tuple[Attempt, ...] = ()
     result: Result | None = None
@@ -123,16 +123,16 @@ class Job(Record):
 
     @property
     def away(self) -> str | None:
-        return self.trip.away if self.trip else None
+        return self.route.away if self.route else None
 
     @property
     def roams(self) -> bool:
         """Whether it has yet to find its host."""
-        return self.trip is not None and not self.trip.taken
+        return self.route is not None and not self.route.taken
 
     def at(self, away: str | None) -> "Job":
-        assert self.trip
-        return self.but(trip=self.trip.but(away=away))
+        assert self.route
+        return self.but(route=self.route.but(away=away))
 
     def with_attempt(self, attempt: Attempt) -> "Job":
         return self.but(attempts=(*self.attempts[:-1], attempt))

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from gpuq.models.base import Record
 
-PULSE_EVERY_S = 2
-KEPT_PULSES = 300
+GPU_SAMPLE_EVERY_S = 2
+KEPT_GPU_SAMPLES = 300
 
 
-class Stint(NamedTuple):
+class AllocationInterval(NamedTuple):
     """One person's time on one card: a job, a run of short jobs, or use outside the queue."""
 
     gpu: int
@@ -25,11 +25,11 @@ class Stint(NamedTuple):
         return f"{self.gpu}:{self.first_job}:{self.start:.3f}:{self.user}"
 
 
-class Stints(Record):
-    stints: tuple[Stint, ...]
+class AllocationIntervals(Record):
+    intervals: tuple[AllocationInterval, ...]
 
 
-class Pulse(NamedTuple):
+class GpuSample(NamedTuple):
     """Every card at one time, by index. None is unknown."""
 
     at: float
@@ -37,10 +37,10 @@ class Pulse(NamedTuple):
     used_mib: tuple[int | None, ...]
 
 
-def pulse_of(at: float, cards: Sequence[tuple[int | None, int | None]]) -> Pulse:
+def gpu_sample_of(at: float, cards: Sequence[tuple[int | None, int | None]]) -> GpuSample:
     """From each card's utilisation and memory in use."""
-    return Pulse(at, tuple(util for util, _ in cards), tuple(mib for _, mib in cards))
+    return GpuSample(at, tuple(util for util, _ in cards), tuple(mib for _, mib in cards))
 
 
-class Pulses(Record):
-    pulses: tuple[Pulse, ...]
+class GpuSamples(Record):
+    gpu_samples: tuple[GpuSample, ...]

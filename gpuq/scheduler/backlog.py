@@ -9,24 +9,24 @@ from collections.abc import Collection, Container, Hashable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from gpuq.scheduler.snapshot import Waiting
+from gpuq.scheduler.snapshot import WaitingJob
 
 Turn = tuple[bool, int, int]
 
 
-def turn(job: Waiting) -> Turn:
+def turn(job: WaitingJob) -> Turn:
     """Sorts one user's jobs into the order that they asked for."""
     return not job.front, -job.priority, job.id
 
 
-def likeness(job: Waiting) -> Hashable:
+def likeness(job: WaitingJob) -> Hashable:
     """Equal for jobs of one user that wait for the same thing, and so never pass each other."""
     sweep = job.sweep if job.max_running else None
     # The values hash and compare several times faster than the model that holds them.
-    return *vars(job.resources).values(), job.kin.program, job.groups, sweep, job.failed_at_mib
+    return *vars(job.resources).values(), job.signature.program, job.groups, sweep, job.failed_at_mib
 
 
-def _size(job: Waiting) -> float:
+def _size(job: WaitingJob) -> float:
     return 0 if job.resources.auto_mem or not job.resources.gpus else job.resources.mem_mib or math.inf
 
 
@@ -35,7 +35,7 @@ def _discard(ordered: list[Any], start: tuple[Any, ...]) -> None:
 
 
 # A turn is unique, so sorting these tuples never compares what follows it.
-Line = list[tuple[Turn, Waiting]]
+Line = list[tuple[Turn, WaitingJob]]
 
 
 class _Lines:
@@ -46,7 +46,7 @@ class _Lines:
         self.by_turn: list[tuple[Turn, Line]] = []
         self.by_size: dict[int, list[tuple[float, Turn, Line]]] = {}  # for each GPU count
 
-    def add(self, job: Waiting) -> None:
+    def add(self, job: WaitingJob) -> None:
         line = self.by_likeness.setdefault(likeness(job), [])
         entry = turn(job), job
         if line and line[0][0] < entry[0]:
@@ -57,7 +57,7 @@ class _Lines:
         line.insert(0, entry)
         self._list(line)
 
-    def remove(self, job: Waiting) -> None:
+    def remove(self, job: WaitingJob) -> None:
         key = likeness(job)
         line = self.by_likeness[key]
         self._unlist(line)
@@ -80,7 +80,7 @@ class _Lines:
             del self.by_size[job.resources.gpus]
 
 
-def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[Turn, Waiting]]:
+def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[Turn, WaitingJob]]:
     for listed in lines:
         for entry in listed[-1]:
             if entry[1].id not in without:
@@ -90,19 +90,19 @@ def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterato
 
 class Backlog:
     def __init__(self) -> None:
-        self._jobs: dict[int, Waiting] = {}
+        self._jobs: dict[int, WaitingJob] = {}
         self._lines: dict[str, _Lines] = {}
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def __getitem__(self, job_id: int) -> Waiting:
+    def __getitem__(self, job_id: int) -> WaitingJob:
         return self._jobs[job_id]
 
-    def get(self, job_id: int) -> Waiting | None:
+    def get(self, job_id: int) -> WaitingJob | None:
         return self._jobs.get(job_id)
 
-    def add(self, job: Waiting) -> None:
+    def add(self, job: WaitingJob) -> None:
         self.remove(job.id)
         self._jobs[job.id] = job
         if job.user not in self._lines:
@@ -125,7 +125,7 @@ class Backlog:
             for gpus, ascending in lines.by_size.items():
                 yield gpus, ascending[0][0]
 
-    def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[Waiting]:
+    def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[WaitingJob]:
         """The user's jobs that are worth trying: their first different requests, and their smallest
         for each GPU count, so that room is not left idle behind a long run of large requests."""
         lines = self._lines[user]
@@ -135,7 +135,7 @@ class Backlog:
                 found.update(islice(_heads(ascending, without), 1))
         return found.values()
 
-    def first_alike(self, job: Waiting) -> Waiting:
+    def first_alike(self, job: WaitingJob) -> WaitingJob:
         return self._lines[job.user].by_likeness[likeness(job)][0][1]
 
     def lines(self, user: str) -> list[list[int]]:
@@ -143,7 +143,7 @@ class Backlog:
         lines = self._lines[user].by_likeness.values() if user in self._lines else ()
         return [[job.id for _, job in line] for line in lines]
 
-    def first(self, user: str, limit: int) -> list[Waiting]:
+    def first(self, user: str, limit: int) -> list[WaitingJob]:
         """The user's first jobs, in turn."""
         lines = [line for _, line in self._lines[user].by_turn[:limit]]
         return [job for _, job in islice(heapq.merge(*lines), limit)]

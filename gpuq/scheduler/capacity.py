@@ -1,4 +1,4 @@
-"""A working tally of the machine, which one round of planning fills."""
+"""A working count of the machine, which one round of planning fills."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.room import card_loads
 from gpuq.scheduler.sizing import Need
-from gpuq.scheduler.snapshot import Card, Running, Snapshot, Waiting
+from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, WaitingJob
 
 # A desktop redraws now and then, and is still idle.
 IDLE_UTIL = 5
@@ -19,14 +19,14 @@ MAX_JOBS_A_CARD = 32
 
 
 @dataclass(slots=True, kw_only=True)
-class Slot:
-    """One card's tally."""
+class GpuCapacity:
+    """One card's count."""
 
     card: Card
     room_mib: int
     outside_mib: int
     shut_to_whole: bool  # by outsiders
-    jobs: list[Running]
+    jobs: list[RunningJob]
 
     def fits(self, need: Need) -> bool:
         if need.mib is None:
@@ -42,20 +42,20 @@ class Slot:
         return need.mib <= self.card.capacity_mib - self.outside_mib
 
 
-class Box:
+class NodeCapacity:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.slots: dict[int, Slot] = {}  # the available cards only
+        self.capacities: dict[int, GpuCapacity] = {}  # the available cards only
         for card, load in zip(snapshot.cards, card_loads(snapshot), strict=True):
             if card.unavailable is None and card.capacity_mib:
-                self.slots[card.index] = Slot(
+                self.capacities[card.index] = GpuCapacity(
                     card=card,
                     room_mib=load.room_mib,
                     outside_mib=load.outside_mib,
                     shut_to_whole=_shut_to_whole(card, snapshot.rules.idle_outsider_percent),
                     jobs=[],
                 )
-        self.running: list[Running] = []
+        self.running: list[RunningJob] = []
         self.ram_mib = snapshot.ram_mib
         self.cpu_places = snapshot.rules.cpu_jobs or snapshot.cores
         self.sweeps: Counter[int | None] = Counter()
@@ -63,59 +63,59 @@ class Box:
         for job in snapshot.running:
             self._count(job)
 
-    def slots_for(self, job: Waiting) -> Collection[Slot]:
+    def gpus_for(self, job: WaitingJob) -> Collection[GpuCapacity]:
         if job.resources.gpu_ids is None and job.resources.gpu_type is None:
-            return self.slots.values()
-        return [slot for slot in self.slots.values() if suits(job.resources, slot.card)]
+            return self.capacities.values()
+        return [capacity for capacity in self.capacities.values() if suits(job.resources, capacity.card)]
 
-    def sweep_is_full(self, job: Waiting) -> bool:
+    def sweep_is_full(self, job: WaitingJob) -> bool:
         return job.max_running is not None and self.sweeps[job.sweep] >= job.max_running
 
-    def new_cards_allowed(self, job: Waiting) -> float:
+    def new_cards_allowed(self, job: WaitingJob) -> float:
         """How many more cards the owner's quota lets their jobs be on."""
         quota = gpu_quota(job.user, job.groups, self.snapshot.rules)
         return max(0, quota - len(self.cards_of[job.user]) - self.snapshot.cards_elsewhere.get(job.user, 0))
 
-    def quota_allows(self, job: Waiting, slots: Collection[Slot]) -> bool:
+    def quota_allows(self, job: WaitingJob, capacities: Collection[GpuCapacity]) -> bool:
         """Cards that the owner is on already cost no more quota."""
         short = job.resources.gpus - self.new_cards_allowed(job)
-        return short <= 0 or short <= sum(slot.card.index in self.cards_of[job.user] for slot in slots)
+        return short <= 0 or short <= sum(capacity.card.index in self.cards_of[job.user] for capacity in capacities)
 
     def might_take_more(self) -> bool:
         """False only if no waiting job fits. It is the usual answer, and costs far less than a round."""
-        rooms = [slot.room_mib if slot.jobs else math.inf for slot in self.slots.values()]
+        rooms = [capacity.room_mib if capacity.jobs else math.inf for capacity in self.capacities.values()]
         rooms.sort(reverse=True)
         return any(
             gpus <= len(rooms) and rooms[gpus - 1] >= max(1, mib) if gpus else self.cpu_places > 0
             for gpus, mib in self.snapshot.backlog.least_sizes()
         )
 
-    def start(self, job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float) -> None:
+    def start(self, job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: float) -> None:
         for index in gpus:
-            slot = self.slots[index]
-            slot.room_mib = 0 if mib is None or slot.card.one_process else slot.room_mib - mib
+            capacity = self.capacities[index]
+            capacity.room_mib = 0 if mib is None or capacity.card.one_process else capacity.room_mib - mib
         self._count(as_running(job, gpus, mib, now))
 
-    def _count(self, job: Running) -> None:
+    def _count(self, job: RunningJob) -> None:
         self.running.append(job)
         self.ram_mib -= ram_held_mib(job)
         self.cpu_places -= not job.gpus
         self.sweeps[job.sweep] += 1
         self.cards_of[job.user].update(job.gpus)
-        for index, slot in self.slots.items():
+        for index, capacity in self.capacities.items():
             if index in job.gpus or job.used_mib.get(index):
-                slot.jobs.append(job)
-                if len(slot.jobs) >= MAX_JOBS_A_CARD:
-                    slot.room_mib = 0
+                capacity.jobs.append(job)
+                if len(capacity.jobs) >= MAX_JOBS_A_CARD:
+                    capacity.room_mib = 0
 
 
-def as_running(job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float) -> Running:
-    return Running(
+def as_running(job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: float) -> RunningJob:
+    return RunningJob(
         id=job.id,
         user=job.user,
         groups=job.groups,
         resources=job.resources,
-        kin=job.kin,
+        signature=job.signature,
         started_at=now,
         gpus=gpus,
         reserved_mib=mib,
@@ -123,7 +123,7 @@ def as_running(job: Waiting, gpus: tuple[int, ...], mib: int | None, now: float)
     )
 
 
-def ram_held_mib(job: Running) -> int:
+def ram_held_mib(job: RunningJob) -> int:
     return max(job.resources.ram_mib or 0, job.ram_mib)
 
 

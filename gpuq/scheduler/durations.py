@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuq.scheduler.admission import time_limit
-from gpuq.scheduler.snapshot import Running, Snapshot, Waiting
+from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
 # Taken for a job about which nothing is known, when it asks to pass another.
 UNKNOWN_S = 3600
@@ -21,7 +21,7 @@ class Guess(NamedTuple):
     founded: bool  # on a time limit or on runs of the same program, so fit to show to a user
 
 
-def duration(job: Waiting, snapshot: Snapshot) -> Guess:
+def duration(job: WaitingJob, snapshot: Snapshot) -> Guess:
     runs, founded = _runs_like(job, snapshot)
     limit = time_limit(job.resources, job.user, job.groups, snapshot.rules) or math.inf
     if not runs:
@@ -29,7 +29,7 @@ def duration(job: Waiting, snapshot: Snapshot) -> Guess:
     return Guess(min(limit, sum(runs) / len(runs)), founded)
 
 
-def time_left(job: Running, snapshot: Snapshot, now: float) -> Guess:
+def time_left(job: RunningJob, snapshot: Snapshot, now: float) -> Guess:
     age = max(0, now - job.started_at)
     runs, founded = _runs_like(job, snapshot)
     limit = max(0, (time_limit(job.resources, job.user, job.groups, snapshot.rules) or math.inf) - age)
@@ -39,15 +39,15 @@ def time_left(job: Running, snapshot: Snapshot, now: float) -> Guess:
     return Guess(limit, True) if job.resources.time_s or limit < age else Guess(age, False)
 
 
-def _runs_like(job: Waiting | Running, snapshot: Snapshot) -> tuple[Sequence[float], bool]:
+def _runs_like(job: WaitingJob | RunningJob, snapshot: Snapshot) -> tuple[Sequence[float], bool]:
     """Durations, shortest first, and whether they are of the job's own program."""
-    program = snapshot.experience.program(job.kin)
-    if same := program.seconds_by_words.get(job.kin.words):
+    program = snapshot.estimator.program(job.signature)
+    if same := program.seconds_by_words.get(job.signature.words):
         return same, True
     if job.resources.time_s:
         # The owner knows more about these arguments than runs with others can tell.
         return (), False
     if program.seconds:
         return program.seconds, True
-    habits = snapshot.experience.habits(job.user).seconds
+    habits = snapshot.estimator.habits(job.user).seconds
     return habits if len(habits) >= HABIT_RUNS else (), False

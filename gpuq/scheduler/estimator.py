@@ -8,16 +8,18 @@ from bisect import insort
 from collections.abc import Sequence
 from functools import cached_property
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from gpuq.models.base import Record
-from gpuq.scheduler.snapshot import Kin
+from gpuq.scheduler.snapshot import Signature
 
 Words = tuple[str, ...]
 
 MAX_WORDS = 64
 MAX_PROGRAMS = 2000
-LESSONS_A_PROGRAM = 40
+PAST_RUNS_A_PROGRAM = 40
 NEAREST = 8  # runs whose peaks are heeded
 # A job that failed sooner than this may not have reached its peak.
 EARLY_FAILURE_S = 300
@@ -80,7 +82,7 @@ def _digest(text: str, size: int) -> str:
     return blake2b(text.encode(errors="backslashreplace"), digest_size=size).hexdigest()
 
 
-def kin_of(user: str, folder: str, argv: Sequence[str]) -> Kin:
+def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
     at = _program_at(argv)
     program = posixpath.normpath(posixpath.join(folder, argv[at]))
     arguments = [*argv[:at], *argv[at + 1 :]]
@@ -94,17 +96,17 @@ def kin_of(user: str, folder: str, argv: Sequence[str]) -> Kin:
     ]
     if len(words) > MAX_WORDS:
         words[MAX_WORDS - 1 :] = ["\0".join(words[MAX_WORDS - 1 :])]
-    return Kin(
+    return Signature(
         user=user,
         program=_digest(f"{folder}\0{program}", 8),
         words=tuple(_digest(word, 4) for word in words),
     )
 
 
-class Lesson(Record):
+class RunStats(Record):
     """What one ended attempt showed."""
 
-    kin: Kin
+    signature: Annotated[Signature, Field(alias="kin")]
     gpus: int
     seconds: float
     succeeded: bool
@@ -132,77 +134,77 @@ def nearest(peaks: Sequence[Peak], words: Words) -> list[Peak]:
 
 
 class Program:
-    """The latest lessons of one user's program, with what planning asks of them worked out ahead."""
+    """The latest run statistics of one user's program, with what planning asks of them worked out ahead."""
 
-    def __init__(self, lessons: Sequence[Lesson] = ()) -> None:
-        self.lessons = lessons  # oldest first
+    def __init__(self, past_runs: Sequence[RunStats] = ()) -> None:
+        self.past_runs = past_runs  # oldest first
         self._nearest: dict[Words, list[Peak]] = {}
 
     @cached_property
     def seconds(self) -> list[float]:
         """Shortest first."""
-        return sorted(lesson.seconds for lesson in self.lessons if lesson.telling)
+        return sorted(run_stats.seconds for run_stats in self.past_runs if run_stats.telling)
 
     @cached_property
     def seconds_by_words(self) -> dict[Words, list[float]]:
         found: dict[Words, list[float]] = {}
-        for lesson in self.lessons:
-            if lesson.telling:
-                insort(found.setdefault(lesson.kin.words, []), lesson.seconds)
+        for run_stats in self.past_runs:
+            if run_stats.telling:
+                insort(found.setdefault(run_stats.signature.words, []), run_stats.seconds)
         return found
 
     def peaks_near(self, words: Words) -> list[Peak]:
-        if not self.lessons:
+        if not self.past_runs:
             return []
         if words not in self._nearest:
             # A size that proved too small is a floor under the peak.
             peaks = [
-                Peak(lesson.kin.words, mib)
-                for lesson in self.lessons
-                if (mib := lesson.out_of_memory_at_mib or (lesson.telling and lesson.peak_mib))
+                Peak(run_stats.signature.words, mib)
+                for run_stats in self.past_runs
+                if (mib := run_stats.out_of_memory_at_mib or (run_stats.telling and run_stats.peak_mib))
             ]
             self._nearest[words] = nearest(peaks, words)
         return self._nearest[words]
 
     @cached_property
     def context_mib(self) -> int | None:
-        return next((lesson.context_mib for lesson in reversed(self.lessons) if lesson.context_mib), None)
+        return next((run_stats.context_mib for run_stats in reversed(self.past_runs) if run_stats.context_mib), None)
 
     @cached_property
     def utils(self) -> list[tuple[Words, int | None, float]]:
         """Each with the peak of the run that showed it."""
         return [
-            (lesson.kin.words, lesson.peak_mib, lesson.util)
-            for lesson in self.lessons
-            if lesson.telling and lesson.util is not None
+            (run_stats.signature.words, run_stats.peak_mib, run_stats.util)
+            for run_stats in self.past_runs
+            if run_stats.telling and run_stats.util is not None
         ]
 
 
 _NEW_PROGRAM = Program()
 
 
-class Experience:
-    """The latest lessons of the programs that were run most recently."""
+class Estimator:
+    """The latest run statistics of the programs that were run most recently."""
 
     def __init__(self) -> None:
         self._programs: dict[tuple[str, str], Program] = {}
         self._users: dict[str, Program] = {}
 
-    def learn(self, lesson: Lesson) -> None:
-        user = lesson.kin.user
-        key = user, lesson.kin.program
-        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), lesson)
-        self._users[user] = _extended(self.habits(user), lesson)
+    def learn(self, run_stats: RunStats) -> None:
+        user = run_stats.signature.user
+        key = user, run_stats.signature.program
+        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), run_stats)
+        self._users[user] = _extended(self.habits(user), run_stats)
         if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
 
-    def program(self, kin: Kin) -> Program:
-        return self._programs.get((kin.user, kin.program), _NEW_PROGRAM)
+    def program(self, signature: Signature) -> Program:
+        return self._programs.get((signature.user, signature.program), _NEW_PROGRAM)
 
     def habits(self, user: str) -> Program:
         """The user's latest jobs of any program, taken as one."""
         return self._users.get(user, _NEW_PROGRAM)
 
 
-def _extended(program: Program, lesson: Lesson) -> Program:
-    return Program((*program.lessons, lesson)[-LESSONS_A_PROGRAM:])
+def _extended(program: Program, run_stats: RunStats) -> Program:
+    return Program((*program.past_runs, run_stats)[-PAST_RUNS_A_PROGRAM:])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.alternatives import smaller_request
-from gpuq.scheduler.backfill import Keep
+from gpuq.scheduler.backfill import BackfillReservation
 from gpuq.scheduler.backlog import likeness
 from gpuq.scheduler.durations import duration, time_left
 from gpuq.scheduler.forecast import start_times
@@ -14,12 +14,12 @@ from gpuq.scheduler.order import first_in_order
 from gpuq.scheduler.plan import Lack, Obstacle, Round
 from gpuq.scheduler.room import held_mib
 from gpuq.scheduler.sizing import Need, need_of
-from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, Waiting
+from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size
 
 
-def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[Waiting]:
+def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[WaitingJob]:
     return list(first_in_order(snapshot, now, limit))
 
 
@@ -49,24 +49,24 @@ def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool
     }
 
 
-def _reason(job: Waiting, state: Round) -> str:
+def _reason(job: WaitingJob, state: Round) -> str:
     snapshot = state.snapshot
     need = need_of(job, snapshot)
-    found = state.open_slots(job, need, duration(job, snapshot).seconds)
+    found = state.open_gpus(job, need, duration(job, snapshot).seconds)
     if not isinstance(found, Obstacle):
         ahead = snapshot.backlog.first_alike(job)
         if ahead is job:
             (ahead,) = snapshot.backlog.first(job.user, 1)
         return f"behind its owner's job {ahead.id}"
-    if found.keep:
-        return _kept(found.lack, found.keep)
+    if found.reservation:
+        return _reserved(found.lack, found.reservation)
     match found.lack:
         case Lack.SWEEP:
             return f"its sweep is at --max-running {job.max_running}"
         case Lack.QUOTA:
             return f"quota of {count(int(gpu_quota(job.user, job.groups, snapshot.rules)), 'GPU')} at once"
         case Lack.RAM:
-            needed, free = format_size(job.resources.ram_mib or 0), format_room(state.box.ram_mib)
+            needed, free = format_size(job.resources.ram_mib or 0), format_room(state.node.ram_mib)
             return f"needs {needed} of RAM; {free} is free"
         case Lack.CPU:
             return f"limit of {count(snapshot.rules.cpu_jobs or snapshot.cores, 'CPU job')} at once"
@@ -74,37 +74,37 @@ def _reason(job: Waiting, state: Round) -> str:
             return _out_of_reach(job, need, state) or _no_room(job, need, state)
 
 
-def _kept(lack: Lack, keep: Keep) -> str:
+def _reserved(lack: Lack, reservation: BackfillReservation) -> str:
     if lack is Lack.ROOM:
-        verb = "is" if len(keep.cards) == 1 else "are"
-        return f"{name_gpus(sorted(keep.cards))} {verb} kept for job {keep.job.id}"
-    return f"{'RAM' if lack is Lack.RAM else 'quota'} is kept for job {keep.job.id}"
+        verb = "is" if len(reservation.cards) == 1 else "are"
+        return f"{name_gpus(sorted(reservation.cards))} {verb} kept for job {reservation.job.id}"
+    return f"{'RAM' if lack is Lack.RAM else 'quota'} is kept for job {reservation.job.id}"
 
 
-def _out_of_reach(job: Waiting, need: Need, state: Round) -> str | None:
+def _out_of_reach(job: WaitingJob, need: Need, state: Round) -> str | None:
     """What would stop the job even if all of this queue's jobs ended."""
     if not state.snapshot.cards:
         return "the NVIDIA driver has listed no GPU yet"
-    slots = state.box.slots_for(job)
-    if sum(slot.would_fit(need) for slot in slots) >= job.resources.gpus:
+    capacities = state.node.gpus_for(job)
+    if sum(capacity.would_fit(need) for capacity in capacities) >= job.resources.gpus:
         return None
     for card in state.snapshot.cards:
-        if suits(job.resources, card) and card.index not in state.box.slots:
+        if suits(job.resources, card) and card.index not in state.node.capacities:
             return f"GPU {card.index}: {card.unavailable or 'not read yet'}"
-    for slot in slots:
-        if slot.card.outsiders and not slot.would_fit(need) and (need.mib or 0) <= slot.card.capacity_mib:
-            outsider = max(slot.card.outsiders, key=lambda outsider: outsider.mib)
-            return f"{_name(outsider)} holds {format_size(outsider.mib)} of GPU {slot.card.index}"
+    for capacity in capacities:
+        if capacity.card.outsiders and not capacity.would_fit(need) and (need.mib or 0) <= capacity.card.capacity_mib:
+            outsider = max(capacity.card.outsiders, key=lambda outsider: outsider.mib)
+            return f"{_name(outsider)} holds {format_size(outsider.mib)} of GPU {capacity.card.index}"
     return "no GPUs here fit it any more"
 
 
-def _no_room(job: Waiting, need: Need, state: Round) -> str:
-    slots, wanted = state.box.slots_for(job), job.resources.gpus
-    fitting = sum(slot.fits(need) for slot in slots)
+def _no_room(job: WaitingJob, need: Need, state: Round) -> str:
+    capacities, wanted = state.node.gpus_for(job), job.resources.gpus
+    fitting = sum(capacity.fits(need) for capacity in capacities)
     if need.mib is not None:
         size = format_size(need.mib)
         if wanted == 1:
-            return f"needs {size}; the most free is {format_room(max(slot.room_mib for slot in slots))}"
+            return f"needs {size}; the most free is {format_room(max(capacity.room_mib for capacity in capacities))}"
         return f"needs {size} on {wanted} GPUs; {fitting or 'none'} {'have' if fitting > 1 else 'has'} it"
     cards = "a whole GPU" if wanted == 1 else f"{wanted} whole GPUs"
     if job.resources.auto_mem and need.least_capacity_mib == 1:
@@ -117,11 +117,11 @@ def _name(outsider: Outsider) -> str:
 
 
 def _holders(card: Card, state: Round) -> str:
-    slot = state.box.slots.get(card.index)
-    if slot is None:
+    capacity = state.node.capacities.get(card.index)
+    if capacity is None:
         return f"GPU {card.index}: {card.unavailable or 'not read yet'}"
-    parts = [f"{format_room(slot.room_mib)} free"]
-    for job in slot.jobs:
+    parts = [f"{format_room(capacity.room_mib)} free"]
+    for job in capacity.jobs:
         mib = held_mib(job, card)
         held = "all" if mib >= card.capacity_mib else format_size(mib)
         left = time_left(job, state.snapshot, state.now)
@@ -130,5 +130,7 @@ def _holders(card: Card, state: Round) -> str:
     for outsider in card.outsiders:
         pid = f" (pid {outsider.pid})" if outsider.pid else ""
         parts.append(f"{_name(outsider)}{pid} holds {format_size(outsider.mib)} outside the queue")
-    parts += [f"kept for job {keep.job.id}" for keep in state.keeps if card.index in keep.cards][:1]
+    parts += [
+        f"kept for job {reservation.job.id}" for reservation in state.reservations if card.index in reservation.cards
+    ][:1]
     return f"GPU {card.index}: {'; '.join(parts)}"

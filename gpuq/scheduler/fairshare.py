@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from gpuq.scheduler.room import held_mib
-from gpuq.scheduler.snapshot import Card, Running, Snapshot
+from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
 
 # What a user holds now counts as if they had already had it for this long.
 AHEAD_S = 3600
 FORGOTTEN_GPU_S = 1e-3
 
 
-def shares(cards: Sequence[Card], running: Sequence[Running]) -> defaultdict[str, float]:
+def shares(cards: Sequence[Card], running: Sequence[RunningJob]) -> defaultdict[str, float]:
     """How many cards' worth each user has now, inside the queue or outside it."""
     held: defaultdict[str, float] = defaultdict(float)
     for card in cards:
@@ -45,7 +45,7 @@ class RecentUse:
         self.use = dict(use)
         self.at = at
 
-    def advance(self, cards: Sequence[Card], running: Sequence[Running], now: float, half_life_s: float) -> None:
+    def advance(self, cards: Sequence[Card], running: Sequence[RunningJob], now: float, half_life_s: float) -> None:
         """Charge for the time since the last call, as if `running` had run throughout it."""
         elapsed, self.at = now - self.at, now
         if elapsed <= 0:

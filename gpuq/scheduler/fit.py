@@ -9,7 +9,7 @@ from gpuq.scheduler.admission import refusal
 from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Kin, Snapshot, Waiting
+from gpuq.scheduler.snapshot import Signature, Snapshot, WaitingJob
 from gpuq.text import name_gpus
 from gpuq.units import format_size
 
@@ -31,9 +31,9 @@ def fit(
         return Fit(fits=False, message=no_driver(problem))
     if cause := refusal(resources, user, groups, snapshot.cards, snapshot.rules, snapshot.ram_mib):
         return Fit(fits=False, message=cause)
-    kin = Kin(user=user, program="", words=())
+    signature = Signature(user=user, program="", words=())
     backlog = Backlog()
-    backlog.add(Waiting(id=0, user=user, groups=tuple(groups), resources=resources, kin=kin, since=now))
+    backlog.add(WaitingJob(id=0, user=user, groups=tuple(groups), resources=resources, signature=signature, since=now))
     alone = replace(snapshot, backlog=backlog)
     for start in plan(alone, now):
         what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuq.scheduler.durations import Guess, duration
 from gpuq.scheduler.fairshare import AHEAD_S, standings
-from gpuq.scheduler.snapshot import Running, Snapshot, Waiting
+from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
 # How many different requests are tried in order: of all users together, and at most of one.
 LOOKAHEAD = 40
@@ -36,14 +36,14 @@ class Turn(NamedTuple):
     due: float  # the owner's jobs that come after this time go behind it
     minus_mib: int  # within a batch; otherwise 0
     id: int
-    job: Waiting
+    job: WaitingJob
     takes: Guess
 
     def overdue(self, now: float) -> bool:
         return now >= self.due + PATIENCE_S
 
 
-def turn_of(job: Waiting, snapshot: Snapshot) -> Turn:
+def turn_of(job: WaitingJob, snapshot: Snapshot) -> Turn:
     takes, due = duration(job, snapshot), job.since
     # A generous --time is only a limit, and must not cost a job its place.
     if takes.seconds > LONG_S and takes.founded and not job.resources.time_s:
@@ -51,7 +51,7 @@ def turn_of(job: Waiting, snapshot: Snapshot) -> Turn:
     return Turn(not job.front, -job.priority, due, 0, job.id, job, takes)
 
 
-def line_of(job: Waiting | Running) -> LineKey:
+def line_of(job: WaitingJob | RunningJob) -> LineKey:
     return job.user, job.resources.gpus > 0
 
 
@@ -81,11 +81,11 @@ class _Lines:
         job = turn.job
         if not job.resources.mem_mib or not turn.takes.founded:
             return turn
-        batch = job.user, job.kin.program, job.priority, job.resources.gpus, turn.takes.seconds
+        batch = job.user, job.signature.program, job.priority, job.resources.gpus, turn.takes.seconds
         due = self._batches.setdefault(batch, turn.due)
         return turn._replace(due=due, minus_mib=-job.resources.mem_mib) if 0 <= turn.due - due <= BATCH_S else turn
 
-    def note_running(self, job: Waiting | Running, cards_worth: float) -> None:
+    def note_running(self, job: WaitingJob | RunningJob, cards_worth: float) -> None:
         self._standing[line_of(job)] += AHEAD_S * (cards_worth if job.resources.gpus else 1)
         self._earliest_running[job.user] = min(job.id, self._earliest_running.get(job.user, job.id))
 
@@ -128,14 +128,14 @@ class Order:
         self._lookahead = min(OWN_LOOKAHEAD, 1 + LOOKAHEAD // max(1, len(snapshot.backlog.users())))
         self._gone = set(gone)
         self._lines = _Lines(snapshot, now)
-        self.waiting: dict[int, Waiting] = {}  # tried or still to be tried, and not started
+        self.waiting: dict[int, WaitingJob] = {}  # tried or still to be tried, and not started
         for user in snapshot.backlog.users():
             self._extend(user)
 
     def __iter__(self) -> Iterator[Turn]:
         return iter(self._lines)
 
-    def note_start(self, job: Waiting, cards_worth: float) -> None:
+    def note_start(self, job: WaitingJob, cards_worth: float) -> None:
         del self.waiting[job.id]
         self._gone.add(job.id)
         self._lines.note_running(job, cards_worth)
@@ -148,7 +148,7 @@ class Order:
                 self._lines.add(turn_of(job, self._snapshot))
 
 
-def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[Waiting]:
+def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[WaitingJob]:
     """The order in which jobs would start if each found room in its turn."""
     largest_mib = max([1, *(card.capacity_mib for card in snapshot.cards)])
     lines = _Lines(snapshot, now)

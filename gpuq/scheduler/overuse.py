@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpuq.models.peaks import LARGEST_CONTEXT_MIB
 from gpuq.scheduler.room import held_mib
-from gpuq.scheduler.snapshot import Card, Running
+from gpuq.scheduler.snapshot import Card, RunningJob
 from gpuq.units import format_size
 
 # The driver rounds, and libraries keep small buffers, so a job can be a little over without doing harm.
@@ -21,26 +21,26 @@ class Overuse:
     victims: tuple[int, ...]
 
 
-def _excess_mib(job: Running, card: Card) -> int:
+def _excess_mib(job: RunningJob, card: Card) -> int:
     used_mib = job.used_mib.get(card.index, 0)
     if card.index not in job.gpus:
         return used_mib
     return 0 if job.reserved_mib is None else max(0, used_mib - job.reserved_mib)
 
 
-def _obeys_cap(job: Running, card: Card) -> bool:
+def _obeys_cap(job: RunningJob, card: Card) -> bool:
     """Whether contexts that were larger than gpuq allowed for can explain all that it holds too much."""
     return _excess_mib(job, card) <= job.capped.get(card.index, 0) * LARGEST_CONTEXT_MIB
 
 
-def _bounded(job: Running, card: Card, here: Sequence[Running]) -> Running:
+def _bounded(job: RunningJob, card: Card, here: Sequence[RunningJob]) -> RunningJob:
     """An automatic job that was given the whole card has only what was not promised to later ones."""
     later_mib = sum(other.reserved_mib or 0 for other in here if other is not job and card.index in other.gpus)
     shares_it = job.reserved_mib is None and card.index in job.gpus and later_mib
     return replace(job, reserved_mib=max(1, card.capacity_mib - later_mib)) if shares_it else job
 
 
-def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]:
+def overuses(cards: Sequence[Card], running: Sequence[RunningJob]) -> list[Overuse]:
     """The fewest jobs to stop. A job may stay over its reservation while everyone else's still fits."""
     found = []
     for card in cards:
@@ -73,7 +73,7 @@ def overuses(cards: Sequence[Card], running: Sequence[Running]) -> list[Overuse]
     return found
 
 
-def crowded_by(job: Running, cards: Sequence[Card], running: Sequence[Running], idle_percent: int) -> str | None:
+def crowded_by(job: RunningJob, cards: Sequence[Card], running: Sequence[RunningJob], idle_percent: int) -> str | None:
     """Who is to blame, if the job could not take all that it was promised."""
     for card in cards:
         if card.index not in job.gpus:

@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gpuq.scheduler.backfill import Keep, worth_keeping_for
-from gpuq.scheduler.capacity import Box, Slot
+from gpuq.scheduler.backfill import BackfillReservation, worth_reserving_for
+from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
 from gpuq.scheduler.order import LineKey, Order, Turn, line_of
 from gpuq.scheduler.placement import Placement
 from gpuq.scheduler.sizing import Need, need_of
-from gpuq.scheduler.snapshot import Snapshot, Start, Waiting
+from gpuq.scheduler.snapshot import Snapshot, Start, WaitingJob
 from gpuq.text import name_gpus
 from gpuq.units import format_size
 
@@ -26,7 +26,7 @@ class Lack(Enum):
 
 class Obstacle(NamedTuple):
     lack: Lack
-    keep: Keep | None = None  # if there is enough, but it is kept for another job
+    reservation: BackfillReservation | None = None  # if there is enough, but it is kept for another job
 
 
 _SWEEP, _QUOTA, _RAM, _CPU, _ROOM = map(Obstacle, Lack)
@@ -39,7 +39,7 @@ def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> list[Sta
     state = Round(snapshot, now)
     decisions = state.starts(gone)
     starts = []
-    while state.box.might_take_more() and (start := next(decisions, None)):
+    while state.node.might_take_more() and (start := next(decisions, None)):
         starts.append(start)
     return starts
 
@@ -49,46 +49,46 @@ class Round:
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
         self.snapshot, self.now = snapshot, now
-        self.box = Box(snapshot)
-        self.keeps: list[Keep] = []
+        self.node = NodeCapacity(snapshot)
+        self.reservations: list[BackfillReservation] = []
         self._claimed: set[LineKey] = set()  # only the first blocked job of a line has a claim
-        self._keeps_cards = False
+        self._reserves_cards = False
 
     def starts(self, gone: Collection[int] = ()) -> Iterator[Start]:
         order = Order(self.snapshot, self.now, gone)
         for turn in order:
             need = need_of(turn.job, self.snapshot)
-            found = self.open_slots(turn.job, need, turn.takes.seconds)
+            found = self.open_gpus(turn.job, need, turn.takes.seconds)
             if not isinstance(found, Obstacle):
                 yield self._start(turn, need, found, order)
-            elif found is not _SWEEP and found.keep is None:
+            elif found is not _SWEEP and found.reservation is None:
                 self._claim(turn, need, at_quota=found is _QUOTA)
 
-    def open_slots(self, job: Waiting, need: Need, seconds: float) -> list[Slot] | Obstacle:
+    def open_gpus(self, job: WaitingJob, need: Need, seconds: float) -> list[GpuCapacity] | Obstacle:
         """The cards that a job which takes so long may choose from, or why it cannot start."""
-        box, wanted = self.box, job.resources.gpus
-        if box.sweep_is_full(job):
+        node, wanted = self.node, job.resources.gpus
+        if node.sweep_is_full(job):
             return _SWEEP
-        slots = [slot for slot in box.slots_for(job) if slot.fits(need)] if wanted else []
-        if not box.quota_allows(job, slots):
+        capacities = [capacity for capacity in node.gpus_for(job) if capacity.fits(need)] if wanted else []
+        if not node.quota_allows(job, capacities):
             return _QUOTA
-        if len(slots) < wanted:
+        if len(capacities) < wanted:
             return _ROOM
-        if job.resources.ram_mib and job.resources.ram_mib > box.ram_mib:
+        if job.resources.ram_mib and job.resources.ram_mib > node.ram_mib:
             return _RAM
-        if not wanted and box.cpu_places <= 0:
+        if not wanted and node.cpu_places <= 0:
             return _CPU
-        for keep in self.keeps:
-            if seconds < keep.window_s or keep.job.id == job.id:
+        for reservation in self.reservations:
+            if seconds < reservation.window_s or reservation.job.id == job.id:
                 continue
-            slots = [slot for slot in slots if keep.leaves_card(slot, need)]
-            if len(slots) < wanted or not box.quota_allows(job, slots):
-                return Obstacle(Lack.ROOM, keep)
-            if not keep.leaves_ram(job):
-                return Obstacle(Lack.RAM, keep)
-            if not keep.leaves_quota(job):
-                return Obstacle(Lack.QUOTA, keep)
-        return slots
+            capacities = [capacity for capacity in capacities if reservation.leaves_card(capacity, need)]
+            if len(capacities) < wanted or not node.quota_allows(job, capacities):
+                return Obstacle(Lack.ROOM, reservation)
+            if not reservation.leaves_ram(job):
+                return Obstacle(Lack.RAM, reservation)
+            if not reservation.leaves_quota(job):
+                return Obstacle(Lack.QUOTA, reservation)
+        return capacities
 
     def _claim(self, turn: Turn, need: Need, at_quota: bool) -> None:
         job = turn.job
@@ -96,43 +96,45 @@ class Round:
         if line_of(job) in self._claimed or not (on_gpus or job.resources.ram_mib):
             return
         # Cards that are kept stand idle, so as a rule they are kept for one job at a time.
-        second = on_gpus and not at_quota and self._keeps_cards
-        if (not second or turn.overdue(self.now)) and worth_keeping_for(job, need, self.box):
+        second = on_gpus and not at_quota and self._reserves_cards
+        if (not second or turn.overdue(self.now)) and worth_reserving_for(job, need, self.node):
             self._claimed.add(line_of(job))
-            self._keeps_cards |= on_gpus and not at_quota
-            self.keeps.append(Keep(turn, need, self.box, self.now, at_quota))
+            self._reserves_cards |= on_gpus and not at_quota
+            self.reservations.append(BackfillReservation(turn, need, self.node, self.now, at_quota))
 
-    def _start(self, turn: Turn, need: Need, open_slots: list[Slot], order: Order) -> Start:
+    def _start(self, turn: Turn, need: Need, open_gpus: list[GpuCapacity], order: Order) -> Start:
         job = turn.job
-        placement = Placement(job, need, open_slots, self.box, order.waiting.values())
-        gpus = tuple(sorted(slot.card.index for slot in placement.slots))
-        why = self._why(turn, need, placement, open_slots) if gpus else "it needs no GPU"
-        for keep in self.keeps:
-            if turn.takes.seconds >= keep.window_s:
-                keep.give_spare(job, gpus, need)
-        self.box.start(job, gpus, need.mib, self.now)
-        order.note_start(job, sum(need.mib / s.card.capacity_mib if need.mib else 1 for s in placement.slots))
+        placement = Placement(job, need, open_gpus, self.node, order.waiting.values())
+        gpus = tuple(sorted(capacity.card.index for capacity in placement.capacities))
+        why = self._why(turn, need, placement, open_gpus) if gpus else "it needs no GPU"
+        for reservation in self.reservations:
+            if turn.takes.seconds >= reservation.window_s:
+                reservation.give_spare(job, gpus, need)
+        self.node.start(job, gpus, need.mib, self.now)
+        order.note_start(job, sum(need.mib / s.card.capacity_mib if need.mib else 1 for s in placement.capacities))
         return Start(job=job.id, gpus=gpus, reserved_mib=need.mib, why=why)
 
-    def _why(self, turn: Turn, need: Need, placement: Placement, open_slots: list[Slot]) -> str:
-        chosen = {slot.card.index for slot in placement.slots}
-        least_mib = min(slot.room_mib for slot in placement.slots)
+    def _why(self, turn: Turn, need: Need, placement: Placement, open_gpus: list[GpuCapacity]) -> str:
+        chosen = {capacity.card.index for capacity in placement.capacities}
+        least_mib = min(capacity.room_mib for capacity in placement.capacities)
         passed: dict[str, list[int]] = {}
-        for slot in self.box.slots_for(turn.job):
-            if slot.room_mib > least_mib and slot.card.index not in chosen and slot.fits(need):
-                if any(slot is other for other in open_slots):
-                    cause = placement.why_not(slot)
+        for capacity in self.node.gpus_for(turn.job):
+            if capacity.room_mib > least_mib and capacity.card.index not in chosen and capacity.fits(need):
+                if any(capacity is other for other in open_gpus):
+                    cause = placement.why_not(capacity)
                 else:
-                    keep = next(keep for keep in self.keeps if not keep.leaves_card(slot, need))
-                    cause = f"was kept for job {keep.job.id}"
-                passed.setdefault(cause, []).append(slot.card.index)
+                    reservation = next(
+                        reservation for reservation in self.reservations if not reservation.leaves_card(capacity, need)
+                    )
+                    cause = f"was kept for job {reservation.job.id}"
+                passed.setdefault(cause, []).append(capacity.card.index)
         clauses = [
             f"{name_gpus(gpus)} had more room but {cause.replace('was ', 'were ') if gpus[1:] else cause}"
             for cause, gpus in passed.items()
         ] or [placement.why()]
-        for keep in self.keeps:
-            if not all(keep.leaves_card(slot, need) for slot in placement.slots):
-                clauses.append(f"it was expected to end before job {keep.job.id} could start")
+        for reservation in self.reservations:
+            if not all(reservation.leaves_card(capacity, need) for capacity in placement.capacities):
+                clauses.append(f"it was expected to end before job {reservation.job.id} could start")
                 break
         if need.why:
             clauses.append(f"given {format_size(need.mib) if need.mib else 'whole GPUs'} because {need.why}")

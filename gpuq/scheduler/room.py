@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gpuq.scheduler.snapshot import Card, Running, Snapshot
+from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
 
 # An automatic job on whole cards is uncapped, so it keeps half as much again as its steady peak.
 WARM_MARGIN = 1.5
@@ -20,7 +20,7 @@ class Load:
     util: float  # as measured, outsiders included
 
 
-def held_mib(job: Running, card: Card) -> int:
+def held_mib(job: RunningJob, card: Card) -> int:
     """How much of the card nobody else may be promised while the job runs."""
     used = job.used_mib.get(card.index, 0)
     if card.index not in job.gpus:

@@ -1,4 +1,4 @@
-"""How much of each card a job needs: what it declared, or for `--mem auto`, what its kin have used."""
+"""How much of each card a job needs: what it declared, or for `--mem auto`, what its earlier runs have used."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuq.scheduler.admission import suits
 from gpuq.scheduler.estimator import Peak, nearest
-from gpuq.scheduler.snapshot import Snapshot, Waiting
+from gpuq.scheduler.snapshot import Snapshot, WaitingJob
 from gpuq.text import count
 from gpuq.units import format_size
 
@@ -23,7 +23,7 @@ class Need(NamedTuple):
     why: str = ""  # for an automatic size
 
 
-def need_of(job: Waiting, snapshot: Snapshot) -> Need:
+def need_of(job: WaitingJob, snapshot: Snapshot) -> Need:
     if not job.resources.gpus:
         return Need(None)
     if not job.resources.auto_mem:
@@ -43,19 +43,19 @@ def need_of(job: Waiting, snapshot: Snapshot) -> Need:
     return Need(None, max(1, min(mib, largest)), why) if mib > largest * WHOLE_ABOVE else Need(mib, why=why)
 
 
-def _estimate(job: Waiting, snapshot: Snapshot) -> tuple[int, str] | None:
-    kin = job.kin
-    peaks = snapshot.experience.program(kin).peaks_near(kin.words)
+def _estimate(job: WaitingJob, snapshot: Snapshot) -> tuple[int, str] | None:
+    signature = job.signature
+    peaks = snapshot.estimator.program(signature).peaks_near(signature.words)
     if warm := [
-        Peak(other.kin.words, other.warm_peak_mib)
+        Peak(other.signature.words, other.warm_peak_mib)
         for other in snapshot.running
-        if other.user == job.user and other.warm_peak_mib and other.kin.program == kin.program
+        if other.user == job.user and other.warm_peak_mib and other.signature.program == signature.program
     ]:
-        peaks = nearest(peaks + warm, kin.words)
+        peaks = nearest(peaks + warm, signature.words)
     if not peaks:
         return None
     most = max([peak.mib for peak in peaks])
-    if peaks[0].words == kin.words:
+    if peaks[0].words == signature.words:
         return round(most * (1 + MARGIN)), f"the same command peaked at {format_size(most)}"
     why = f"{count(len(peaks), 'similar run')} peaked at up to {format_size(most)}"
     return round(most * (1 + MARGIN + DOUBT / len(peaks))), why

@@ -11,7 +11,7 @@ from gpuq.models.settings import Scheduling
 
 if TYPE_CHECKING:
     from gpuq.scheduler.backlog import Backlog
-    from gpuq.scheduler.estimator import Experience
+    from gpuq.scheduler.estimator import Estimator
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,7 +44,7 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Kin:
+class Signature:
     """What makes jobs alike, for learning from one about another."""
 
     user: str
@@ -53,14 +53,14 @@ class Kin:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Waiting:
+class WaitingJob:
     """A job that may start: not held, and with its dependencies met."""
 
     id: int
     user: str
     groups: tuple[str, ...] = ()
     resources: Resources
-    kin: Kin
+    signature: Signature
     since: float  # when it became free to start
     priority: int = 0  # higher goes first, among its user's own jobs
     front: bool = False  # goes before everyone's: moved by an administrator, or crowded out through no fault
@@ -71,12 +71,12 @@ class Waiting:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Running:
+class RunningJob:
     id: int
     user: str
     groups: tuple[str, ...] = ()
     resources: Resources
-    kin: Kin
+    signature: Signature
     started_at: float
     gpus: tuple[int, ...]
     reserved_mib: int | None  # on each of its GPUs; None for whole cards
@@ -91,9 +91,9 @@ class Running:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     cards: Sequence[Card]
-    running: Sequence[Running]
+    running: Sequence[RunningJob]
     backlog: Backlog
-    experience: Experience
+    estimator: Estimator
     recent_use: Mapping[str, float]  # decayed GPU-seconds by user, outside use included
     rules: Scheduling
     cores: int

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from redis.client import Pipeline
 
 from gpuq.models.accounting import Totals, Use
-from gpuq.models.timeline import Stint
+from gpuq.models.timeline import AllocationInterval
 
 ACCOUNTS = "gpuq:accounts"  # user -> Use, without the attempts that still run
-STINTS = "gpuq:stints"  # Stint.key -> Stint
+INTERVALS = "gpuq:stints"  # Stint.key -> Stint
 
 
 class Tier(NamedTuple):
@@ -31,17 +31,17 @@ TIERS = (
 @dataclass
 class HistoryChanges:
     accounts: dict[str, Use] = field(default_factory=dict)
-    stints: dict[str, Stint | None] = field(default_factory=dict)  # None removes one
+    intervals: dict[str, AllocationInterval | None] = field(default_factory=dict)  # None removes one
     totals: list[tuple[Tier, Totals]] = field(default_factory=list)
 
     def write(self, pipeline: Pipeline) -> None:
         for user, use in self.accounts.items():
             pipeline.hset(ACCOUNTS, json.dumps(user), use.encode())
-        for key, stint in self.stints.items():
-            if stint:
-                pipeline.hset(STINTS, json.dumps(key), json.dumps(stint))
+        for key, interval in self.intervals.items():
+            if interval:
+                pipeline.hset(INTERVALS, json.dumps(key), json.dumps(interval))
             else:
-                pipeline.hdel(STINTS, json.dumps(key))
+                pipeline.hdel(INTERVALS, json.dumps(key))
         for tier, totals in self.totals:
             pipeline.zadd(tier.key, {totals.encode(): totals.at})
 
@@ -53,9 +53,12 @@ class History:
     def accounts(self) -> dict[str, Use]:
         return {json.loads(user): Use.decode(use) for user, use in self._redis.hgetall(ACCOUNTS).items()}
 
-    def stints(self) -> list[Stint]:
+    def intervals(self) -> list[AllocationInterval]:
         """The earliest to end first."""
-        return sorted((Stint(*json.loads(text)) for text in self._redis.hvals(STINTS)), key=lambda stint: stint.end)
+        return sorted(
+            (AllocationInterval(*json.loads(text)) for text in self._redis.hvals(INTERVALS)),
+            key=lambda interval: interval.end,
+        )
 
     def last_copied(self) -> dict[Tier, float]:
         return {tier: at for tier in TIERS for _, at in self._redis.zrange(tier.key, -1, -1, withscores=True)}

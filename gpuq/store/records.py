@@ -19,7 +19,7 @@ from gpuq.models.job import Job
 from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.scheduler.estimator import Lesson
+from gpuq.scheduler.estimator import RunStats
 from gpuq.store.attempt_queue import ENVIRONMENTS, Queues
 from gpuq.store.history import History, HistoryChanges
 
@@ -33,12 +33,12 @@ ENDED_BYTES = "gpuq:ended-bytes"
 ENDED_MEMBERS = "gpuq:ended-members"  # sweep id -> how many of its members are in the history
 SWEEP_IDS = "gpuq:sweep-ids"  # scored by id, to find the sweep that a member belongs to
 ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last needed them
-LESSONS = "gpuq:lessons"
-BOOKMARKS = "gpuq:bookmarks"
+PAST_RUNS = "gpuq:lessons"
+SAVED_STATE = "gpuq:bookmarks"
 LAST_COMMIT = "gpuq:last-commit"
 
 WHOLE_MACHINE = ""
-KEPT_LESSONS = 5000
+KEPT_PAST_RUNS = 5000
 RECENT_JOBS = 200
 CHUNK = 500
 
@@ -47,7 +47,7 @@ Stored = TypeVar("Stored", bound=Record)
 log = logging.getLogger(__name__)
 
 
-class Bookmarks(Record):
+class SavedState(Record):
     """The daemon's small state."""
 
     format: int = FORMAT
@@ -68,8 +68,8 @@ class Changes:
     sweeps: dict[int, Sweep] = field(default_factory=dict)
     grids: dict[int, Grid] = field(default_factory=dict)
     environments: dict[str, bytes] = field(default_factory=dict)
-    lessons: list[Lesson] = field(default_factory=list)
-    bookmarks: Bookmarks | None = None
+    past_runs: list[RunStats] = field(default_factory=list)
+    saved_state: SavedState | None = None
     offers_to_repeat: list[str] = field(default_factory=list)
     gone_workers: list[str] = field(default_factory=list)
     history: HistoryChanges = field(default_factory=HistoryChanges)
@@ -78,12 +78,12 @@ class Changes:
 
 @dataclass(frozen=True)
 class Saved:
-    bookmarks: Bookmarks
+    saved_state: SavedState
     jobs: list[Job]
     sweeps: list[tuple[Sweep, Grid]]
     recent: list[Job]  # oldest first
     recent_sweeps: list[Sweep]
-    lessons: list[Lesson]
+    past_runs: list[RunStats]
     workers: list[str]
 
 
@@ -94,8 +94,8 @@ class Store:
         self.history = History(connection)
 
     def load(self) -> Saved:
-        bookmarks = Bookmarks.decode(self._redis.get(BOOKMARKS) or "{}")
-        if bookmarks.format > FORMAT:
+        saved_state = SavedState.decode(self._redis.get(SAVED_STATE) or "{}")
+        if saved_state.format > FORMAT:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
         sweeps = [
@@ -106,12 +106,12 @@ class Store:
         recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
         ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
         return Saved(
-            bookmarks=bookmarks,
+            saved_state=saved_state,
             jobs=self.jobs(sorted(map(int, self._redis.smembers(OPEN)))),
             sweeps=sweeps,
             recent=recent,
             recent_sweeps=list(self._fetch(SWEEPS, Sweep, sorted(ended_sweeps))),
-            lessons=[Lesson.decode(text) for text in self._redis.lrange(LESSONS, 0, -1)],
+            past_runs=[RunStats.decode(text) for text in self._redis.lrange(PAST_RUNS, 0, -1)],
             workers=self._queues.worker_names(),
         )
 
@@ -164,11 +164,11 @@ class Store:
                 (pipeline.srem if sweep.ended_at else pipeline.sadd)(OPEN_SWEEPS, sweep.id)
             for sweep_id, grid in changes.grids.items():
                 pipeline.hset(GRIDS, sweep_id, grid.encode())
-            if changes.lessons:
-                pipeline.rpush(LESSONS, *(lesson.encode() for lesson in changes.lessons))
-                pipeline.ltrim(LESSONS, -KEPT_LESSONS, -1)
-            if changes.bookmarks:
-                pipeline.set(BOOKMARKS, changes.bookmarks.encode())
+            if changes.past_runs:
+                pipeline.rpush(PAST_RUNS, *(run_stats.encode() for run_stats in changes.past_runs))
+                pipeline.ltrim(PAST_RUNS, -KEPT_PAST_RUNS, -1)
+            if changes.saved_state:
+                pipeline.set(SAVED_STATE, changes.saved_state.encode())
             for attempt_id in changes.offers_to_repeat:
                 self._queues.dispatch(attempt_id, pipeline)
             for name in changes.gone_workers:

@@ -15,11 +15,11 @@ from rq.job import Job as RqJob
 from rq.serializers import JSONSerializer
 
 from gpuq.errors import Refused
-from gpuq.models.cluster import Bulletin, Ending, Parcel, if_readable
+from gpuq.models.cluster import Ending, ForwardedJob, Heartbeat, if_readable
 from gpuq.models.job import ANY_HOST, Result
-from gpuq.scheduler.estimator import Lesson
+from gpuq.scheduler.estimator import RunStats
 from gpuq.store.attempt_queue import AttemptQueue
-from gpuq.store.records import KEPT_LESSONS
+from gpuq.store.records import KEPT_PAST_RUNS
 
 GOODBYE_S = 0.2
 ENDING_KEPT_S = 3600
@@ -30,12 +30,12 @@ RETIRED = "gpuq:lab:retired"  # hosts that an administrator has given up
 LAST_ID = "gpuq:lab:last-id"
 ORIGINS = "gpuq:lab:origins"  # "ID:HOST", scored by the first id of each run of ids that one host drew
 VERSION = "gpuq:lab:version"  # of the shared queue
-PARCELS = "gpuq:lab:parcels"
+FORWARDED_JOBS = "gpuq:lab:parcels"
 ENVIRONMENTS = "gpuq:lab:environments"  # by job, from its posting until a host has stored it
 PLACES = "gpuq:lab:places"  # job -> "any" while it is in the queue, then the host that took it
-TRIPS = "gpuq:lab:trips"  # job -> how often it has been posted
-BULLETINS = "gpuq:lab:bulletins"
-LESSONS = "gpuq:lab:lessons"
+ROUTES = "gpuq:lab:trips"  # job -> how often it has been posted
+HEARTBEATS = "gpuq:lab:bulletins"
+PAST_RUNS = "gpuq:lab:lessons"
 TAKEN = "gpuq:lab:taken:"  # + host: taken, and perhaps not yet stored there
 WANTED = "gpuq:lab:wanted:"  # + host: ids whose endings others wait for
 ENDING = "gpuq:lab:ending:"  # + id
@@ -75,10 +75,10 @@ return first
 """
 _POST = f"""
 local host, id, trip = ARGV[1], ARGV[2], ARGV[3]
-if tonumber(redis.call('HGET', '{TRIPS}', id) or 0) >= tonumber(trip) then return end
-redis.call('HSET', '{TRIPS}', id, trip)
+if tonumber(redis.call('HGET', '{ROUTES}', id) or 0) >= tonumber(trip) then return end
+redis.call('HSET', '{ROUTES}', id, trip)
 redis.call('HSET', '{PLACES}', id, '{ANY_HOST}')
-redis.call('HSET', '{PARCELS}', id, ARGV[4])
+redis.call('HSET', '{FORWARDED_JOBS}', id, ARGV[4])
 redis.call('HSET', '{ENVIRONMENTS}', id, ARGV[5])
 redis.call('SREM', '{TAKEN}' .. host, id)
 redis.call('HSET', '{_RQ_JOB}' .. id .. '-' .. trip, unpack(ARGV, 6))
@@ -107,7 +107,7 @@ return 1
 """
 _STOW = f"""
 if redis.call('SREM', '{TAKEN}' .. ARGV[1], ARGV[2]) == 1 then
-    redis.call('HDEL', '{PARCELS}', ARGV[2])
+    redis.call('HDEL', '{FORWARDED_JOBS}', ARGV[2])
     redis.call('HDEL', '{ENVIRONMENTS}', ARGV[2])
 end
 """
@@ -115,12 +115,12 @@ _RETIRE = f"""
 local host = ARGV[1]
 if redis.call('HDEL', '{MEMBERS}', host) == 0 then return redis.call('SISMEMBER', '{RETIRED}', host) end
 for _, id in ipairs(redis.call('SMEMBERS', '{TAKEN}' .. host)) do
-    redis.call('HDEL', '{PARCELS}', id)
+    redis.call('HDEL', '{FORWARDED_JOBS}', id)
     redis.call('HDEL', '{ENVIRONMENTS}', id)
 end
 for place = 2, #ARGV do redis.call('HDEL', ARGV[place], host) end
 redis.call('DEL', '{TAKEN}' .. host, '{WANTED}' .. host)
-redis.call('HDEL', '{BULLETINS}', host)
+redis.call('HDEL', '{HEARTBEATS}', host)
 redis.call('SADD', '{RETIRED}', host)
 return 1
 """
@@ -135,14 +135,14 @@ class News:
     retired: set[str]
     wanted: list[int]
     taken: list[int]
-    lessons: list[Lesson]  # of the other hosts
+    past_runs: list[RunStats]  # of the other hosts
 
 
 class SharedStore:
     def __init__(self, connection: Redis, host: str) -> None:
         self.redis: Any = connection
         self.host = host
-        self._last_lesson = "0"
+        self._last_run_stats = "0"
         self._join, self._draw, self._post, self._take, self._stow, self._retire = map(
             self.redis.register_script, (_JOIN, _DRAW, _POST, _TAKE, _STOW, _RETIRE)
         )
@@ -181,11 +181,11 @@ class SharedStore:
 
     async def news(self) -> News:
         pipeline = self.redis.pipeline(transaction=False).time().mget(LAST_ID, VERSION).smembers(RETIRED)
-        pipeline.smembers(WANTED + self.host).smembers(TAKEN + self.host).xread({LESSONS: self._last_lesson})
+        pipeline.smembers(WANTED + self.host).smembers(TAKEN + self.host).xread({PAST_RUNS: self._last_run_stats})
         pipeline.hget(MEMBERS, self.host)
         (seconds, micros), (last_id, version), retired, wanted, taken, streams, token = await pipeline.execute()
         entries = streams[0][1] if streams else []
-        self._last_lesson = entries[-1][0] if entries else self._last_lesson
+        self._last_run_stats = entries[-1][0] if entries else self._last_run_stats
         theirs = (fields.get(b"lesson") for _, fields in entries if fields.get(b"host") != self.host.encode())
         return News(
             now=seconds + micros / 1e6,
@@ -195,35 +195,36 @@ class SharedStore:
             retired={host.decode() for host in retired},
             wanted=list(map(int, wanted)),
             taken=list(map(int, taken)),
-            lessons=[lesson for text in theirs if (lesson := if_readable(Lesson, text))],
+            past_runs=[run_stats for text in theirs if (run_stats := if_readable(RunStats, text))],
         )
 
     async def queue(self) -> dict[int, int]:
         """Each waiting job's id, with the number of its trip."""
         return {
-            int(job): int(trip) for job, trip in (name.split(b"-") for name in await self.redis.lrange(_RQ.key, 0, -1))
+            int(job): int(route)
+            for job, route in (name.split(b"-") for name in await self.redis.lrange(_RQ.key, 0, -1))
         }
 
-    async def parcels(self, ids: Sequence[int]) -> list[Parcel]:
-        texts = await self.redis.hmget(PARCELS, ids) if ids else []
-        return [parcel for text in texts if (parcel := if_readable(Parcel, text))]
+    async def forwarded_jobs(self, ids: Sequence[int]) -> list[ForwardedJob]:
+        texts = await self.redis.hmget(FORWARDED_JOBS, ids) if ids else []
+        return [forwarded for text in texts if (forwarded := if_readable(ForwardedJob, text))]
 
-    async def post(self, parcel: Parcel, environment: bytes) -> None:
-        job_id, trip = parcel.job.id, parcel.trip.number
-        described = _RQ.create_job("gpuq.take_job", job_id=f"{job_id}-{trip}", description=f"job {job_id}").to_dict()
+    async def post(self, forwarded: ForwardedJob, environment: bytes) -> None:
+        job_id, route = forwarded.job.id, forwarded.route.number
+        described = _RQ.create_job("gpuq.take_job", job_id=f"{job_id}-{route}", description=f"job {job_id}").to_dict()
         fields = [part for pair in described.items() for part in pair]
-        await self._post(args=[self.host, job_id, trip, parcel.encode(), environment, *fields])
+        await self._post(args=[self.host, job_id, route, forwarded.encode(), environment, *fields])
 
-    async def take(self, parcel: Parcel, cards: int = 0, quota: int | None = None) -> bool:
+    async def take(self, forwarded: ForwardedJob, cards: int = 0, quota: int | None = None) -> bool:
         """`cards` is how many its user's jobs would then be on here, and `quota` how many they may have in all."""
-        job, trip = parcel.job, parcel.trip.number
-        return bool(await self._take(args=[self.host, job.id, trip, job.account.name, cards, quota or ""]))
+        job, route = forwarded.job, forwarded.route.number
+        return bool(await self._take(args=[self.host, job.id, route, job.account.name, cards, quota or ""]))
 
-    async def unpack(self, job_id: int) -> tuple[Parcel, bytes] | None:
+    async def unpack(self, job_id: int) -> tuple[ForwardedJob, bytes] | None:
         """None unless this host has taken it and not yet stowed it."""
         pipeline = self.redis.pipeline().sismember(TAKEN + self.host, job_id)
-        ours, parcel, environment = await pipeline.hget(PARCELS, job_id).hget(ENVIRONMENTS, job_id).execute()
-        return (Parcel.decode(parcel), environment) if ours else None
+        ours, forwarded, environment = await pipeline.hget(FORWARDED_JOBS, job_id).hget(ENVIRONMENTS, job_id).execute()
+        return (ForwardedJob.decode(forwarded), environment) if ours else None
 
     async def stow(self, job_id: int) -> None:
         await self._stow(args=[self.host, job_id])
@@ -252,24 +253,24 @@ class SharedStore:
             pipeline.sadd(WANTED + host, any_id)
         await pipeline.publish(BELL, self.host).execute()
 
-    async def announce(self, results: Mapping[int, Result], lessons: Sequence[Lesson]) -> None:
+    async def announce(self, results: Mapping[int, Result], past_runs: Sequence[RunStats]) -> None:
         pipeline = self.redis.pipeline()
         for any_id, result in results.items():
             pipeline.set(f"{ENDING}{any_id}", Ending(result=result).encode(), ex=ENDING_KEPT_S)
             pipeline.srem(WANTED + self.host, any_id)
-        for lesson in lessons:
-            pipeline.xadd(LESSONS, {"host": self.host, "lesson": lesson.encode()}, maxlen=KEPT_LESSONS)
+        for run_stats in past_runs:
+            pipeline.xadd(PAST_RUNS, {"host": self.host, "lesson": run_stats.encode()}, maxlen=KEPT_PAST_RUNS)
         # Lessons alone can wait for the others' next round.
         await (pipeline.publish(BELL, self.host) if results else pipeline).execute()
 
-    async def swap_bulletins(self, own: Bulletin, users: Collection[str]) -> dict[str, bytes]:
-        """`users` are those whose count of cards here has changed. Returns the others' bulletins."""
-        pipeline = self.redis.pipeline().hset(BULLETINS, self.host, own.encode())
+    async def swap_heartbeats(self, own: Heartbeat, users: Collection[str]) -> dict[str, bytes]:
+        """`users` are those whose count of cards here has changed. Returns the others' heartbeats."""
+        pipeline = self.redis.pipeline().hset(HEARTBEATS, self.host, own.encode())
         for user in users:
             pipeline.hset(CARDS + user, self.host, own.cards.get(user, 0))
         # The host's own subscriber takes this as a sign of life.
-        *_, bulletins = await pipeline.publish(RESPONSES + self.host, "").hgetall(BULLETINS).execute()
-        return {name: text for host, text in bulletins.items() if (name := host.decode()) != self.host}
+        *_, heartbeats = await pipeline.publish(RESPONSES + self.host, "").hgetall(HEARTBEATS).execute()
+        return {name: text for host, text in heartbeats.items() if (name := host.decode()) != self.host}
 
     async def forget(self, ids: Sequence[int]) -> None:
-        await self.redis.pipeline().hdel(PLACES, *ids).hdel(TRIPS, *ids).execute()
+        await self.redis.pipeline().hdel(PLACES, *ids).hdel(ROUTES, *ids).execute()

@@ -16,7 +16,7 @@ from gpuq.submission.command import capture, check_programs, has_directives
 from gpuq.submission.order import Order, Script
 from gpuq.submission.overwriting import check_logs
 from gpuq.submission.sweeps import check_stray_values, make_grid
-from gpuq.submission.warnings import likely_slips
+from gpuq.submission.warnings import likely_mistakes
 
 MAX_NOTIFYING_JOBS = 25
 
@@ -39,7 +39,7 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     if order.notify:
         _check_notifications(order, grid)
     command = _with_code(command.but(notify=order.notify), order)
-    order.remarks += likely_slips(order, command, grid)
+    order.remarks += likely_mistakes(order, command, grid)
     asked = order.asked
     request = Submit(
         resources=asked.resources(Resources()),

@@ -1,4 +1,4 @@
-"""Remarks on a submit that can work, and is more likely a slip."""
+"""Remarks on a submit that can work, and is more likely a mistake."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _INTERPRETERS = {"python": "-[bBOquvx]+", "bash": "-[euvx]+", "sh": "-[euvx]+", 
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 
 
-def likely_slips(order: Order, command: Command, grid: Grid | None) -> Iterator[str]:
+def likely_mistakes(order: Order, command: Command, grid: Grid | None) -> Iterator[str]:
     yield from _late_options(order, command)
     yield from islice(_missing_scripts(order, command.folder, grid), 1)
     yield from _odd_values(order)

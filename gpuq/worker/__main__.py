@@ -17,7 +17,7 @@ from gpuq.errors import Unavailable
 from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.home import Home
 from gpuq.host.systemd import Manager
-from gpuq.models.attempt_files import Brief, Launch, Outcome
+from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.settings import Settings
 from gpuq.worker.link import IDLE
 from gpuq.worker.rq_worker import serve
@@ -45,7 +45,7 @@ def _work(home: Home, name: str, link: socket.socket) -> None:
 def main() -> None:
     home = Home(Path(sys.argv[1]))
     logging.basicConfig(format="%(asctime)s worker %(process)d: %(message)s")
-    for record in (Launch, Brief, Outcome):
+    for record in (LaunchFile, ControlFile, ResultFile):
         record.model_rebuild()
     if Manager.of_daemon():
         Settings()  # builds the schemas with which each worker reads the grace time

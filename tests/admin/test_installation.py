@@ -9,7 +9,7 @@ import pytest
 from gpuq.admin import units
 from gpuq.admin.installation import Installation
 from gpuq.errors import Refused
-from gpuq.execution.attempt_files import Claim, Stage
+from gpuq.execution.attempt_files import Stage, StageFile
 from gpuq.host.processes import ProcessId
 
 REDIS = Path("/opt/tools/bin/redis-server")
@@ -67,9 +67,9 @@ def test_removal_keeps_the_history_unless_purged(installed, tmp_path):
 def test_uninstall_refuses_while_a_job_runs(installed):
     living = ProcessId.own()
     for claim in (
-        Claim("1-1", Stage.LAUNCHED, living, living),
-        Claim("2-1", Stage.ENDED, living, living),
-        Claim("3-1", Stage.LAUNCHED, living._replace(start=0), living._replace(start=0)),
+        StageFile("1-1", Stage.LAUNCHED, living, living),
+        StageFile("2-1", Stage.ENDED, living, living),
+        StageFile("3-1", Stage.LAUNCHED, living._replace(start=0), living._replace(start=0)),
     ):
         (installed.home.attempts / claim.file_name).touch()
     with pytest.raises(Refused, match=r"^1 job still running.*--stop-jobs"):

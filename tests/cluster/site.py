@@ -25,7 +25,7 @@ def ip(*words):
 
 
 def glance(box):
-    """By the bulletins alone, as the scheduler knows the other hosts."""
+    """By the heartbeats alone, as the scheduler knows the other hosts."""
     return box.ask(Look(), Status)
 
 

@@ -20,9 +20,9 @@ def test_records_of_another_version_and_a_redis_without_config_stop_nothing(site
     site.kill_redis()
     site.start_redis("--rename-command", "CONFIG", "")
     newer = json.dumps({"format": 99})
-    site.redis.xadd(shared.LESSONS, {"host": "z", "lesson": newer})
-    site.redis.hset(shared.BULLETINS, "z", newer)
-    site.redis.hset(shared.PARCELS, 900, newer)
+    site.redis.xadd(shared.PAST_RUNS, {"host": "z", "lesson": newer})
+    site.redis.hset(shared.HEARTBEATS, "z", newer)
+    site.redis.hset(shared.FORWARDED_JOBS, 900, newer)
     site.redis.rpush(SHARED_QUEUE, "900-1")
     (a,) = site.run("a", ONE_GPU, hosts={"default": "any"})
     job = a.ended(a.submit("true", user=USER))
@@ -41,7 +41,7 @@ def test_hosts_join_an_emptied_redis_again_and_still_wait_for_each_others_jobs(s
     until(lambda: site.redis.scard(shared.WANTED + "b"), "a to ask for the ending")
     # As a host finds it after a quick restart, if another has joined again first.
     site.redis.pipeline().flushall().set(shared.LAST_ID, second).execute()
-    until(lambda: site.redis.hlen(shared.MEMBERS) == site.redis.hlen(shared.BULLETINS) == 2, "both to join again")
+    until(lambda: site.redis.hlen(shared.MEMBERS) == site.redis.hlen(shared.HEARTBEATS) == 2, "both to join again")
     (site.work / "go").touch()
     assert a.ended(second).state == "succeeded"
 

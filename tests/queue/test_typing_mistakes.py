@@ -1,4 +1,4 @@
-"""A slip in a submit gets a remark or a refusal that names it, and what can be meant gets neither."""
+"""A mistake in a submit gets a remark or a refusal that names it, and what can be meant gets neither."""
 
 import shlex
 import sys

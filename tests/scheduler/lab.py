@@ -8,11 +8,11 @@ from gpuq.models.request import Resources
 from gpuq.models.settings import Scheduling
 from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.capacity import as_running
-from gpuq.scheduler.estimator import Experience, Lesson, kin_of
+from gpuq.scheduler.estimator import Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Running, Snapshot, Start, Waiting
+from gpuq.scheduler.snapshot import Card, Explanation, Outsider, RunningJob, Snapshot, Start, WaitingJob
 
 G = 1024
 CAPACITY = 11172
@@ -33,9 +33,9 @@ class Lab:
     def __init__(self, gpus: int = 4, **rules: Any) -> None:
         self.cards = [card(index) for index in range(gpus)]
         self.rules = Scheduling.model_validate(rules)
-        self.running: dict[int, Running] = {}
+        self.running: dict[int, RunningJob] = {}
         self.backlog = Backlog()
-        self.experience = Experience()
+        self.estimator = Estimator()
         self.recent = RecentUse({}, 0)
         self.paused: str | None = None
         self.now = 0.0
@@ -46,7 +46,7 @@ class Lab:
             cards=self.cards,
             running=list(self.running.values()),
             backlog=self.backlog,
-            experience=self.experience,
+            estimator=self.estimator,
             recent_use=self.recent.use,
             rules=self.rules,
             cores=2,
@@ -58,8 +58,12 @@ class Lab:
         """`fields` are those of Resources and of Waiting. With no command, it is a program never seen."""
         job_id = next(self._ids)
         asked = {name: fields.pop(name) for name in Resources.model_fields if name in fields}
-        kin = kin_of(user, "/", (command or f"job{job_id}.py").split())
-        self.backlog.add(Waiting(id=job_id, user=user, resources=Resources(**asked), kin=kin, since=self.now, **fields))
+        signature = signature_of(user, "/", (command or f"job{job_id}.py").split())
+        self.backlog.add(
+            WaitingJob(
+                id=job_id, user=user, resources=Resources(**asked), signature=signature, since=self.now, **fields
+            )
+        )
         return job_id
 
     def step(self) -> dict[int, Start]:
@@ -89,11 +93,11 @@ class Lab:
     def end(self, job_id: int) -> None:
         job = self.running.pop(job_id)
         seconds = self.now - job.started_at
-        self.experience.learn(Lesson(kin=job.kin, gpus=len(job.gpus), seconds=seconds, succeeded=True))
+        self.estimator.learn(RunStats(signature=job.signature, gpus=len(job.gpus), seconds=seconds, succeeded=True))
 
     def remember(self, command: str, user: str = "ann", **figures: Any) -> None:
         figures = {"gpus": 1, "seconds": 1000, "succeeded": True} | figures
-        self.experience.learn(Lesson(kin=kin_of(user, "/", command.split()), **figures))
+        self.estimator.learn(RunStats(signature=signature_of(user, "/", command.split()), **figures))
 
     def explain(self, job_id: int) -> Explanation:
         return explain(self.snapshot(), self.now, [job_id], detail=True)[job_id]

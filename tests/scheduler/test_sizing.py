@@ -1,6 +1,6 @@
 import pytest
 
-from gpuq.scheduler.estimator import kin_of, program_name
+from gpuq.scheduler.estimator import program_name, signature_of
 
 from .lab import G, Lab, card
 
@@ -84,7 +84,7 @@ def test_a_program_is_named_without_its_arguments(command: str, name: str) -> No
 
 def test_a_program_is_a_script_in_a_folder() -> None:
     def program(folder: str, command: str) -> str:
-        return kin_of("ann", folder, command.split()).program
+        return signature_of("ann", folder, command.split()).program
 
     assert program("/a", "python train.py 1") == program("/a", "python3 -u ./train.py 2")
     assert program("/a", "python train.py") != program("/b", "python train.py")

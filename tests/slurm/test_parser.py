@@ -92,8 +92,8 @@ def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():
     lines = ["#!/bin/sh", "##SBATCH -G1", "# SBATCH -G1", " #SBATCH -G1", "#SBACTH -G1", "#sbatch -G1", "#SBATCH", "id"]
     order = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_PROCID ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
     assert order.asked.gpus == 0
-    slips, late, no_gpu, unset = order.remarks
-    assert "lines 4, 5, 6" in slips and "line 9" in late and "names no GPU" in no_gpu
+    mistakes, late, no_gpu, unset = order.remarks
+    assert "lines 4, 5, 6" in mistakes and "line 9" in late and "names no GPU" in no_gpu
     assert re.findall(r"SLURM_\w+", unset) == ["SLURM_PROCID"]
 
 

@@ -5,8 +5,8 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from gpuq.client.feed import Picture
-from gpuq.models.timeline import Pulse
+from gpuq.client.feed import LiveView
+from gpuq.models.timeline import GpuSample
 from gpuq.models.views import GpuView, Holding, JobLine, OutsiderView, Status
 from gpuq.ui.terminal.status_screen import status_lines
 from gpuq.ui.terminal.tables import Screen
@@ -48,10 +48,12 @@ def crowded(gpus, waiting=10):
     return Status(now=NOW, gpus=cards, jobs=jobs, counts={"running": gpus, "queued": 10_000})
 
 
-def board_of(status, pulses=()):
+def board_of(status, gpu_samples=()):
     board = Board(user=None)
-    picture = Picture(status=status, connected=True, pulses=pulses, cpu_percent=5, ram_used_mib=1, ram_total_mib=2)
-    board.take(Update(picture=picture))
+    live_view = LiveView(
+        status=status, connected=True, gpu_samples=gpu_samples, cpu_percent=5, ram_used_mib=1, ram_total_mib=2
+    )
+    board.take(Update(live_view=live_view))
     return board
 
 
@@ -91,6 +93,6 @@ def test_the_selection_stays_on_its_job_and_in_sight():
 
 
 def test_a_time_when_nobody_watched_is_a_gap_in_the_curve():
-    pulses = [Pulse(NOW - 60, (70,), (1,)), Pulse(NOW - 1, (30,), (1,))]
-    curve = board_of(crowded(1), pulses).update.picture.util_curve(crowded(1).gpus[0], 32)
+    gpu_samples = [GpuSample(NOW - 60, (70,), (1,)), GpuSample(NOW - 1, (30,), (1,))]
+    curve = board_of(crowded(1), gpu_samples).update.live_view.util_curve(crowded(1).gpus[0], 32)
     assert (curve[0], curve[15], curve[-1]) == (70, None, 30)

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 
 from gpuq.models.accounting import Totals
-from gpuq.models.timeline import Pulse
+from gpuq.models.timeline import GpuSample
 from gpuq.models.views import HostView
 from gpuq.ui.terminal.status_screen import status_lines
 from gpuq.ui.terminal.tables import Screen
@@ -51,13 +51,13 @@ def test_top_shows_every_host_and_some_jobs(hosts, gpus, width, height):
 
 def test_this_hosts_curves_are_drawn_on_its_own_cards_alone():
     status = lab(2, 1)
-    picture = board_of(status, [Pulse(NOW, (70,), (1000,))]).update.picture
-    assert [picture.util_curve(gpu, 1) for gpu in status.gpus] == [[None], [70], [None]]
+    live_view = board_of(status, [GpuSample(NOW, (70,), (1000,))]).update.live_view
+    assert [live_view.util_curve(gpu, 1) for gpu in status.gpus] == [[None], [70], [None]]
 
 
 def test_metrics_count_each_card_and_job_on_one_host():
-    picture = board_of(lab(3, 2)).update.picture
-    source = SimpleNamespace(picture=lambda: picture, totals=lambda: Totals(at=NOW))
+    live_view = board_of(lab(3, 2)).update.live_view
+    source = SimpleNamespace(live_view=lambda: live_view, totals=lambda: Totals(at=NOW))
     families = text_string_to_metric_families(exposition(source).decode())
     samples = [(each.name, *each.labels.values(), each.value) for family in families for each in family.samples]
     assert [sample for sample in samples if sample[0] == "gpuq_gpu_jobs"] == [("gpuq_gpu_jobs", n, 1) for n in "01"]

@@ -6,7 +6,7 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.queue_counters import job_bytes
 from gpuq.errors import Refused, Unavailable
 from gpuq.host.accounts import group_names
-from gpuq.models.job import ANY_HOST, Job, Trip
+from gpuq.models.job import ANY_HOST, Job, Route
 from gpuq.models.request import Account, Grid, Resources
 from gpuq.scheduler.admission import refusal, time_limit
 from gpuq.scheduler.fit import no_driver
@@ -24,12 +24,12 @@ def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
         raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.")
     if not resources.gpus and (resources.gpu_type or resources.gpu_ids):
         raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.")
-    survey, rules, groups = daemon.monitor.survey, daemon.settings.scheduling, group_names(account)
+    attribution, rules, groups = daemon.monitor.attribution, daemon.settings.scheduling, group_names(account)
     # If the cards have never answered, the job waits for them.
-    checked = resources if survey.cards else resources.but(gpus=0)
-    cause = refusal(checked, account.name, groups, survey.cards, rules, daemon.monitor.total_ram_mib)
-    if resources.gpus and not survey.cards and survey.reading.absent:
-        cause = no_driver(survey.reading.problem)
+    checked = resources if attribution.cards else resources.but(gpus=0)
+    cause = refusal(checked, account.name, groups, attribution.cards, rules, daemon.monitor.total_ram_mib)
+    if resources.gpus and not attribution.cards and attribution.reading.absent:
+        cause = no_driver(attribution.reading.problem)
     if daemon.exchange and resources.host not in (None, daemon.exchange.name):
         cause = daemon.exchange.refusal(account, resources, cause)
     if cause:
@@ -43,17 +43,19 @@ def bound_for_host(daemon: Daemon, job: Job) -> Job:
     if not exchange:
         if host not in (None, HERE, ANY_HOST, os.uname().nodename.lower()):
             raise Refused(f"There is no host {host}, as this queue serves one machine: leave out --host.")
-        return job.but(resources=job.resources.but(host=None), trip=None)
+        return job.but(resources=job.resources.but(host=None), route=None)
     if host is None:
         host = HERE if job.holder else daemon.settings.hosts.default
-    trip = job.trip or Trip(origin=exchange.name)
+    route = job.route or Route(origin=exchange.name)
     if host not in (HERE, exchange.name) and job.holder:
         raise Refused("A command in a terminal runs on this host: leave out --host.")
-    if host in (HERE, exchange.name) and trip.origin == exchange.name:
+    if host in (HERE, exchange.name) and route.origin == exchange.name:
         # By name if it was asked for, so that a rerun stays here too.
         named = job.resources.host and exchange.name
-        return job.but(resources=job.resources.but(host=named), trip=job.trip and trip.but(taken=True))
-    return job.but(resources=job.resources.but(host=trip.origin if host == HERE else host), trip=trip.but(taken=False))
+        return job.but(resources=job.resources.but(host=named), route=job.route and route.but(taken=True))
+    return job.but(
+        resources=job.resources.but(host=route.origin if host == HERE else host), route=route.but(taken=False)
+    )
 
 
 def check_name(name: str) -> str:
@@ -65,17 +67,17 @@ def check_name(name: str) -> str:
 def check_room(daemon: Daemon, job: Job, grid: Grid | None, environment_bytes: int) -> None:
     if problem := daemon.scheduler.storage_problem:
         raise Unavailable(f"Nothing was submitted, because {problem}: try again when that is over.")
-    limits, tally, user = daemon.settings.limits, daemon.book.tally, job.account.name
+    limits, counters, user = daemon.settings.limits, daemon.job_table.counters, job.account.name
     if grid:
         _check_grid(grid, job)
     size = grid.size if grid else 1
-    if tally.waiting(user) + size > limits.queued_jobs:
+    if counters.waiting(user) + size > limits.queued_jobs:
         raise Refused(
             f"{count(size, 'more job')} would pass the limit of {limits.queued_jobs:,} waiting for one user: "
             "submit fewer, or wait for some to run."
         )
-    new_bytes = job_bytes(job, grid) + (0 if job.environment in tally.environments else environment_bytes)
-    if tally.bytes[user] + new_bytes > limits.queued_mib * MIB:
+    new_bytes = job_bytes(job, grid) + (0 if job.environment in counters.environments else environment_bytes)
+    if counters.bytes[user] + new_bytes > limits.queued_mib * MIB:
         raise Refused(
             f"Your jobs' commands and environments would pass the limit of {format_size(limits.queued_mib)}: "
             "put long arguments in files, or wait for some jobs to end."

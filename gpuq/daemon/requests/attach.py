@@ -6,23 +6,23 @@ from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
 from gpuq.daemon.requests.lookup import find
-from gpuq.daemon.run import Run
+from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
 from gpuq.execution.exit_classification import Exit, conclude
-from gpuq.models.attempt_files import Launch
+from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.views import Shown
 from gpuq.protocol import Attach, Detach
 
 
-def _held(daemon: Daemon, caller: Caller, job_id: int) -> Run | None:
-    run = daemon.runs.by_job.get(job_id)
+def _held(daemon: Daemon, caller: Caller, job_id: int) -> RunningAttempt | None:
+    run = daemon.attempts.by_job.get(job_id)
     if run and not (caller.owns(run.job) and run.job.holder and run.job.holder[0] == caller.pid):
         raise Refused(f"Job {job_id} is not held by this process: `gpuq cancel {job_id}` ends it from elsewhere.")
     return run
 
 
-async def attach(daemon: Daemon, caller: Caller, request: Attach) -> Launch:
+async def attach(daemon: Daemon, caller: Caller, request: Attach) -> LaunchFile:
     # Nothing may run on a start that a crash of the daemon could take back.
     await acknowledge(daemon)
     run = _held(daemon, caller, request.id)
@@ -34,10 +34,10 @@ async def attach(daemon: Daemon, caller: Caller, request: Attach) -> Launch:
 async def detach(daemon: Daemon, caller: Caller, request: Detach) -> Shown:
     if run := _held(daemon, caller, request.id):
         job, attempt = run.job, run.job.attempt
-        usage = run.brief.usage.with_framework(request.framework)
+        usage = run.control.usage.with_framework(request.framework)
         exit = Exit(code=request.code, seconds=attempt.seconds(time.time()), stop=attempt.stop)
-        result = conclude(job, exit, run.brief, usage)
-        daemon.runs.amend(run, job.with_attempt(attempt.but(result=result, usage=usage)))
+        result = conclude(job, exit, run.control, usage)
+        daemon.attempts.amend(run, job.with_attempt(attempt.but(result=result, usage=usage)))
         # While the holder is still the parent of whatever is left.
         daemon.scheduler.step()
         await acknowledge(daemon)

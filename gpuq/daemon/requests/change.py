@@ -34,18 +34,18 @@ async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> list[Job |
 
 async def _change_each(daemon: Daemon, subjects: Sequence[Job | Sweep], change: Callable[[int], None]) -> None:
     """A transaction at a time, so that others' requests are not held up behind a long list."""
-    book, ids = daemon.book, [subject.id for subject in subjects]
-    records = accumulate(1 + len(book.members.get(any_id, ())) for any_id in ids)
+    job_table, ids = daemon.job_table, [subject.id for subject in subjects]
+    records = accumulate(1 + len(job_table.members.get(any_id, ())) for any_id in ids)
     chunks: dict[int, list[int]] = defaultdict(list, {0: []})
     for any_id, so_far in zip(ids, records, strict=True):
         chunks[so_far // CHUNK].append(any_id)
     for chunk in chunks.values():
-        book.single_out(chunk)
-        sweeps = {job.sweep or 0 if (job := book.jobs.get(any_id)) else any_id for any_id in chunk}
+        job_table.single_out(chunk)
+        sweeps = {job.sweep or 0 if (job := job_table.jobs.get(any_id)) else any_id for any_id in chunk}
         for any_id in chunk:
             change(any_id)
         for sweep_id in sweeps:
-            book.fill(sweep_id)
+            job_table.fill(sweep_id)
         await acknowledge(daemon)
 
 
@@ -61,19 +61,19 @@ def _name(*subjects: Job | Sweep) -> str:
 
 
 def end(daemon: Daemon, any_id: int, why: str) -> None:
-    book = daemon.book
-    for job_id in sorted(book.members.get(any_id, [any_id])):
-        if run := daemon.runs.by_job.get(job_id):
-            daemon.runs.stop(run, Stop(reason=Reason.CANCELLED, message=why))
-    book.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
+    job_table = daemon.job_table
+    for job_id in sorted(job_table.members.get(any_id, [any_id])):
+        if run := daemon.attempts.by_job.get(job_id):
+            daemon.attempts.stop(run, Stop(reason=Reason.CANCELLED, message=why))
+    job_table.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
 
 
 async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
-    book, ids = daemon.book, list(request.ids)
+    job_table, ids = daemon.job_table, list(request.ids)
     if request.all_of not in (None, caller.account.name):
         caller.must_be_admin("cancel other people's jobs")
     if request.all_mine or request.all_of:
-        jobs = (*(sweep.template for sweep in book.sweeps.values()), *book.jobs.values())
+        jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
         ids += [job.id for job in jobs if not (job.sweep or job.away) and caller.clears(request, job)]
     subjects = await _own(daemon, caller, ids)
     cancelled = [subject for subject in subjects if not subject.ended_at]
@@ -95,7 +95,7 @@ async def release(daemon: Daemon, caller: Caller, request: Release) -> Message:
 
 
 async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State) -> str:
-    book, now = daemon.book, time.time()
+    job_table, now = daemon.job_table, time.time()
     subjects = await _own(daemon, caller, ids)
     for subject in subjects:
         if subject.ended_at or not job_of(subject).state.waiting:
@@ -104,11 +104,11 @@ async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State
             raise Refused(f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}.")
 
     def move(any_id: int) -> None:
-        if (sweep := book.sweeps.get(any_id)) and sweep.template.state.waiting:
-            book.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
-        for job in book.members_of(any_id) if sweep else [book.jobs.get(any_id)]:
+        if (sweep := job_table.sweeps.get(any_id)) and sweep.template.state.waiting:
+            job_table.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
+        for job in job_table.members_of(any_id) if sweep else [job_table.jobs.get(any_id)]:
             if job and job.state.waiting and job.state is not state and not job.away:
-                book.put(job.but(state=state, queued_at=now))
+                job_table.put(job.but(state=state, queued_at=now))
 
     await _change_each(daemon, subjects, move)
     return _name(*subjects)
@@ -124,7 +124,7 @@ def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
 
 
 async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
-    subject, amendment, book = await find(daemon, request.id), request.amendment, daemon.book
+    subject, amendment, job_table = await find(daemon, request.id), request.amendment, daemon.job_table
     caller.must_own(job_of(subject))
     if subject.ended_at:
         raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
@@ -137,19 +137,19 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
         return job.but(resources=admit(daemon, job.account, job.resources))
 
     if isinstance(subject, Sweep):
-        members = [changed(job) for job in book.members_of(subject.id) if job.state.waiting and not job.away]
+        members = [changed(job) for job in job_table.members_of(subject.id) if job.state.waiting and not job.away]
         max_running = amendment.max_running or subject.max_running
-        book.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
+        job_table.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
         for member in members:
-            book.put(member)
-    elif run := daemon.runs.by_job.get(subject.id):
+            job_table.put(member)
+    elif run := daemon.attempts.by_job.get(subject.id):
         if amendment.model_dump(exclude_none=True).keys() - {"time_s", "name", "retries"}:
             raise Refused(f"Job {subject.id} is running: only its --time, --name and --retries can change.")
         # A time limit that was configured after its start must not reach it through a new name.
-        daemon.runs.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
+        daemon.attempts.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
     else:
         job = changed(subject)
-        book.single_out([job.id])
-        book.put(job)
+        job_table.single_out([job.id])
+        job_table.put(job)
     await acknowledge(daemon)
     return Message(text=f"Changed {_name(subject)}.")

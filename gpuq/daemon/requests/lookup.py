@@ -16,7 +16,7 @@ def job_of(subject: Job | Sweep) -> Job:
 
 
 def named_or_latest(daemon: Daemon, caller: Caller, any_id: int | None) -> int:
-    if found := any_id or daemon.keeper.latest.get(caller.account.uid):
+    if found := any_id or daemon.state.latest.get(caller.account.uid):
         return found
     raise Refused("You have submitted no job yet: give the id of one from `gpuq status`.")
 
@@ -28,7 +28,7 @@ async def find(daemon: Daemon, any_id: int) -> Job | Sweep:
 async def find_all(daemon: Daemon, ids: Iterable[int]) -> dict[int, Job | Sweep]:
     """All as they are on return. What has ended never changes, so only the rest is looked up again."""
     wanted = dict.fromkeys(ids)
-    if unknown := [any_id for any_id in wanted if any_id > daemon.keeper.last_id]:
+    if unknown := [any_id for any_id in wanted if any_id > daemon.state.last_id]:
         raise Refused(f"There is no job {unknown[0]}: `gpuq status` lists the jobs.")
     ended: dict[int, Job | Sweep] = {}
     while True:
@@ -44,9 +44,9 @@ async def find_all(daemon: Daemon, ids: Iterable[int]) -> dict[int, Job | Sweep]
 
 
 def _at_hand(daemon: Daemon, any_id: int) -> Job | Sweep | None:
-    book = daemon.book
-    job = book.jobs.get(any_id) or book.recent_jobs.get(any_id) or daemon.journal.unsaved(any_id)
-    return job or book.sweeps.get(any_id) or book.recent_sweeps.get(any_id) or book.unmade(any_id)
+    job_table = daemon.job_table
+    job = job_table.jobs.get(any_id) or job_table.recent_jobs.get(any_id) or daemon.journal.unsaved(any_id)
+    return job or job_table.sweeps.get(any_id) or job_table.recent_sweeps.get(any_id) or job_table.unmade(any_id)
 
 
 def _stored(ids: Sequence[int], store: Store) -> dict[int, Job | Sweep]:

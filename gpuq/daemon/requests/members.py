@@ -71,6 +71,6 @@ def _member(daemon: Daemon, job_id: int, job: Job, values: str) -> Member:
     if job.ended_at and job.result:
         fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code}
     if job.attempts and not job.state.waiting:
-        usage = run.brief.usage if (run := daemon.runs.by_job.get(job_id)) else job.attempt.usage
+        usage = run.control.usage if (run := daemon.attempts.by_job.get(job_id)) else job.attempt.usage
         fields |= {"peak_mem_mib": usage.peak_mem_mib, "run_s": job.attempt.seconds(time.time())}
     return Member(id=job_id, values=values, **fields)

@@ -12,7 +12,7 @@ from gpuq.text import count, name_gpus, printable
 
 
 def _uuids(daemon: Daemon, indices: Sequence[int]) -> list[str]:
-    known = {card.index: card.uuid for card in daemon.monitor.survey.cards if card.uuid}
+    known = {card.index: card.uuid for card in daemon.monitor.attribution.cards if card.uuid}
     if unknown := sorted(set(indices) - known.keys()):
         raise Refused(f"This machine has no {name_gpus(unknown)}: `gpuq status` lists its GPUs.")
     return [known[index] for index in indices]
@@ -23,7 +23,7 @@ def _command(name: str, numbers: Iterable[int]) -> str:
 
 
 async def _store(daemon: Daemon) -> None:
-    daemon.keeper.save()
+    daemon.state.save()
     await daemon.monitor.follow_drains()
     await acknowledge(daemon)
 
@@ -31,9 +31,9 @@ async def _store(daemon: Daemon) -> None:
 async def drain(daemon: Daemon, caller: Caller, request: Drain) -> Message:
     caller.must_be_admin("drain GPUs")
     why = f"drained: {printable(request.reason)}" if request.reason else "drained"
-    daemon.keeper.drains |= dict.fromkeys(_uuids(daemon, request.gpus) or [WHOLE_MACHINE], why)
+    daemon.state.drains |= dict.fromkeys(_uuids(daemon, request.gpus) or [WHOLE_MACHINE], why)
     await _store(daemon)
-    running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.runs.all)
+    running = sum(not request.gpus or bool({*request.gpus} & {*run.job.attempt.gpus}) for run in daemon.attempts.all)
     where = name_gpus(request.gpus) if request.gpus else "this machine"
     way_back = _command("resume", request.gpus)
     return Message(text=f"No job starts on {where} until {way_back}; {count(running, 'job')} still running there.")
@@ -48,8 +48,8 @@ async def resume(daemon: Daemon, caller: Caller, request: Resume) -> Message:
 def _resume_machine(daemon: Daemon, caller: Caller) -> str:
     """A card's own drain has its own cause, such as a bad fan, which outlasts the machine's."""
     caller.must_be_admin("resume GPUs")
-    drains = daemon.keeper.drains
-    own = {card.index: drains[card.uuid] for card in daemon.monitor.survey.cards if card.uuid in drains}
+    drains = daemon.state.drains
+    own = {card.index: drains[card.uuid] for card in daemon.monitor.attribution.cards if card.uuid in drains}
     cards = f"{name_gpus(own)} ({'; '.join(dict.fromkeys(own.values()))})"
     if drains.pop(WHOLE_MACHINE, None) and own:
         return f"Jobs may start again, but not on {cards} until {_command('resume', own)}."
@@ -64,7 +64,7 @@ def _resume_gpus(daemon: Daemon, caller: Caller, indices: Sequence[int]) -> str:
         uuids = _uuids(daemon, indices)
     except Refused as error:
         raise Refused(f"{str(error).removesuffix('.')}; {for_a_job}.") from None
-    drains, where = daemon.keeper.drains, name_gpus(indices)
+    drains, where = daemon.state.drains, name_gpus(indices)
     lifted = [drains.pop(uuid) for uuid in uuids if uuid in drains]
     if WHOLE_MACHINE in drains:
         if not lifted:
@@ -84,8 +84,8 @@ async def retire(daemon: Daemon, caller: Caller, request: Retire) -> Message:
 async def shut_down(daemon: Daemon, caller: Caller, request: Shutdown) -> Message:
     caller.must_be_admin("stop the daemon")
     daemon.stop_asked.set()
-    running = len(daemon.runs.by_job)
-    waiting = sum(daemon.book.tally.totals(None).values()) - running
+    running = len(daemon.attempts.by_job)
+    waiting = sum(daemon.job_table.counters.totals(None).values()) - running
     left = [f"{count(running, 'job')} will run on"] * bool(running)
     left += [f"{count(waiting, 'job')} will wait for its next start"] * bool(waiting)
     return Message(text="; ".join(["Stopped the daemon", *left]) + ".")

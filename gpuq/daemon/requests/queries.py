@@ -66,26 +66,30 @@ async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[
 async def status(daemon: Daemon, caller: Caller, request: Look) -> Status:
     await daemon.monitor.fresh(daemon.settings.host.sample_every_s)
     caller = _audience(caller, request)
-    book, viewer = daemon.book, Viewer(daemon, caller)
+    job_table, viewer = daemon.job_table, Viewer(daemon, caller)
 
     def wanted(job: Job) -> bool:
         return request.user in (None, job.account.name)
 
-    running = sorted((run.job for run in daemon.runs.all if wanted(run.job)), key=lambda job: job.id)
+    running = sorted((run.job for run in daemon.attempts.all if wanted(run.job)), key=lambda job: job.id)
     next_up = [job.id for job in queue_order(viewer.snapshot, viewer.now, request.waiting)]
-    listed = [job_id for job_id in next_up if book.has(job_id) and wanted(job := book.jobs[job_id]) and not job.sweep]
+    listed = [
+        job_id
+        for job_id in next_up
+        if job_table.has(job_id) and wanted(job := job_table.jobs[job_id]) and not job.sweep
+    ]
     # Each user's first, so that a long queue hides nobody.
     listed += islice(_take_turns(daemon, request.user), 2 * request.waiting)
-    waiting = [book.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
-    ended = list(islice(filter(wanted, reversed(book.recent_jobs.values())), request.ended))[::-1]
-    open_sweeps = islice((sweep for sweep in book.sweeps.values() if wanted(sweep.template)), MAX_SWEEPS)
-    ended_sweeps = [sweep for sweep in book.recent_sweeps.values() if wanted(sweep.template)]
+    waiting = [job_table.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
+    ended = list(islice(filter(wanted, reversed(job_table.recent_jobs.values())), request.ended))[::-1]
+    open_sweeps = islice((sweep for sweep in job_table.sweeps.values() if wanted(sweep.template)), MAX_SWEEPS)
+    ended_sweeps = [sweep for sweep in job_table.recent_sweeps.values() if wanted(sweep.template)]
     return Status(
         now=viewer.now,
         gpus=tuple(_with_holdings(viewer)),
         jobs=tuple(viewer.lines([*running, *waiting, *ended])),
         sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
-        counts=book.tally.totals(request.user),
+        counts=job_table.counters.totals(request.user),
         notices=tuple(notices(daemon, caller, viewer.snapshot)),
     )
 
@@ -103,18 +107,18 @@ def _with_holdings(viewer: Viewer) -> Iterator[GpuView]:
 
 
 def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
-    lines = [iter(ids) for owner, ids in daemon.book.singles.items() if user in (None, owner)]
+    lines = [iter(ids) for owner, ids in daemon.job_table.singles.items() if user in (None, owner)]
     while heads := sorted(chain.from_iterable(islice(line, 1) for line in lines)):
         yield from heads
 
 
 async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
-    book, jobs = daemon.book, daemon.book.jobs.copy()  # the book changes between pages
-    users = [user for user in book.singles if request.user in (None, user)]
+    job_table, jobs = daemon.job_table, daemon.job_table.jobs.copy()  # the job table changes between pages
+    users = [user for user in job_table.singles if request.user in (None, user)]
     # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
-    lines = ((book.singles[user], ids[1:]) for user in users for ids in book.backlog.lines(user))
+    lines = ((job_table.singles[user], ids[1:]) for user in users for ids in job_table.backlog.lines(user))
     groups = [group for own, ids in lines if len(group := list(filter(own.__contains__, ids))) >= FEWEST_ALIKE]
-    unlisted = set(chain.from_iterable(book.singles[user] for user in users))
+    unlisted = set(chain.from_iterable(job_table.singles[user] for user in users))
     for line, ids in zip(Viewer(daemon, caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
         for start in range(0, len(ids), ALIKE_PAGE):
             page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
@@ -125,7 +129,7 @@ async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> 
             await asyncio.sleep(0)
     others = sorted(unlisted)
     for start in range(0, len(others), PAGE):
-        rest = [job for job in map(book.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
+        rest = [job for job in map(job_table.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
         yield Lines(jobs=tuple(Viewer(daemon, caller).lines(rest)))
         await asyncio.sleep(0)
 
@@ -146,6 +150,6 @@ async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> 
 
 async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:
     await daemon.monitor.fresh(JUST_READ_S)
-    account, problem = caller.account, daemon.monitor.survey.reading.problem
+    account, problem = caller.account, daemon.monitor.attribution.reading.problem
     snapshot = daemon.scheduler.snapshot()
     return fit(request.resources, account.name, group_names(account), snapshot, time.time(), problem)

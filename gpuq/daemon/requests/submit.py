@@ -126,7 +126,7 @@ async def _enter(
     if job.resources.gpus:
         await daemon.monitor.fresh(JUST_READ_S)
     text = json.dumps(environment, sort_keys=True).encode()
-    job = bound_for_host(daemon, job.but(id=0, trip=None, environment=environment_key(job.account.uid, text)))
+    job = bound_for_host(daemon, job.but(id=0, route=None, environment=environment_key(job.account.uid, text)))
     job = job.but(resources=admit(daemon, job.account, job.resources))
     check_room(daemon, job, grid, len(text))
     ids, needs, drawn = 1 + (grid.size if grid else 0), (*job.after, *job.after_any), None
@@ -137,22 +137,22 @@ async def _enter(
     if dry_run:
         return Submitted(size=grid.size if grid else None)
 
-    book = daemon.book
-    if job.environment not in book.tally.environments or job.environment not in daemon.journal.environments:
+    job_table = daemon.job_table
+    if job.environment not in job_table.counters.environments or job.environment not in daemon.journal.environments:
         daemon.journal.changes.environments[job.environment] = text
-    book.single_out(needed)
+    job_table.single_out(needed)
     if daemon.exchange:
         needed |= daemon.exchange.stubs.watch(elsewhere, job)
-    job = job.but(id=daemon.keeper.take_ids(job.account.uid, ids, drawn))
+    job = job.but(id=daemon.state.take_ids(job.account.uid, ids, drawn))
     if grid:
-        book.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
+        job_table.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
     else:
-        book.put(job)
+        job_table.put(job)
     for any_id in job.after:
         subject = needed[any_id]
         state = subject.result if isinstance(subject, Sweep) else subject.state
         if state is State.FAILED or state is State.CANCELLED:
-            book.withdraw(job.id, never_runs(any_id, state))
+            job_table.withdraw(job.id, never_runs(any_id, state))
             break
     # Now, so that one transaction stores the job and starts it.
     daemon.scheduler.step()

@@ -37,7 +37,7 @@ class Board:
 
     def take(self, update: Update) -> None:
         place = self.place
-        self.update, self.listed = update, entries(update.picture.status)
+        self.update, self.listed = update, entries(update.live_view.status)
         self.people |= {entry.user for entry in self.listed}
         if all(entry.id != self.selected for entry in self.listed):
             self.select(place)
@@ -79,23 +79,23 @@ class Board:
         return [self._header(update, width), *body, *[Text()] * (room - len(body)), *footer]
 
     def _header(self, update: Update, width: int) -> Text:
-        picture = update.picture
-        queue = wording.queue_size(picture.status) if picture.connected else "no daemon"
-        queue = f"{self.user}: {queue}" if self.user and picture.connected else queue
-        here = picture.status.here
-        machine = f"  {count(len(picture.status.hosts), 'host')}" if here else f"  {os.uname().nodename}"
+        live_view = update.live_view
+        queue = wording.queue_size(live_view.status) if live_view.connected else "no daemon"
+        queue = f"{self.user}: {queue}" if self.user and live_view.connected else queue
+        here = live_view.status.here
+        machine = f"  {count(len(live_view.status.hosts), 'host')}" if here else f"  {os.uname().nodename}"
         left = Text.assemble((" gpuq ", "bold reverse"), " ", text(queue, "bold"), (machine, "dim"))
         cpu = f"{wording.host(here.name)}: CPU " if here else "CPU "
-        ram = f"{wording.size(picture.ram_used_mib)} of {wording.size(picture.ram_total_mib)}"
-        right = Text.assemble((cpu, "dim"), wording.percent(picture.cpu_percent), ("  RAM ", "dim"), ram)
+        ram = f"{wording.size(live_view.ram_used_mib)} of {wording.size(live_view.ram_total_mib)}"
+        right = Text.assemble((cpu, "dim"), wording.percent(live_view.cpu_percent), ("  RAM ", "dim"), ram)
         return ends(left, right, width)
 
     def _overview(self, update: Update, width: int, height: int) -> list[Text]:
-        picture, status = update.picture, update.picture.status
+        live_view, status = update.live_view, update.live_view.status
         notices = [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
-        for_cards = max(height // 2, height * 2 // 3 - 8) if picture.connected else height - len(notices) - 2
-        lines = [*[Text()] * (height >= 30), *draw_cards(picture, width, for_cards), *notices[:4], Text()]
-        if not picture.connected:
+        for_cards = max(height // 2, height * 2 // 3 - 8) if live_view.connected else height - len(notices) - 2
+        lines = [*[Text()] * (height >= 30), *draw_cards(live_view, width, for_cards), *notices[:4], Text()]
+        if not live_view.connected:
             outsiders = [(gpu.index, words) for gpu in status.gpus for words in wording.outsiders(gpu)]
             return [*lines, *(text(f"GPU {index}  {words}", "magenta") for index, words in outsiders)]
         if not self.listed:

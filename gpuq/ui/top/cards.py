@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from gpuq.client.feed import Picture
+from gpuq.client.feed import LiveView
 from gpuq.models.views import GpuView, HostView, Status
 from gpuq.ui import wording
 from gpuq.ui.memory_map import Kind, Part, memory_map
@@ -39,8 +39,8 @@ def ends(left: Text, right: Text, width: int) -> Text:
     return Text.assemble(fit(left, width - right.cell_len - 1), " ", right)
 
 
-def draw_cards(picture: Picture, width: int, height: int) -> list[Text]:
-    status = picture.status
+def draw_cards(live_view: LiveView, width: int, height: int) -> list[Text]:
+    status = live_view.status
     gpus, bare = status.gpus, [_bare_host(host) for host in status.hosts if not status.gpus_of(host)]
     bare = [fit(Text("   ").join(bare), width)] if bare else []
     if not gpus:
@@ -50,7 +50,7 @@ def draw_cards(picture: Picture, width: int, height: int) -> list[Text]:
     if status.hosts and math.ceil(len(gpus) / columns) > room:
         return [*_by_host(status, width, height - 1), Text.assemble(MARGIN, LEGEND)]
     label_width = max(2, *(len(wording.card(gpu)) for gpu in gpus))
-    blocks = [_card(picture, gpu, _label(gpu, label_width), _each(width, columns), lines_each) for gpu in gpus]
+    blocks = [_card(live_view, gpu, _label(gpu, label_width), _each(width, columns), lines_each) for gpu in gpus]
     return [*_in_columns(blocks, columns), *bare, Text.assemble(MARGIN, LEGEND)]
 
 
@@ -96,28 +96,28 @@ def _layout(gpus: int, width: int, height: int) -> tuple[int, int]:
     return most, 1
 
 
-def _card(picture: Picture, gpu: GpuView, label: Text, width: int, height: int) -> list[Text]:
+def _card(live_view: LiveView, gpu: GpuView, label: Text, width: int, height: int) -> list[Text]:
     if height == 1:
-        return [_one_line(picture, gpu, label, width)]
+        return [_one_line(live_view, gpu, label, width)]
     sensors = text(" ".join(wording.sensors(gpu)), "dim")
     inner = width - len(MARGIN)
     bar = Text.assemble(MARGIN, _bar(gpu, inner - 11), _free(gpu))
     if height < 4:
         title = Text.assemble(label, ends(text(wording.model(gpu), "bold"), sensors, 22), "  ")
-        lines = [Text.assemble(title, *_graphs(picture, gpu, width - title.cell_len, 1)), bar]
+        lines = [Text.assemble(title, *_graphs(live_view, gpu, width - title.cell_len, 1)), bar]
     else:
         title = Text.assemble(label, text(wording.model(gpu), "bold"), "  ", sensors)
         holders = text("; ".join(wording.outsiders(gpu)), _OUTSIDE, longest=max(1, width - title.cell_len - 2))
-        graphs = _graphs(picture, gpu, inner, max(2, height - 3))
+        graphs = _graphs(live_view, gpu, inner, max(2, height - 3))
         lines = [ends(title, holders, width), *(Text.assemble(MARGIN, line) for line in graphs), bar]
     return [fit(line, width) for line in (*lines, *[Text()] * (height - len(lines)))]
 
 
-def _one_line(picture: Picture, gpu: GpuView, label: Text, width: int) -> Text:
+def _one_line(live_view: LiveView, gpu: GpuView, label: Text, width: int) -> Text:
     sensors = wording.sensors(gpu)
     tail = f" {' '.join(sensors):>9}" if width >= NARROWEST_ROOMY else f" {''.join(sensors[:1]):>4}"
     columns = max(2, width // 6 - (label.cell_len - len(MARGIN)) // 2)
-    curve = graph(picture.util_curve(gpu, 2 * columns), 100, 1)[0]
+    curve = graph(live_view.util_curve(gpu, 2 * columns), 100, 1)[0]
     head = Text.assemble(label, (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
     free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{format_room(gpu.room_mib):>6}", "bold")
     bar = _bar(gpu, width - head.cell_len - free.cell_len - len(tail))
@@ -132,11 +132,11 @@ def _free(gpu: GpuView) -> Text:
     return text(f"{format_room(gpu.room_mib):>6} free", "bold" if gpu.room_mib else "dim")
 
 
-def _graphs(picture: Picture, gpu: GpuView, width: int, height: int) -> list[Text]:
+def _graphs(live_view: LiveView, gpu: GpuView, width: int, height: int) -> list[Text]:
     busy, used = f" {wording.percent(gpu.util):>4} busy  ", f"{wording.size(gpu.taken_mib):>6} used"
     columns = max(2, width - len(busy) - len(used))
-    utils = graph(picture.util_curve(gpu, 2 * (columns - columns // 2)), 100, height)
-    memories = graph(picture.memory_curve(gpu, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
+    utils = graph(live_view.util_curve(gpu, 2 * (columns - columns // 2)), 100, height)
+    memories = graph(live_view.memory_curve(gpu, 2 * (columns // 2)), gpu.capacity_mib or 1, height)
     labels = [(" " * len(busy), "")] * (height - 1) + [(busy, used)]
     return [
         Text.assemble((util, _UTIL), after_util, (memory, _MEMORY), after_memory)

@@ -61,10 +61,10 @@ def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text
     for row in reversed(range(height)):
         label = chart.top_label if row == height - 1 else "" if row else "0"
         cells = [cell(job, card, row) for job, card in levels]
-        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *_runs(cells)))
+        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *_attempts(cells)))
     end = format_duration(chart.seconds)
     return [*lines, Text(f"{'':{AXIS_WIDTH}}0s{end:>{max(0, len(levels) - 2)}}", "dim")]
 
 
-def _runs(cells: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def _attempts(cells: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     return [("".join(glyph for glyph, _ in run), style) for style, run in groupby(cells, lambda cell: cell[1])]

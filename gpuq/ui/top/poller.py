@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from gpuq.client.feed import REFRESH_S, Feed, Picture, connect
+from gpuq.client.feed import REFRESH_S, Feed, LiveView, connect
 from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.models.base import Record
@@ -21,7 +21,7 @@ DETAIL_REFRESH_S = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
-    picture: Picture
+    live_view: LiveView
     detail: Detail | None = None
     log: Sequence[Text] = ()
     remark: str | None = None
@@ -63,14 +63,14 @@ class Poller(threading.Thread):
                     request = self._requests.get(timeout=DETAIL_REFRESH_S if self._job else REFRESH_S)
 
     def _read(self, feed: Feed, remark: str | None) -> Update:
-        picture = feed.read(self.look)
-        if not (job := self._job) or not picture.connected:
-            return Update(picture=picture, remark=remark)
+        live_view = feed.read(self.look)
+        if not (job := self._job) or not live_view.connected:
+            return Update(live_view=live_view, remark=remark)
         try:
             detail = job.read()
         except GpuqError as error:
-            return Update(picture=picture, remark=str(error))
-        return Update(picture=picture, detail=detail, log=log_tail(detail.shown), remark=remark)
+            return Update(live_view=live_view, remark=str(error))
+        return Update(live_view=live_view, detail=detail, log=log_tail(detail.shown), remark=remark)
 
     def _send(self, request: Record) -> str:
         try:

@@ -21,8 +21,8 @@ def watch_status(user: str | None) -> None:
     live = Live(console=console, screen=True, auto_refresh=False)
     with suppress(KeyboardInterrupt), Feed(Home.find()) as feed, live:
         while True:
-            picture = feed.read(Look(user=user))
-            lines = status_lines(picture.status, False, Screen(), picture.connected)
+            live_view = feed.read(Look(user=user))
+            lines = status_lines(live_view.status, False, Screen(), live_view.connected)
             lines = [text(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this", "dim"), *lines]
             if len(lines) > console.height:
                 lines[console.height - 1 :] = [text("and more below: gpuq top scrolls", "dim")]

@@ -49,13 +49,13 @@ class _Queue(Collector):
         self._source = source
 
     def collect(self) -> Iterator[Metric]:
-        picture, totals = self._source.picture(), None
-        if picture.connected:
+        live_view, totals = self._source.live_view(), None
+        if live_view.connected:
             with suppress(GpuqError):
                 totals = self._source.totals()
         yield GaugeMetricFamily("gpuq_up", "1 if the daemon answers.", value=totals is not None)
         # Of this host alone, since Prometheus scrapes each host and adds them up.
-        status, here = picture.status, picture.status.here
+        status, here = live_view.status, live_view.status.here
         yield from _of_gpus(status.gpus_of(here))
         if totals:
             yield from _of_jobs((here or status).counts)

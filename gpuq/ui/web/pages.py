@@ -14,7 +14,7 @@ from werkzeug.exceptions import HTTPException
 from gpuq import text, units
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.models.timeline import KEPT_PULSES, PULSE_EVERY_S
+from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES
 from gpuq.ui import report_wording, wording
 from gpuq.ui.curves import Values, charts, outline
 from gpuq.ui.memory_map import memory_map
@@ -106,19 +106,21 @@ def _choice(choices: Collection[str], default: str) -> str:
 
 
 def _now(source: Source) -> str:
-    picture = source.picture()
+    live_view = source.live_view()
     # The curves of a daemon that has just started would be slivers on the full scale.
-    known_s = picture.status.now - picture.pulses[0].at if picture.pulses else 0
-    span_s = min(KEPT_PULSES * PULSE_EVERY_S, 60 * max(1, known_s // 60))
-    pulses = int(span_s / PULSE_EVERY_S)
-    return render_template("now.html", picture=picture, pulses=pulses, pulses_span=units.format_duration(span_s))
+    known_s = live_view.status.now - live_view.gpu_samples[0].at if live_view.gpu_samples else 0
+    span_s = min(KEPT_GPU_SAMPLES * GPU_SAMPLE_EVERY_S, 60 * max(1, known_s // 60))
+    gpu_samples = int(span_s / GPU_SAMPLE_EVERY_S)
+    return render_template(
+        "now.html", live_view=live_view, gpu_samples=gpu_samples, gpu_samples_span=units.format_duration(span_s)
+    )
 
 
 def _timeline(source: Source, span: str) -> str:
     length_s, every_s = TIMELINES[span]
-    stints, until = source.stints(length_s), time.time()
-    cards = timeline.lanes(stints, until - length_s, until)
-    status = source.picture().status
+    intervals, until = source.intervals(length_s), time.time()
+    cards = timeline.lanes(intervals, until - length_s, until)
+    status = source.live_view().status
     for gpu in status.gpus_of(status.here):
         cards.setdefault(gpu.index, [])
     ticks = timeline.ticks(until - length_s, until, every_s)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from gpuq.client.feed import Feed, Picture, connect
+from gpuq.client.feed import Feed, LiveView, connect
 from gpuq.home import Home
 from gpuq.models.accounting import Report, Totals
-from gpuq.models.timeline import Stint, Stints
-from gpuq.protocol import Look, ReadReport, ReadStints, ReadTotals
+from gpuq.models.timeline import AllocationInterval, AllocationIntervals
+from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals
 from gpuq.ui.job_feed import Detail, JobFeed
 
 LISTED_WAITING, LISTED_ENDED = 20, 8
@@ -41,11 +41,11 @@ class Memo:
 class Source:
     def __init__(self, home: Home) -> None:
         self._home, self._feed = home, Feed(home)
-        self._pictures, self._jobs = Memo(), Memo()
+        self._live_views, self._jobs = Memo(), Memo()
 
-    def picture(self) -> Picture:
+    def live_view(self) -> LiveView:
         look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, public=True)
-        return self._pictures.get(None, 0.5, lambda: self._feed.read(look))
+        return self._live_views.get(None, 0.5, lambda: self._feed.read(look))
 
     def detail(self, any_id: int) -> Detail:
         return self._jobs.get(any_id, 3600, lambda: JobFeed(self._home, any_id, public=True)).read()
@@ -58,6 +58,10 @@ class Source:
         with connect(self._home) as client:
             return client.call(ReadTotals(), Totals)
 
-    def stints(self, last_s: float) -> list[Stint]:
+    def intervals(self, last_s: float) -> list[AllocationInterval]:
         with connect(self._home) as client:
-            return [stint for page in client.stream(ReadStints(last_s=last_s), Stints) for stint in page.stints]
+            return [
+                interval
+                for page in client.stream(ReadIntervals(last_s=last_s), AllocationIntervals)
+                for interval in page.intervals
+            ]

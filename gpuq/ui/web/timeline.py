@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpuq.models.timeline import Stint
+from gpuq.models.timeline import AllocationInterval
 from gpuq.text import count
 from gpuq.ui import wording
 from gpuq.units import format_duration
@@ -27,37 +27,37 @@ class Lane(NamedTuple):
     bars: list[Bar]
 
 
-def lanes(stints: Iterable[Stint], since: float, until: float) -> dict[int, list[Lane]]:
+def lanes(intervals: Iterable[AllocationInterval], since: float, until: float) -> dict[int, list[Lane]]:
     """For each card, a lane for each person who was on it."""
-    grouped: dict[tuple[int, str], list[Stint]] = defaultdict(list)
-    for stint in sorted(stints, key=lambda stint: (stint.jobs > 0, stint.start)):
-        grouped[stint.gpu, stint.user].append(stint)
+    grouped: dict[tuple[int, str], list[AllocationInterval]] = defaultdict(list)
+    for interval in sorted(intervals, key=lambda interval: (interval.jobs > 0, interval.start)):
+        grouped[interval.gpu, interval.user].append(interval)
     cards: dict[int, list[Lane]] = defaultdict(list)
     for (gpu, user), theirs in sorted(grouped.items()):
         merged = _merge(theirs, (until - since) * FINEST)
-        cards[gpu].append(Lane(user, [_bar(stint, since, until) for stint in merged]))
+        cards[gpu].append(Lane(user, [_bar(interval, since, until) for interval in merged]))
     return cards
 
 
-def _merge(stints: Sequence[Stint], finest_s: float) -> Iterator[Stint]:
-    last = stints[0]
-    for stint in stints[1:]:
-        small = min(last.end - last.start, stint.end - stint.start) < 4 * finest_s
-        if bool(stint.jobs) == bool(last.jobs) and stint.start - last.end < (finest_s if small else -finest_s):
-            last = last._replace(end=max(last.end, stint.end), jobs=last.jobs + stint.jobs)
+def _merge(intervals: Sequence[AllocationInterval], finest_s: float) -> Iterator[AllocationInterval]:
+    last = intervals[0]
+    for interval in intervals[1:]:
+        small = min(last.end - last.start, interval.end - interval.start) < 4 * finest_s
+        if bool(interval.jobs) == bool(last.jobs) and interval.start - last.end < (finest_s if small else -finest_s):
+            last = last._replace(end=max(last.end, interval.end), jobs=last.jobs + interval.jobs)
         else:
             yield last
-            last = stint
+            last = interval
     yield last
 
 
-def _bar(stint: Stint, since: float, until: float) -> Bar:
-    left = min(1 - FINEST, max(0, stint.start - since) / (until - since))
-    width = max(FINEST, min(1, (stint.end - since) / (until - since)) - left)
-    what = f"job {stint.first_job}, {stint.name}" if stint.jobs else f"{stint.name}, outside the queue"
-    more = f" and {count(stint.jobs - 1, 'other')}" if stint.jobs > 1 else ""
-    when = f"{format_duration(stint.end - stint.start)} from {wording.clock(stint.start)}"
-    return Bar(left, width, stint.first_job, f"{stint.user}: {what}{more}; {when}")
+def _bar(interval: AllocationInterval, since: float, until: float) -> Bar:
+    left = min(1 - FINEST, max(0, interval.start - since) / (until - since))
+    width = max(FINEST, min(1, (interval.end - since) / (until - since)) - left)
+    what = f"job {interval.first_job}, {interval.name}" if interval.jobs else f"{interval.name}, outside the queue"
+    more = f" and {count(interval.jobs - 1, 'other')}" if interval.jobs > 1 else ""
+    when = f"{format_duration(interval.end - interval.start)} from {wording.clock(interval.start)}"
+    return Bar(left, width, interval.first_job, f"{interval.user}: {what}{more}; {when}")
 
 
 def ticks(since: float, until: float, every_s: int) -> list[tuple[float, str]]:
