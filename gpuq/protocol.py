@@ -12,9 +12,9 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
-from gpuq.models.peaks import FrameworkPeak
 from gpuq.models.request import Command, GpuType, Grid, HostName, Resources, Seconds, Size
 from gpuq.models.states import State
+from gpuq.models.usage import FrameworkPeak
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
 NOTHING_TO_CANCEL = "There is no job to cancel."

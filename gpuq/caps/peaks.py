@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuq.models.base import Record
-from gpuq.models.peaks import LARGEST_CONTEXT_MIB, Framework, FrameworkPeak
+from gpuq.models.usage import LARGEST_CONTEXT_MIB, Framework, FrameworkPeak
 from gpuq.units import MAX_MIB, MIB
 
 MAX_FILES = 10_000

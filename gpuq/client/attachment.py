@@ -10,8 +10,7 @@ from gpuq.caps.peaks import read_peaks
 from gpuq.client.connection import Client, Interrupted, NotRunning, Reply, ask
 from gpuq.client.waiting import RECONNECT_S, follow
 from gpuq.errors import GpuqError, NoRoom, Refused
-from gpuq.execution.environment import environment_for
-from gpuq.execution.ports import own_port
+from gpuq.execution.environment import environment_for, own_port
 from gpuq.home import Home
 from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.base import Record

@@ -1,23 +1,54 @@
 """The live picture behind `top`, `status --watch` and the dashboard. It never starts a daemon, and outlasts one."""
 
+import asyncio
+import signal
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import psutil
 
 from gpuq.client.connection import Client
+from gpuq.config import read_settings
 from gpuq.errors import GpuqError
 from gpuq.home import Home
+from gpuq.host.attribution import Attributor
+from gpuq.host.reading import Reading
+from gpuq.host.sampler import Sampler
+from gpuq.host.without_daemon import gpu_views, without_jobs
+from gpuq.models.settings import Settings
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, GpuSample, GpuSamples, gpu_sample_of
 from gpuq.models.views import GpuView, Status
 from gpuq.protocol import Look, ReadGpuSamples
 from gpuq.units import MIB
 
-if TYPE_CHECKING:
-    from gpuq.client.lookout import GpuReader
+
+class GpuReader:
+    def __init__(self, home: Home) -> None:
+        self._settings = Settings()
+        with suppress(GpuqError, OSError):  # the daemon reports a bad file
+            self._settings = read_settings(home.config)
+        self._loop, self._sampler, self._attributor = asyncio.new_event_loop(), Sampler(), Attributor()
+
+    def look(self) -> tuple[list[GpuView], Reading]:
+        reading = self._read()
+        return gpu_views(without_jobs(reading, self._settings, self._attributor), reading), reading
+
+    def _read(self) -> Reading:
+        # Ctrl-C reaches the sampler too, which would print a traceback. It inherits this mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            timeout_s = self._settings.host.driver_timeout_s
+            return self._loop.run_until_complete(self._sampler.read(timeout_s, afresh=self._sampler.troubled))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def close(self) -> None:
+        self._loop.run_until_complete(self._sampler.close())
+        self._loop.close()
+
 
 REFRESH_S = 2
 PATIENCE_S = 5
@@ -121,7 +152,6 @@ class Feed:
                 gpu_samples.append(gpu_sample_of(status.now, cards))
 
     def _from_driver(self, why: str) -> Status:
-        from gpuq.client.lookout import GpuReader  # a viewer seldom needs the machine's readers
 
         self._gpu_reader = self._gpu_reader or GpuReader(self._home)
         gpus, reading = self._gpu_reader.look()

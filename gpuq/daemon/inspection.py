@@ -12,9 +12,8 @@ from gpuq.execution.metering import add_sample
 from gpuq.host.attribution import Attribution
 from gpuq.host.reading import SILENT
 from gpuq.models.job import Stop
-from gpuq.models.peaks import FrameworkPeak
 from gpuq.models.states import Reason
-from gpuq.models.usage import Sample
+from gpuq.models.usage import FrameworkPeak, Sample
 from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable

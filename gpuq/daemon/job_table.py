@@ -1,16 +1,15 @@
 """The jobs and sweeps that have not ended, in memory. Every change to a record goes through here."""
 
+import hashlib
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
-from gpuq.daemon.dependencies import Dependencies
 from gpuq.daemon.journal import Journal
-from gpuq.daemon.queue_counters import QueueCounters
 from gpuq.daemon.scheduler_inputs import as_waiting
 from gpuq.host.accounts import group_names
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result
@@ -19,6 +18,90 @@ from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.backlog import Backlog
 from gpuq.store.records import RECENT_JOBS, Saved
+
+
+class Dependencies:
+    def __init__(self) -> None:
+        self._unmet: dict[int, set[int]] = {}
+        self._dependents: dict[int, dict[int, bool]] = defaultdict(dict)  # and whether each needs success
+
+    def add(self, dependent: int, job: Job, is_open: Callable[[int], bool]) -> None:
+        """An end and what it does to dependents are stored together, so whatever has ended is met."""
+        for needed, on_success in (dict.fromkeys(job.after_any, False) | dict.fromkeys(job.after, True)).items():
+            if is_open(needed):
+                self._unmet.setdefault(dependent, set()).add(needed)
+                self._dependents[needed][dependent] = on_success
+
+    def unmet(self, dependent: int) -> Collection[int]:
+        return self._unmet.get(dependent, ())
+
+    def end(self, ended: int, succeeded: bool) -> tuple[list[int], list[int]]:
+        """The dependents that are now free to start, and those that never will be."""
+        for needed in self._unmet.pop(ended, ()):
+            self._dependents[needed].pop(ended)
+        freed, doomed = [], []
+        for dependent, on_success in self._dependents.pop(ended, {}).items():
+            self._unmet[dependent].remove(ended)
+            if on_success and not succeeded:
+                doomed.append(dependent)
+            elif not self._unmet[dependent]:
+                freed.append(dependent)
+        return freed, doomed
+
+
+def environment_key(uid: int, text: bytes) -> str:
+    """By user, so that nobody can test a guess at another's. The size is there for the queue's limit."""
+    return f"{uid}-{hashlib.sha256(text).hexdigest()[:32]}-{len(text)}"
+
+
+def job_bytes(job: Job, grid: Grid | None = None) -> int:
+    """Of the parts whose size the submitter chooses."""
+    command = job.command
+    lists = [command.argv, (command.folder, command.log_folder, command.output or ""), job.variables.values()]
+    lists.append([*(file.path for file in command.watched), command.snapshot or ""])
+    if command.script:
+        lists.append([command.script.path])
+    if batch := command.batch:
+        lists += [[batch.error or ""], batch.variables.keys(), batch.variables.values()]
+    if grid:
+        lists += [*grid.parameters.values(), *grid.commands]
+    return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.after + job.after_any)
+
+
+class QueueCounters:
+    def __init__(self) -> None:
+        self.states: Counter[tuple[str, State]] = Counter()  # by user
+        self._stubs: Counter[str] = Counter()
+        self.bytes: Counter[str] = Counter()
+        self.environments: Counter[str] = Counter()  # holds only those in use
+
+    def count(self, job: Job, change: int) -> None:
+        if job.away:
+            self._stubs[job.account.name] += change
+        else:
+            self.states[job.account.name, job.state] += change
+
+    def hold(self, job: Job, change: int, grid: Grid | None = None) -> None:
+        size = job_bytes(job, grid)
+        before = self.environments[job.environment]
+        if before + change:
+            self.environments[job.environment] = before + change
+        else:
+            del self.environments[job.environment]
+        if not (before and before + change):
+            size += int(job.environment.rpartition("-")[2])
+        self.bytes[job.account.name] += change * size
+
+    def waiting(self, user: str) -> int:
+        return self.states[user, State.QUEUED] + self.states[user, State.HELD] + self._stubs[user]
+
+    def totals(self, user: str | None) -> dict[State, int]:
+        totals: Counter[State] = Counter()
+        for (owner, state), number in self.states.items():
+            if user in (None, owner) and not state.ended:
+                totals[state] += number
+        return dict(+totals)
+
 
 # This many of a sweep's waiting members have records at a time.
 WINDOW = 32

@@ -1,11 +1,13 @@
-"""A job's environment, whether a worker starts it or its own client does."""
+"""A job's environment and its own port, whether a worker starts it or its client does."""
 
 import json
 import os
-from collections.abc import Mapping
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from gpuq.caps.environment import CHANGES, job_environment, outside_job
-from gpuq.execution.code_copies import search_path
+from gpuq.execution.code import search_path
 from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.job import Job
 from gpuq.slurm.variables import slurm_variables
@@ -60,3 +62,31 @@ def _threads(job: Job) -> int:
     if stated.isdecimal() and len(stated) < 9:
         return min(int(stated), cores)
     return max(1, min(cores // 4, MOST_THREADS))
+
+
+# Below the ports that people pick by hand for torchrun, and those that the kernel hands out.
+PORTS = range(20000, 29000)
+TRIES = 50
+
+
+@contextmanager
+def own_port() -> Iterator[int | None]:
+    """None if none is free.
+
+    A job binds its port late, so an abstract socket marks it as taken until then. That is seen by every
+    user's gpuq on the machine, and goes with its process.
+    """
+    start = int.from_bytes(os.urandom(4))
+    with socket.socket(socket.AF_UNIX) as mark:
+        candidates = (PORTS[(start + step) % len(PORTS)] for step in range(TRIES))
+        yield next((port for port in candidates if _take(port, mark)), None)
+
+
+def _take(port: int, mark: socket.socket) -> bool:
+    try:
+        with socket.socket() as probe:
+            probe.bind(("", port))
+        mark.bind(f"\0gpuq-port-{port}")
+    except OSError:
+        return False
+    return True

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from gpuq.models.peaks import FrameworkPeak
-from gpuq.models.usage import GpuUsage, Share, Usage
+from gpuq.models.usage import FrameworkPeak, GpuUsage, Share, Usage
 
 # Allocators creep; growth below this share of the peak does not make a job cold again.
 CREEP = 0.02

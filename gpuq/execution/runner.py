@@ -8,17 +8,14 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from gpuq.caps.peaks import read_peaks
-from gpuq.execution.account import acting_as
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
-from gpuq.execution.code_copies import argv_to_run
-from gpuq.execution.code_edits import find_changed
-from gpuq.execution.environment import environment_for
+from gpuq.execution.code import argv_to_run, find_changed
+from gpuq.execution.environment import environment_for, own_port
 from gpuq.execution.exit_classification import Exit, conclude, cut_short
-from gpuq.execution.launch import NotStarted, launch
+from gpuq.execution.launch import NotStarted, acting_as, launch
 from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
-from gpuq.execution.ports import own_port
 from gpuq.execution.receipt import closing_lines, opening_lines, uncapped_notes
 from gpuq.execution.supervisor import EarlyWarning, Supervisor
 from gpuq.host.processes import ProcessId

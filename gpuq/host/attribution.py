@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from gpuq.host.accounts import user_name
 from gpuq.host.neighbours import Reservation
-from gpuq.host.numbering import renumber
 from gpuq.host.processes import ProcessTable, owner_of, read_process
-from gpuq.host.reading import LOST, GpuProcess, GpuReading, Reading
+from gpuq.host.reading import LOST, GpuProcess, GpuReading, Reading, renumber
 from gpuq.host.utilisation import UtilisationSplitter
 from gpuq.models.usage import Share
 from gpuq.scheduler.snapshot import Card, Outsider

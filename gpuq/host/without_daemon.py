@@ -15,8 +15,8 @@ from gpuq.host.sampler import Sampler
 from gpuq.models.settings import Settings
 from gpuq.models.views import GpuView, OutsiderView
 from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.capacity import card_loads
 from gpuq.scheduler.estimator import Estimator
-from gpuq.scheduler.room import card_loads
 from gpuq.scheduler.snapshot import Snapshot
 from gpuq.units import MIB
 

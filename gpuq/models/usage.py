@@ -1,12 +1,38 @@
 """What an attempt has used so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
 from gpuq.models.base import Record
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.units import MAX_MIB
+
+Framework = Literal["PyTorch", "TensorFlow", "JAX"]
+_Mib = Annotated[int, Field(ge=0, le=MAX_MIB)]
+# The largest CUDA context that users report is 1,687 MiB, with an older PyTorch on an RTX 3090.
+LARGEST_CONTEXT_MIB = 2048
+
+
+class FrameworkPeak(Record):
+    """Each figure is for the GPU on which it was highest."""
+
+    framework: Framework
+    tensors_mib: _Mib  # live tensors
+    pool_mib: _Mib | None = None  # what the allocator held, if the framework tells
+    total_mib: _Mib | None = None  # the pool, or else the tensors, and the contexts
+    context_mib: _Mib | None = None  # of one process, if it was measured
+
+    def at_least(self, other: "FrameworkPeak | None") -> "FrameworkPeak":
+        if other is None:
+            return self
+        sizes = {
+            name: max(filter(None, (getattr(self, name), getattr(other, name))), default=None)
+            for name in ("pool_mib", "total_mib", "context_mib")
+        }
+        return max(self, other, key=lambda peak: peak.tensors_mib).but(**sizes)
+
 
 # A job can take memory and give it back between samples; after this long, seeing none means none.
 CONCLUSIVE_S = 10
@@ -66,3 +92,10 @@ class Usage(Record):
     def mean_util(self) -> float | None:
         measured_s = sum(gpu.measured_s for gpu in self.gpus.values())
         return 100 * sum(gpu.busy_s for gpu in self.gpus.values()) / measured_s if measured_s else None
+
+
+def weighted_mean(values: Sequence[int | None], seconds: Sequence[float]) -> float | None:
+    """Unknown values are left out, not counted as zero."""
+    known = [(value, weight) for value, weight in zip(values, seconds, strict=True) if value is not None]
+    total = sum(weight for _, weight in known)
+    return sum(value * weight for value, weight in known) / total if total else None

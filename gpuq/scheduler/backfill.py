@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuq.scheduler.admission import gpu_quota
-from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, ram_held_mib
+from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, held_mib, ram_held_mib
 from gpuq.scheduler.durations import time_left
 from gpuq.scheduler.order import Turn
-from gpuq.scheduler.room import held_mib
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 

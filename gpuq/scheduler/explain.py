@@ -1,18 +1,19 @@
-"""Why jobs wait, from the same round that would start them."""
+"""Why jobs wait, when they will start, and which smaller request would start now."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
+from gpuq.models.request import Resources
 from gpuq.scheduler.admission import gpu_quota, suits
-from gpuq.scheduler.alternatives import smaller_request
 from gpuq.scheduler.backfill import BackfillReservation
 from gpuq.scheduler.backlog import likeness
+from gpuq.scheduler.capacity import as_running, held_mib
 from gpuq.scheduler.durations import duration, time_left
-from gpuq.scheduler.forecast import start_times
+from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.order import first_in_order
-from gpuq.scheduler.plan import Lack, Obstacle, Round
-from gpuq.scheduler.room import held_mib
+from gpuq.scheduler.plan import Lack, Obstacle, Round, plan
 from gpuq.scheduler.sizing import Need, need_of
 from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
@@ -134,3 +135,72 @@ def _holders(card: Card, state: Round) -> str:
         f"kept for job {reservation.job.id}" for reservation in state.reservations if card.index in reservation.cards
     ][:1]
     return f"GPU {card.index}: {'; '.join(parts)}"
+
+
+LEAST_MIB = 1024  # little but a CUDA context fits in less
+STEP_MIB = 512
+LEAST_S = 60
+
+
+def smaller_request(job: WaitingJob, state: Round) -> str | None:
+    """As the options to change."""
+    for options, resources in _smaller(job, need_of(job, state.snapshot), state):
+        changed = replace(job, resources=resources)
+        seconds = duration(changed, state.snapshot).seconds
+        if not isinstance(state.open_gpus(changed, need_of(changed, state.snapshot), seconds), Obstacle):
+            return options
+    return None
+
+
+def _smaller(job: WaitingJob, need: Need, state: Round) -> Iterator[tuple[str, Resources]]:
+    """The least sacrifice first."""
+    asked, node = job.resources, state.node
+    for window_s in sorted((reservation.window_s for reservation in state.reservations), reverse=True):
+        # A tenth is left over, so that the advice still holds by the time that it is typed.
+        step_s = 3600 if window_s > 6 * 3600 else LEAST_S
+        seconds = window_s * 0.9 // step_s * step_s
+        if 0 < seconds < (asked.time_s or window_s):
+            yield f"--time {format_duration(seconds)}", asked.but(time_s=seconds)
+    if asked.ram_mib and LEAST_MIB <= (ram_mib := _rounded(node.ram_mib)) < asked.ram_mib:
+        yield f"--ram {format_size(ram_mib)}", asked.but(ram_mib=ram_mib)
+    rooms = {_rounded(capacity.room_mib) for capacity in node.gpus_for(job)}
+    rooms |= {_rounded(drain.spare_mib) for reservation in state.reservations for drain in reservation.cards.values()}
+    sizes = [mib for mib in sorted(rooms, reverse=True) if LEAST_MIB <= mib < (need.mib or mib + 1)]
+    for gpus in range(asked.gpus, 0, -1):
+        fewer = [f"--gpus {gpus}"] if gpus < asked.gpus else []
+        if fewer:
+            yield fewer[0], asked.but(gpus=gpus)
+        for mib in sizes:
+            options = " ".join([*fewer, f"--mem {format_size(mib)}"])
+            yield options, asked.but(gpus=gpus, mem_mib=mib, auto_mem=False)
+
+
+def _rounded(mib: float) -> int:
+    return int(max(0, mib) // STEP_MIB) * STEP_MIB
+
+
+# Errors add up with every job, and so does the cost.
+MOST_ROUNDS = 40
+
+
+def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dict[int, float]:
+    """A job whose length has no basis is taken never to end, so those that must wait for it get no time."""
+    guesses = {job.id: time_left(job, snapshot, now) for job in snapshot.running}
+    ends = {job_id: now + guess.seconds for job_id, guess in guesses.items() if guess.founded}
+    recent = RecentUse(snapshot.recent_use, now)
+    running = list(snapshot.running)
+    starts: dict[int, float] = {}
+    for _ in range(MOST_ROUNDS):
+        for start in plan(replace(snapshot, running=tuple(running), recent_use=recent.use), now, starts):
+            job = snapshot.backlog[start.job]
+            starts[job.id] = now
+            running.append(as_running(job, start.gpus, start.reserved_mib, now))
+            if (guess := duration(job, snapshot)).founded:
+                ends[job.id] = now + guess.seconds
+        if not ends or all(job_id in starts for job_id in job_ids):
+            break
+        now = min(ends.values())
+        recent.advance(snapshot.cards, running, now, snapshot.rules.half_life_s)
+        running = [job for job in running if job.id not in ends or ends[job.id] > now]
+        ends = {job_id: at for job_id, at in ends.items() if at > now}
+    return starts

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from gpuq.scheduler.room import held_mib
+from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
 
 # What a user holds now counts as if they had already had it for this long.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpuq.models.peaks import LARGEST_CONTEXT_MIB
-from gpuq.scheduler.room import held_mib
+from gpuq.models.usage import LARGEST_CONTEXT_MIB
+from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.snapshot import Card, RunningJob
 from gpuq.units import format_size
 

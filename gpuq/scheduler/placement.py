@@ -1,4 +1,4 @@
-"""Which of the cards that a job fits it should have."""
+"""Which of the cards that a job fits it should have, by their room and by how busy they will be."""
 
 from __future__ import annotations
 
@@ -8,10 +8,43 @@ from typing import NamedTuple
 
 from gpuq.scheduler.admission import suits
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
-from gpuq.scheduler.compute import demand, expected_util
 from gpuq.scheduler.sizing import Need, need_of
-from gpuq.scheduler.snapshot import WaitingJob
+from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 from gpuq.units import format_room
+
+# A run says how busy another will be only if it used about as much memory as that one asks for.
+ALIKE_FROM = 0.7
+
+
+class Demand(NamedTuple):
+    """How much of a card's time is wanted, counting jobs that are still starting up."""
+
+    percent: float
+    certain: bool  # or else it leaves out a job of which nothing is known
+
+
+def expected_util(job: WaitingJob | RunningJob, snapshot: Snapshot) -> float | None:
+    signature = job.signature
+    runs = snapshot.estimator.program(signature).utils + [
+        (other.signature.words, max(other.used_mib.values(), default=None), max(other.util.values()))
+        for other in snapshot.running
+        if other.signature.program == signature.program and other.util and other.user == job.user
+    ]
+    alike = [util for words, _, util in runs if words == signature.words]
+    if not alike and (asked := job.resources.mem_mib):
+        alike = [util for _, mib, util in runs if mib and asked * ALIKE_FROM <= mib <= asked]
+    alike = alike or [util for _, _, util in runs]
+    return sum(alike) / len(alike) if alike else None
+
+
+def demand(capacity: GpuCapacity, snapshot: Snapshot) -> Demand:
+    utils = [
+        job.util[capacity.card.index] if capacity.card.index in job.util else expected_util(job, snapshot)
+        for job in capacity.jobs
+    ]
+    outside = sum(outsider.util for outsider in capacity.card.outsiders)
+    return Demand(outside + sum(util or 0 for util in utils), certain=None not in utils)
+
 
 # Readings are noisy, so smaller differences in how far cards would be overloaded do not count.
 OVERLOAD_STEP = 20

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuq.models.means import weighted_mean
-from gpuq.models.usage import Sample
+from gpuq.models.usage import Sample, weighted_mean
 
 # At this many rows a file is thinned to half of them, so it never takes 1 MB.
 MAX_ROWS = 16_384

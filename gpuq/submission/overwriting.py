@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 
 from gpuq.errors import Refused
-from gpuq.execution.code_edits import CODE_SUFFIXES
+from gpuq.execution.code import CODE_SUFFIXES
 from gpuq.models.request import ARRAY_PARAMETER, Command, Grid
 from gpuq.submission.command import find_program
 from gpuq.submission.order import Order

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from gpuq.errors import Refused, Unavailable
-from gpuq.execution.code_edits import CODE_SUFFIXES, read_small
+from gpuq.execution.code import CODE_SUFFIXES, read_small
 from gpuq.units import MIB
 
 MAX_MIB = 32

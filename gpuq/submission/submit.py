@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
-from gpuq.execution.code_edits import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
+from gpuq.execution.code import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
 from gpuq.home import Home, under_umask
 from gpuq.models.request import MAX_WATCHED, Command, Grid, Resources, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
@@ -152,23 +152,23 @@ def _copy_script(script: Script, command: Command) -> str:
 
 def _with_snapshot(command: Command, order: Order, named: list[str], by_shell: list[str]) -> tuple[Command, list[str]]:
     """Also returns those of the named files that the job will still read in place."""
-    from gpuq.execution import code_copies
+    from gpuq.execution import code
     from gpuq.submission import snapshots
 
     paths = frozenset(os.path.normpath(os.path.join(command.folder, name)) for name in named)
     with _own_folder(command, "snapshots") as store:
         snapshots.clean_up(store, _is_open)
         command = command.but(snapshot=snapshots.take(command.folder, paths, store))
-    argv = code_copies.argv_to_run(command)
+    argv = code.argv_to_run(command)
     as_module = "-m" in command.argv and "-m" not in argv
     in_place = [
         name
         for name in named
-        if not ((copy := code_copies.in_snapshot(name, command)) and (as_module or any(copy in word for word in argv)))
+        if not ((copy := code.in_snapshot(name, command)) and (as_module or any(copy in word for word in argv)))
     ]
     if live := [name for name in in_place + by_shell if os.path.isfile(os.path.join(command.folder, name))]:
         way_out = "submit from a folder that holds it"
-        if copy := code_copies.in_snapshot(live[0], command):
+        if copy := code.in_snapshot(live[0], command):
             way_out = f'in the shell, write "$GPUQ_SNAPSHOT/{os.path.relpath(copy, command.snapshot)}"'
         order.remarks.append(f"{live[0]} will be read as it is when the job starts: {way_out}.")
     return command, in_place

@@ -8,7 +8,7 @@ from itertools import islice, product
 from typing import TextIO
 
 from gpuq.errors import Refused
-from gpuq.execution.code_edits import MAX_LOOKUPS
+from gpuq.execution.code import MAX_LOOKUPS
 from gpuq.models.request import ARRAY_PARAMETER, Grid, sweep_variable
 from gpuq.submission.command import SHELL_SYNTAX, check_programs
 

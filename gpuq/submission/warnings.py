@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, dropwhile, islice, pairwise
 
-from gpuq.execution.code_edits import MAX_LOOKUPS, named_files, read_small
+from gpuq.execution.code import MAX_LOOKUPS, named_files, read_small
 from gpuq.models.request import ARRAY_PARAMETER, Command, Grid, sweep_variable
 from gpuq.submission.order import Order
 from gpuq.submission.sweeps import filled_in

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpuq.client.connection import Client
-from gpuq.models.means import weighted_mean
-from gpuq.models.usage import Sample
+from gpuq.models.usage import Sample, weighted_mean
 from gpuq.models.views import Samples
 from gpuq.protocol import ReadSamples
 from gpuq.units import format_size

@@ -66,7 +66,7 @@ def test_an_earlier_daemon_still_shows_a_sweep_and_refuses_what_it_would_misread
 
 def test_a_daemon_that_speaks_another_format_can_be_restarted(make_box):
     box = make_box()
-    base = upgradable(box) / "records/base.py"
+    base = upgradable(box) / "models/base.py"
     box.start()
     base.write_text(base.read_text().replace("FORMAT = ", "FORMAT = 1 + "))
     assert "another gpuq version" in box.refusal("status", code=1)

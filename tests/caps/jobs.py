@@ -12,7 +12,7 @@ import pytest
 
 from gpuq.caps.environment import job_environment
 from gpuq.caps.peaks import read_peaks
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

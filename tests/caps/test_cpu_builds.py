@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak
 
 from .jobs import EXAMPLES, FRAMEWORKS_PYTHON, Job, require
 

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from gpuq.caps.environment import HOOK_FOLDER
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak
 
 from .jobs import STAND_IN, Job
 

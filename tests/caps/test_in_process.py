@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak
 
 from .jobs import STAND_IN, Job
 

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from gpuq.caps.peaks import read_peaks
-from gpuq.models.peaks import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak
 
 
 def write(path: Path, during: tuple[float, float], mib: int, gpu: str = "0", **changes: Any) -> None:

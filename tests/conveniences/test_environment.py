@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpuq.execution import ports
+from gpuq.execution.environment import own_port
 from tests.box import FOREVER
 
 SHOW = f"import json, os, time; print(json.dumps(dict(os.environ))); time.sleep({FOREVER})"
@@ -35,10 +35,10 @@ def test_a_port_is_given_once_and_never_while_in_use(monkeypatch):
         probe.bind(("127.0.0.1", 0))
         free = probe.getsockname()[1]
         probe.close()
-        monkeypatch.setattr(ports, "PORTS", [listener.getsockname()[1], free])
-        assert [held.enter_context(ports.own_port()) for _ in range(2)] == [free, None]
+        monkeypatch.setattr("gpuq.execution.environment.PORTS", [listener.getsockname()[1], free])
+        assert [held.enter_context(own_port()) for _ in range(2)] == [free, None]
         held.close()
-        assert held.enter_context(ports.own_port()) == free
+        assert held.enter_context(own_port()) == free
 
 
 def tab(box, line):

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from gpuq.models.peaks import LARGEST_CONTEXT_MIB
+from gpuq.models.usage import LARGEST_CONTEXT_MIB
 from tests.caps.jobs import EXAMPLES, FRAMEWORKS_PYTHON, Job, require
 
 pytestmark = pytest.mark.gpu

@@ -1,11 +1,10 @@
 from typing import Any
 
-from gpuq.execution.advice import advise
+from gpuq.execution.receipt import advise
 from gpuq.models.job import Result
-from gpuq.models.peaks import FrameworkPeak
 from gpuq.models.request import Resources
 from gpuq.models.states import State
-from gpuq.models.usage import GpuUsage, Usage
+from gpuq.models.usage import FrameworkPeak, GpuUsage, Usage
 
 from .attempts import attempt
 from .lab import CAPACITY, G

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from gpuq.scheduler.admission import gpu_quota, refusal, suits
 from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.room import held_mib
 
 from .lab import DAY, HOUR, G, Lab, card, outsider
 

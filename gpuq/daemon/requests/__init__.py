@@ -7,7 +7,7 @@ from typing import Any
 from gpuq import protocol
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import attach, change, history, members, operate, queries, submit
+from gpuq.daemon.requests import attach, change, operate, queries, submit
 from gpuq.models.base import Record
 
 Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
@@ -24,12 +24,12 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Wait: queries.wait,
     protocol.Look: queries.status,
     protocol.ListWaiting: queries.list_waiting,
-    protocol.ListMembers: members.list_members,
+    protocol.ListMembers: queries.list_members,
     protocol.ReadSamples: queries.read_samples,
-    protocol.ReadReport: history.read_report,
-    protocol.ReadTotals: history.read_totals,
-    protocol.ReadIntervals: history.read_intervals,
-    protocol.ReadGpuSamples: history.read_gpu_samples,
+    protocol.ReadReport: queries.read_report,
+    protocol.ReadTotals: queries.read_totals,
+    protocol.ReadIntervals: queries.read_intervals,
+    protocol.ReadGpuSamples: queries.read_gpu_samples,
     protocol.Attach: attach.attach,
     protocol.Detach: attach.detach,
     protocol.Check: queries.check,

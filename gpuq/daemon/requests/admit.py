@@ -3,7 +3,7 @@
 import os
 
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.queue_counters import job_bytes
+from gpuq.daemon.job_table import job_bytes
 from gpuq.errors import Refused, Unavailable
 from gpuq.host.accounts import group_names
 from gpuq.models.job import ANY_HOST, Job, Route

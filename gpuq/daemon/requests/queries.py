@@ -1,34 +1,55 @@
 """Requests that change nothing."""
 
 import asyncio
+import shlex
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
+from typing import Any
 
 from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.core import Daemon
+from gpuq.daemon.job_table import state_of
 from gpuq.daemon.monitor import JUST_READ_S
-from gpuq.daemon.notices import notices
 from gpuq.daemon.requests.lookup import find, named_or_latest
-from gpuq.daemon.views import Viewer
-from gpuq.errors import Refused
+from gpuq.daemon.views import Viewer, notices
+from gpuq.errors import Refused, Unavailable
 from gpuq.host.accounts import group_names
+from gpuq.models.accounting import Report, Totals
 from gpuq.models.job import Job
+from gpuq.models.request import Grid
+from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.models.views import Alike, Fit, GpuView, Holding, Lines, Samples, Shown, Status
-from gpuq.protocol import Check, ListWaiting, Look, ReadSamples, Show, Viewing, Wait
+from gpuq.models.timeline import AllocationIntervals, GpuSamples
+from gpuq.models.views import Alike, Fit, GpuView, Holding, Lines, Member, Members, Samples, Shown, Status
+from gpuq.protocol import (
+    Check,
+    ListMembers,
+    ListWaiting,
+    Look,
+    ReadGpuSamples,
+    ReadIntervals,
+    ReadReport,
+    ReadSamples,
+    ReadTotals,
+    Show,
+    Viewing,
+    Wait,
+)
+from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.explain import queue_order
 from gpuq.scheduler.fit import fit
-from gpuq.scheduler.room import held_mib
+from gpuq.store.records import Store
 from gpuq.store.samples import thin
 
 HEARTBEAT_S = 5
 PROGRESS_EVERY_S = 0.1
 PAGE = 200
 FEWEST_ALIKE, ALIKE_PAGE = 16, 2000
-SAMPLES_PAGE = 500
+SAMPLES_PAGE, INTERVALS_PAGE, MEMBERS_PAGE = 500, 250, 500
 MAX_SWEEPS = 50
 _DIFFERENCES = attrgetter("id", "name", "submitted_at")
 
@@ -153,3 +174,83 @@ async def check(daemon: Daemon, caller: Caller, request: Check) -> Fit:
     account, problem = caller.account, daemon.monitor.attribution.reading.problem
     snapshot = daemon.scheduler.snapshot()
     return fit(request.resources, account.name, group_names(account), snapshot, time.time(), problem)
+
+
+async def read_report(daemon: Daemon, caller: Caller, request: ReadReport) -> Report:
+    await daemon.journal.synced(1)  # a new daemon's first copy of the totals may be on its way
+    earlier = await daemon.journal.read(lambda store: store.history.totals_at(time.time() - request.last_s))
+    later = daemon.accounting.totals(daemon.attempts.all, time.time())
+    return Report.between(earlier or later, later, request.user)
+
+
+async def read_totals(daemon: Daemon, caller: Caller, request: ReadTotals) -> Totals:
+    return daemon.accounting.totals(daemon.attempts.all, time.time())
+
+
+async def read_intervals(
+    daemon: Daemon, caller: Caller, request: ReadIntervals
+) -> AsyncGenerator[AllocationIntervals, None]:
+    now = time.time()
+    intervals = daemon.accounting.intervals(daemon.attempts.all, now - request.last_s, now)
+    for start in range(0, len(intervals), INTERVALS_PAGE):
+        yield AllocationIntervals.model_construct(intervals=tuple(intervals[start : start + INTERVALS_PAGE]))
+        await asyncio.sleep(0)
+
+
+async def read_gpu_samples(daemon: Daemon, caller: Caller, request: ReadGpuSamples) -> GpuSamples:
+    return GpuSamples.model_construct(
+        gpu_samples=tuple(gpu_sample for gpu_sample in daemon.accounting.gpu_samples if gpu_sample.at > request.after)
+    )
+
+
+async def list_members(daemon: Daemon, caller: Caller, request: ListMembers) -> AsyncGenerator[Members, None]:
+    sweep_id = request.id
+    sweep = await find(daemon, sweep_id)
+    # After the sweep is in hand, so that each record that it counts has been stored.
+    if daemon.journal.problem or not await daemon.journal.synced():
+        raise Unavailable("A sweep's jobs cannot be listed while Redis does not answer: try again soon.")
+    found = await daemon.journal.read(lambda store: store.sweep_around(sweep_id))
+    if not (found and isinstance(sweep, Sweep)):
+        raise Refused(f"The history has no sweep {sweep_id}: `gpuq status` lists the sweeps.")
+    grid = found[1] if caller.may_see(sweep.template) else None
+    ids = await _failed_first(daemon, sweep, request.first) if request.first else sweep.member_ids
+    for start in range(0, len(ids), MEMBERS_PAGE):
+        page = ids[start : start + MEMBERS_PAGE]
+        recorded = list(filter(sweep.has_record, page))
+        stored = {job.id: job for job in await daemon.journal.read(partial(Store.jobs, ids=recorded))}
+        yield Members(
+            jobs=tuple(
+                _member(daemon, job_id, stored.get(job_id, sweep.template), _values(sweep, grid, job_id))
+                for job_id in page
+                if job_id in stored or not sweep.has_record(job_id)  # the rest have left the history
+            )
+        )
+        await asyncio.sleep(0)
+
+
+async def _failed_first(daemon: Daemon, sweep: Sweep, limit: int) -> Sequence[int]:
+    ids, failed = sweep.member_ids, list[int]()
+    for start in range(0, len(ids), MEMBERS_PAGE):
+        if len(failed) >= min(limit, sweep.ended.get(State.FAILED, 0)):
+            break
+        failed += await daemon.journal.read(partial(Store.failed, ids=ids[start : start + MEMBERS_PAGE]))
+    return list(dict.fromkeys([*failed, *ids[:limit]]))[:limit]
+
+
+def _values(sweep: Sweep, grid: Grid | None, job_id: int) -> str:
+    if not grid:
+        return ""
+    position = job_id - sweep.id - 1
+    if grid.commands:
+        return shlex.join(grid.argv_at(position, ()))
+    return " ".join(f"{name}={value}" for name, value in reversed(grid.values_at(position).items()))
+
+
+def _member(daemon: Daemon, job_id: int, job: Job, values: str) -> Member:
+    fields: dict[str, Any] = {"state": job.state if job.ended_at else state_of(job)}
+    if job.ended_at and job.result:
+        fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code}
+    if job.attempts and not job.state.waiting:
+        usage = run.control.usage if (run := daemon.attempts.by_job.get(job_id)) else job.attempt.usage
+        fields |= {"peak_mem_mib": usage.peak_mem_mib, "run_s": job.attempt.seconds(time.time())}
+    return Member(id=job_id, values=values, **fields)

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
-from gpuq.daemon.job_table import never_runs
+from gpuq.daemon.job_table import environment_key, never_runs
 from gpuq.daemon.monitor import JUST_READ_S
-from gpuq.daemon.queue_counters import environment_key
 from gpuq.daemon.requests.admit import admit, bound_for_host, check_name, check_room
 from gpuq.daemon.requests.change import amended, end
 from gpuq.daemon.requests.lookup import find, find_all, job_of
