@@ -123,10 +123,6 @@ class Cancel(Record):
     all_of: str | None = None  # a user's name
 
 
-class CancelAllOf(Cancel):
-    """Has a label of its own, so that a daemon that does not know `all_of` refuses it."""
-
-
 class Hold(Record):
     ids: Ids
 

@@ -9,7 +9,7 @@ from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
-from gpuq.protocol import Amendment, Cancel, CancelAllOf, Edit, Hold, Message, Release
+from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
 from gpuq.submission.resources import amendment
 
 
@@ -27,7 +27,7 @@ def cancel(
         raise Refused(f"--user goes with --all and no ids: `gpuq cancel --all --user {user}` cancels all their jobs.")
     if (not jobs and not all_mine) or jobs == ["all"]:
         raise Refused("Say what to cancel: `gpuq cancel 12`, or `gpuq cancel --all` for all your jobs.")
-    request = Cancel(ids=parse_ids(jobs or ()), all_mine=all_mine) if user is None else CancelAllOf(all_of=user)
+    request = Cancel(ids=parse_ids(jobs or ()), all_mine=all_mine) if user is None else Cancel(all_of=user)
     say(ask(request, Message).text)
 
 

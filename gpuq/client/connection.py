@@ -82,8 +82,10 @@ class Client:
             yield part
 
     def send(self, request: Record) -> None:
+        # Without its defaults, so that an earlier daemon refuses a new option only when it is used.
+        body = request.encode(defaults=False)
         try:
-            self.socket.sendall(frame(type(request).__name__, request.encode()), socket.MSG_NOSIGNAL)
+            self.socket.sendall(frame(type(request).__name__, body), socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass  # A daemon that hung up has left its reason to be read.
         except TimeoutError:

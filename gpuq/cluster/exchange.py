@@ -61,12 +61,14 @@ class Exchange:
         self._wanted: Sequence[int] = ()
         self._findings_changed = False
         self._heartbeat_due_at, self._rewritten_at = 0.0, time.monotonic()
-        daemon.attempts.on_run_stats = self._past_runs.append
         # Jobs can start before the first round, when any quota may be used up on the other hosts.
         daemon.scheduler.cards_elsewhere = {job.account.name: sys.maxsize for job in daemon.job_table.jobs.values()}
 
     def wake(self) -> None:
         self._woken.set()
+
+    def share(self, run_stats: RunStats) -> None:
+        self._past_runs.append(run_stats)
 
     def notice_changes(self) -> None:
         """After each step of the scheduler."""

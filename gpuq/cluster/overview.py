@@ -125,9 +125,11 @@ def _listed_sweeps(sweeps: Sequence[SweepView], request: protocol.Look) -> tuple
 def _as_last_seen(status: Status, host: str, silence: str | None) -> Status:
     if not silence:
         return status
-    why, unknown = f"{host} is {silence}", {"util": None, "temperature_c": None, "power_w": None}
+    why = f"{host} is {silence}"
     return status.but(
-        gpus=tuple(gpu.but(unavailable=why, room_mib=0, **unknown) for gpu in status.gpus),
+        gpus=tuple(
+            gpu.but(unavailable=why, room_mib=0, util=None, temperature_c=None, power_w=None) for gpu in status.gpus
+        ),
         jobs=tuple(line if line.ended_at else line.but(message=why, util=None) for line in status.jobs),
         notices=(),
     )

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuq.daemon.attached import AttachedRun, holder_lives
 from gpuq.daemon.configuration import Configuration
@@ -29,6 +29,12 @@ MAX_NOTES = 5
 REPORT_S = 2
 
 
+class AttemptEvents(NamedTuple):
+    ended: Callable[[RunningAttempt, RunStats | None], None]
+    failing: Callable[[], None]  # a worker waits to hear whether someone else is to blame
+    unclaimed: Callable[[], None]  # no worker has taken an offer for some time
+
+
 class Attempts:
     def __init__(
         self,
@@ -38,16 +44,14 @@ class Attempts:
         configuration: Configuration,
         estimator: Estimator,
         preload: str | None,
+        events: AttemptEvents,
     ) -> None:
         self._files, self._job_table, self._journal = files, job_table, journal
         self._configuration, self._estimator = configuration, estimator
         self._preload = preload
         self.table = ProcessTable()
         self.by_job: dict[int, RunningAttempt] = {}
-        self.on_end: Callable[[RunningAttempt], None] = lambda _: None
-        self.on_run_stats: Callable[[RunStats], None] = lambda _: None
-        self.on_failing: Callable[[], None] = lambda: None
-        self.on_unclaimed: Callable[[], None] = lambda: None
+        self._events = events
 
     @property
     def all(self) -> list[RunningAttempt]:
@@ -166,7 +170,7 @@ class Attempts:
             elif run.claim.stage is Stage.ENDED or not (run.claim.worker and run.claim.worker.alive):
                 self._follow_without_worker(run)
             elif run.claim.stage is Stage.FAILING and not run.control.examined:
-                self.on_failing()
+                self._events.failing()
 
     def _follow_offer(self, run: RunningAttempt) -> None:
         if stop := run.control.stop:
@@ -177,7 +181,7 @@ class Attempts:
             run.offered_at = time.monotonic()
         elif time.monotonic() - run.offered_at > REPEAT_OFFER_S:
             self._offer_again(run)
-            self.on_unclaimed()
+            self._events.unclaimed()
 
     def _offer_again(self, run: RunningAttempt) -> None:
         run.offered_at = time.monotonic()
@@ -267,7 +271,6 @@ class Attempts:
         if run_stats := run_stats_of(job):
             self._estimator.learn(run_stats)
             self._journal.changes.past_runs.append(run_stats)
-            self.on_run_stats(run_stats)
         if result.again:
             sweep = self._job_table.sweeps.get(job.sweep or 0)
             state = State.HELD if sweep and sweep.template.state is State.HELD else State.QUEUED
@@ -275,4 +278,4 @@ class Attempts:
         else:
             self._job_table.put(job.but(state=result.state, result=result, ended_at=result_file.ended_at))
         self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))
-        self.on_end(run)
+        self._events.ended(run, run_stats)

@@ -11,7 +11,7 @@ from redis import RedisError
 
 from gpuq.caps import preload
 from gpuq.daemon.accounting import Accounting
-from gpuq.daemon.attempts import Attempts
+from gpuq.daemon.attempts import AttemptEvents, Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.job_table import JobTable
@@ -25,7 +25,7 @@ from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
 from gpuq.models.settings import Settings
-from gpuq.scheduler.estimator import Estimator
+from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
@@ -55,26 +55,30 @@ class Daemon:
         self.home = home
         self.configuration = Configuration(home.config)
         self.stop_asked = asyncio.Event()
+        self.closed = False  # so that no more workers are started
         self.watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
         self._repair: tuple[float, str] | None = None
 
         connection = connect(home)
-        self.journal = Journal(Store(connection), RedisServer(home, connection))
+        self.journal = Journal(Store(connection), RedisServer(home, connection), self._on_redis_restart)
         repair = self.journal.server.ensure()
         saved = self.journal.store.load()
         self.estimator = estimator = Estimator()
         for run_stats in saved.past_runs:
             estimator.learn(run_stats)
-        self.job_table = JobTable(self.journal, saved)
+        self.job_table = JobTable(self.journal, saved, self._on_change)
         self.state = DaemonState(home, self.journal, saved.saved_state, has_jobs=bool(self.job_table.jobs))
         self.accounting = Accounting(self.journal, self.configuration)
         self.samples = SampleFiles(home.samples)
         files = AttemptFiles(home.attempts)
+        events = AttemptEvents(self._on_end, lambda: self.monitor.wake(), lambda: self.pool.doubt_idle())
         self.attempts = Attempts(
-            files, self.job_table, self.journal, self.configuration, estimator, _build_preload(home)
+            files, self.job_table, self.journal, self.configuration, estimator, _build_preload(home), events
         )
         inspector = Inspector(self.attempts, self.configuration, self.samples)
-        self.monitor = Monitor(self.attempts, self.job_table, self.state, self.configuration, inspector)
+        self.monitor: Monitor = Monitor(
+            self.attempts, self.job_table, self.state, self.configuration, inspector, self._on_sample
+        )
         self.scheduler = Scheduler(
             home,
             self.configuration,
@@ -84,16 +88,9 @@ class Daemon:
             self.attempts,
             self.monitor,
             estimator,
+            self._after_step,
         )
-        self.pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
-
-        self.journal.on_restart = self._on_redis_restart
-        self.job_table.on_change = self._on_change
-        self.attempts.on_end = self._on_end
-        self.attempts.on_failing = self.monitor.wake
-        self.attempts.on_unclaimed = self.pool.doubt_idle
-        self.monitor.on_sample = self._on_sample
-        self.scheduler.after_step = self._after_step
+        self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
 
         self.exchange: Exchange | None = None
         if self.settings.hosts.redis:
@@ -134,7 +131,9 @@ class Daemon:
         for watcher in self.watchers.get(any_id, ()):
             watcher.set()
 
-    def _on_end(self, run: RunningAttempt) -> None:
+    def _on_end(self, run: RunningAttempt, run_stats: RunStats | None) -> None:
+        if run_stats and self.exchange:
+            self.exchange.share(run_stats)
         self.monitor.vacate(run)
         self.accounting.note_attempt(run.job)
 
@@ -143,6 +142,8 @@ class Daemon:
         self.scheduler.wake()
 
     def _after_step(self) -> None:
+        if self.closed:
+            return
         self.monitor.keep_up()
         if self.exchange:
             self.exchange.notice_changes()

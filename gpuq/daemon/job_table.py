@@ -110,9 +110,9 @@ Ended = TypeVar("Ended", Job, Sweep)
 
 
 class JobTable:
-    def __init__(self, journal: Journal, saved: Saved) -> None:
+    def __init__(self, journal: Journal, saved: Saved, on_change: Callable[[int], None]) -> None:
         self._journal = journal
-        self.on_change: Callable[[int], None] = lambda _: None
+        self._on_change = on_change
         self.jobs = {job.id: job for job in saved.jobs}
         self.sweeps = {sweep.id: sweep for sweep, _ in saved.sweeps}
         self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
@@ -159,9 +159,9 @@ class JobTable:
             self._close(job)
         else:
             self._index(job)
-        self.on_change(job.id)
+        self._on_change(job.id)
         if job.sweep:
-            self.on_change(job.sweep)
+            self._on_change(job.sweep)
 
     def add_sweep(self, sweep: Sweep, grid: Grid) -> None:
         self.grids[sweep.id] = self._journal.changes.grids[sweep.id] = grid
@@ -185,7 +185,7 @@ class JobTable:
             _remember(self.recent_sweeps, sweep.id, sweep)
             self._tell_dependents(sweep.id, result)
         self._journal.changes.sweeps[sweep.id] = sweep
-        self.on_change(sweep.id)
+        self._on_change(sweep.id)
 
     def fill(self, sweep_id: int) -> None:
         """Makes records for the members whose turn is near."""
@@ -229,12 +229,12 @@ class JobTable:
 
     def withdraw(self, any_id: int, result: Result) -> None:
         """Ends whatever still waits under this id."""
-        ending = {"state": result.state, "result": result, "ended_at": time.time()}
+        now = time.time()
         if (sweep := self.sweeps.get(any_id)) and sweep.template.state.waiting:
-            self.put_sweep(sweep.but(template=sweep.template.but(**ending)))
+            self.put_sweep(sweep.but(template=sweep.template.ended_as(result, now)))
         for job_id in sorted(self.members.get(any_id, [any_id])):
             if (job := self.jobs.get(job_id)) and job.state.waiting and not job.away:
-                self.put(job.but(**ending))
+                self.put(job.ended_as(result, now))
 
     def regroup(self, uids: Container[int]) -> None:
         """The names of these users' groups may have changed, and the backlog holds copies of them."""

@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, store: Store, server: RedisServer) -> None:
+    def __init__(self, store: Store, server: RedisServer, on_restart: Callable[[str | None], None]) -> None:
+        """`on_restart` is called when Redis is back, with the report of a repair if it needed one."""
         self.store, self.server = store, server
-        self.on_restart: Callable[[str | None], None] = lambda _: None  # given the report of a repair
+        self._on_restart = on_restart
         self._pending, self._writing = Changes(), Changes()
         self._after_pending: list[Callable[[], None]] = []
         self._after_writing: list[Callable[[], None]] = []
@@ -117,4 +118,4 @@ class Journal:
             except (RedisError, Unavailable, OSError) as error:
                 self._failure = f"Redis cannot store anything ({str(error).removesuffix('.')})"
                 await asyncio.sleep(1)
-        self.on_restart(repairs[0] if repairs else None)
+        self._on_restart(repairs[0] if repairs else None)

@@ -49,6 +49,7 @@ class Monitor:
         state: DaemonState,
         configuration: Configuration,
         inspector: Inspector,
+        on_sample: Callable[[], None],
     ) -> None:
         self._attempts, self._job_table, self._state = runs, job_table, state
         self._configuration, self._inspector = configuration, inspector
@@ -60,7 +61,7 @@ class Monitor:
         self._paused_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._reading_since: float | None = None
-        self.on_sample: Callable[[], None] = lambda: None
+        self._on_sample = on_sample
         self.attribution = Attribution(_NOT_READ_YET)
         self._read_ram()
 
@@ -130,7 +131,7 @@ class Monitor:
                 self._reading_since, self._paused_at = None, time.monotonic()
                 self._sampled.set()
                 self._sampled = asyncio.Event()
-                self.on_sample()
+                self._on_sample()
                 self.keep_up()
                 await self._wanted.wait()
         finally:

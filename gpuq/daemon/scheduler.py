@@ -42,6 +42,7 @@ class Scheduler:
         runs: Attempts,
         monitor: Monitor,
         estimator: Estimator,
+        after_step: Callable[[], None],
     ) -> None:
         self._home, self._configuration, self._journal, self._state = home, configuration, journal, state
         self._job_table, self._attempts, self._monitor, self._estimator = job_table, runs, monitor, estimator
@@ -54,7 +55,7 @@ class Scheduler:
         self.shared_starts: list[Start] = []
         self.use_elsewhere: Mapping[str, float] = {}
         self.cards_elsewhere: Mapping[str, int] = {}
-        self.after_step: Callable[[], None] = lambda: None
+        self._after_step = after_step
 
     def wake(self) -> None:
         if not self._due:
@@ -74,7 +75,7 @@ class Scheduler:
             self._start_jobs()
         finally:
             self._due = False
-        self.after_step()
+        self._after_step()
 
     def _start_jobs(self) -> None:
         self.shared_starts = []

@@ -1,7 +1,6 @@
 """The Unix socket: frames in, frames out, and the limits that keep one user from slowing the others."""
 
 import asyncio
-import json
 import logging
 import os
 import socket
@@ -140,7 +139,7 @@ class Server:
         if label not in HANDLERS:
             raise Refused(f"The daemon knows no request {label!r}: restart it after an upgrade.")
         try:
-            return HANDLERS[label][0].model_validate(json.loads(body))
+            return HANDLERS[label][0].decode(body, strict=True)
         except ValidationError as error:
             raise Refused(first_problem(error)) from None
         except (ValueError, RecursionError):

@@ -123,7 +123,7 @@ async def _wind_down(daemon: Daemon, server: Server) -> None:
     while daemon.attempts.offers_open and daemon.home.attempts.exists() and time.monotonic() < deadline:
         daemon.attempts.read_claims()
         await asyncio.sleep(0.01)
-    daemon.scheduler.after_step = lambda: None
+    daemon.closed = True
     daemon.pool.close()
     daemon.state.save()
     daemon.accounting.save()

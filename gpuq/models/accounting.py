@@ -144,7 +144,7 @@ class Report(Record):
 
 
 def _sum(lines: Sequence[ReportLine]) -> ReportLine:
-    figures = {
+    figures: dict[str, Any] = {
         name: sum(getattr(line, name) for line in lines)
         for name in ReportLine.model_fields.keys() - {"user", "mean_wait_s"}
     }

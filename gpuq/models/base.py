@@ -14,6 +14,8 @@ FORMAT = 1
 def first_problem(error: ValidationError) -> str:
     first = error.errors()[0]
     place = printable(".".join(map(str, first["loc"]))[:100]) or "request"
+    if first["type"] == "extra_forbidden":
+        return f"This daemon knows no {place}: run `gpuq daemon restart` after an upgrade."
     if first["type"] == "string_unicode":
         return f"The {place} is not UTF-8 text: type it again, or check the terminal's encoding."
     return f"The {place} is not valid: {first['msg'].lower()}."
@@ -23,16 +25,25 @@ class Record(BaseModel):
     # A command pays only for the schemas that it uses.
     # An alias is the name under which format 1 stores a field.
     model_config = ConfigDict(
-        frozen=True, defer_build=True, allow_inf_nan=False, validate_by_name=True, serialize_by_alias=True
+        frozen=True,
+        extra="forbid",
+        defer_build=True,
+        allow_inf_nan=False,
+        validate_by_name=True,
+        serialize_by_alias=True,
     )
 
     def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """A copy with these changes, checked like a new record. scripts/mypy_records.py gives mypy their types."""
+        return self.model_validate(self.__dict__ | changes, by_name=True)
 
-    # The json module, unlike pydantic's own writer, carries arguments and paths that are not UTF-8.
-    def encode(self) -> bytes:
-        return json.dumps(self.model_dump(exclude_none=True), separators=(",", ":")).encode()
+    def encode(self, *, defaults: bool = True) -> bytes:
+        """The json module, unlike pydantic's own writer, carries arguments and paths that are not UTF-8."""
+        fields = self.model_dump(exclude_none=True, exclude_defaults=not defaults)
+        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
-    def decode(cls, data: bytes | str) -> Self:
-        return cls.model_validate(json.loads(data))
+    def decode(cls, data: bytes | str, *, strict: bool = False) -> Self:
+        """A later gpuq may have added fields. They are dropped from what it stored or answered, but a request is
+        read strictly, since leaving out a part would do something else than was asked."""
+        return cls.model_validate(json.loads(data), extra="forbid" if strict else "ignore")

@@ -134,6 +134,9 @@ class Job(Record):
         assert self.route
         return self.but(route=self.route.but(away=away))
 
+    def ended_as(self, result: Result, at: float) -> "Job":
+        return self.but(state=result.state, result=result, ended_at=at)
+
     def with_attempt(self, attempt: Attempt) -> "Job":
         return self.but(attempts=(*self.attempts[:-1], attempt))
 

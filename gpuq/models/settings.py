@@ -28,7 +28,7 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Section(Record):
-    model_config = ConfigDict(extra="forbid", validate_by_name=False, serialize_by_alias=False)
+    model_config = ConfigDict(validate_by_name=False, serialize_by_alias=False)
 
 
 class Quota(Section):

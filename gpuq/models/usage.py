@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -27,7 +27,7 @@ class FrameworkPeak(Record):
     def at_least(self, other: "FrameworkPeak | None") -> "FrameworkPeak":
         if other is None:
             return self
-        sizes = {
+        sizes: dict[str, Any] = {
             name: max(filter(None, (getattr(self, name), getattr(other, name))), default=None)
             for name in ("pool_mib", "total_mib", "context_mib")
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpuq.models.request import Batch, Occasion
 from gpuq.protocol import Amendment
@@ -40,7 +41,7 @@ class Order:
     ram_as_written: str | None = None  # the #SBATCH option that stands for --ram
     remarks: list[str] = field(default_factory=list)
 
-    def fall_back_on(self, option: str, place: str, **fields: object) -> None:
+    def fall_back_on(self, option: str, place: str, **fields: Any) -> None:
         """Fills in the parts of the request that have not been given yet."""
         for name, value in fields.items():
             if value is not None and getattr(self.asked, name) is None:

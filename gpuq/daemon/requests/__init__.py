@@ -16,7 +16,6 @@ _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Submit: submit.submit,
     protocol.Rerun: submit.rerun,
     protocol.Cancel: change.cancel,
-    protocol.CancelAllOf: change.cancel,
     protocol.Hold: change.hold,
     protocol.Release: change.release,
     protocol.Edit: change.edit,

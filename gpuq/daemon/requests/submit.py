@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
@@ -77,7 +78,7 @@ async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
         max_running = request.amendment.max_running or subject.max_running
     if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
         raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
-    afresh = {
+    afresh: dict[str, Any] = {
         "state": State.QUEUED,
         "attempts": (),
         "result": None,
