@@ -209,6 +209,7 @@ class Detach(Record):
     id: Id
     code: Annotated[int, Field(ge=-64, le=255)] = 0  # negative after a signal
     framework: FrameworkPeak | None = None
+    error: Annotated[str, Field(max_length=4096)] = ""  # what its processes reported, since it has no log
 
 
 class Check(Record):

@@ -23,9 +23,10 @@ def test_a_wrong_name_type_or_value_is_refused(changes):
         Resources(**changes)
 
 
-def test_mypy_knows_the_fields_of_a_copy():
+def test_mypy_knows_the_fields_of_a_copy(tmp_path):
     code = "from gpuq.models.request import Resources\nResources().but(ram_mb=5)\nResources().but(gpus='two')"
-    command = [sys.executable, "-m", "mypy", "-c", code + "\nResources().but(gpus=2)"]
+    (tmp_path / "copies.py").write_text(code + "\nResources().but(gpus=2)")
+    command = [sys.executable, "-m", "mypy", tmp_path / "copies.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line] == ["2", "3"], done
 
@@ -33,7 +34,10 @@ def test_mypy_knows_the_fields_of_a_copy():
 def test_a_stored_record_keeps_format_1s_names_and_may_have_later_fields():
     record = job(route=Route(origin="a"))
     assert b'"trip":{"origin":"a"' in record.encode()
-    assert Job.decode(record.encode().replace(b"{", b'{"later":1,')) == record
+    assert (
+        Job.decode(record.encode().replace(b'"origin"', b'"later":1,"origin"').replace(b"{", b'{"later":1,', 1))
+        == record
+    )
 
 
 def test_the_daemon_refuses_a_request_with_a_field_that_it_does_not_know(box):

@@ -42,7 +42,7 @@ def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(ma
     job = box.start().queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
     before = box.gpuq("daemon", "status")
     assert f"pid {pid_of(box)}" in before.stdout and not before.stderr
-    with (package / "policy/plan.py").open("a") as file:
+    with (package / "scheduler/plan.py").open("a") as file:
         file.write("# a later release\n")
     assert "`gpuq daemon restart`" in box.gpuq("doctor", code=None).stdout
     assert all("other code" in box.gpuq("daemon", verb).stderr for verb in ("status", "start"))

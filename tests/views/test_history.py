@@ -46,7 +46,7 @@ def past(tmp_path):
 
 def test_a_long_job_is_charged_only_for_the_part_in_the_period(past):
     accounting, job = past.reopen(), ended_job(1, "root", NOW - 30 * DAY, 30 * DAY)
-    run = SimpleNamespace(job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), brief=ControlFile())
+    run = SimpleNamespace(job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile())
     for day in range(30, 0, -1):
         accounting.copy_totals([run], NOW - day * DAY)
     accounting.note_attempt(job)
@@ -78,8 +78,8 @@ def test_short_jobs_in_a_row_are_one_stint_and_long_ones_stay_apart(past):
     assert [(interval.first_job, interval.jobs) for interval in intervals] == [(1, 100), (101, 1), (102, 1)]
 
 
-def test_stints_and_people_are_bounded(past, monkeypatch):
-    monkeypatch.setattr(accounting_module, "MAX_STINTS", 5)
+def test_intervals_and_people_are_bounded(past, monkeypatch):
+    monkeypatch.setattr(accounting_module, "MAX_INTERVALS", 5)
     monkeypatch.setattr(accounting_module, "MAX_PEOPLE", 3)
     accounting = past.reopen()
     for job_id in range(1, 11):
@@ -92,7 +92,7 @@ def test_stints_and_people_are_bounded(past, monkeypatch):
 
 def test_totals_never_fall_when_a_job_turns_out_to_have_ended_earlier(past):
     accounting, job = past.reopen(), ended_job(1, "root", NOW, 100)
-    run = SimpleNamespace(job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), brief=ControlFile())
+    run = SimpleNamespace(job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile())
     assert accounting.totals([run], NOW + 101).people["root"].reserved_s == 101
     accounting.note_attempt(job)
     assert accounting.totals([], NOW + 102).people["root"].reserved_s == 101
