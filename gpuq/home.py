@@ -20,14 +20,14 @@ class Home:
     folder: Path
 
     @classmethod
-    def find(cls) -> "Home":
+    def find(cls) -> Home:
         if named := os.environ.get("GPUQ_HOME"):
             return cls(Path(os.path.abspath(os.path.expanduser(named))))
         installed = cls(LAB_FOLDER)
         return installed if installed.is_lab else cls.personal()
 
     @classmethod
-    def personal(cls) -> "Home":
+    def personal(cls) -> Home:
         return cls(state_folder())
 
     @property

@@ -124,7 +124,7 @@ def _check_names(home: Home, settings: Settings) -> Iterator[Finding]:
         for name in names:
             try:
                 find(name)
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 text = f"{key} names the {kind} {name!r}, which this machine does not know, so it applies to nobody."
                 yield warning("config", text, f"Correct the name in {home.config}, or create the {kind}.")
 

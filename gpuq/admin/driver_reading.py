@@ -20,7 +20,7 @@ class PendingReading:
         with suppress(BrokenPipeError), self._child.stdin as requests:
             requests.write(b"\n")
 
-    def __enter__(self) -> "PendingReading":
+    def __enter__(self) -> PendingReading:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -123,7 +123,7 @@ def _installed_frameworks(python: str) -> list[str]:
     search = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
     try:
         done = subprocess.run([python, "-c", search, *FRAMEWORKS], cwd="/", capture_output=True, check=True, timeout=20)
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         raise Refused(f"{python} does not run as Python 3: name another with --python.") from None
     return [name for name in FRAMEWORKS if name.encode() in done.stdout.split()]
 

@@ -41,7 +41,7 @@ class Installation:
         self.login_defaults = root / "etc/profile.d/gpuq.sh"
 
     @classmethod
-    def here(cls) -> "Installation":
+    def here(cls) -> Installation:
         if os.geteuid():
             raise Refused("The lab's services take root: run this with sudo, or add --user for a queue of your own.")
         if not systemd_runs():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from numbers import Number
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from pydantic import ValidationError
 
@@ -15,8 +15,6 @@ from gpuq.protocol import Amendment
 from gpuq.submission.command import current_folder
 from gpuq.submission.resources import amendment
 
-Built = TypeVar("Built", bound=Record)
-Item = TypeVar("Item")
 Word = str | os.PathLike[str] | int | float
 
 
@@ -44,7 +42,7 @@ def parse_placement(mem: str | None, given: Placement, ram: str | None = None, h
         )
 
 
-def one_or_many(given: Iterable[Item] | Item) -> Iterable[Item]:
+def one_or_many[Item](given: Iterable[Item] | Item) -> Iterable[Item]:
     """A string is one thing, and not its characters."""
     return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
@@ -78,7 +76,7 @@ def refusing_invalid() -> Iterator[None]:
         raise Refused(first_problem(error)) from None
 
 
-def build(kind: type[Built], **fields: object) -> Built:
+def build[Built: Record](kind: type[Built], **fields: object) -> Built:
     with refusing_invalid():
         return kind(**fields)
 

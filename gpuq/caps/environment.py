@@ -91,7 +91,7 @@ def cap_mib(reserved_mib: int, context_mib: int) -> int:
 def _recorded_changes(text: str) -> dict[str, tuple[str | None, str | None]]:
     try:
         changes = {name: (before, ours) for name, (before, ours) in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except ValueError, TypeError, AttributeError, RecursionError:
         return {}
     return {name: pair for name, pair in changes.items() if isinstance(pair[0], str | None)}
 

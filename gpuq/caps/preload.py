@@ -41,7 +41,7 @@ def build(folder: Path) -> str:
             subprocess.run(command, check=True, capture_output=True, timeout=COMPILE_TIMEOUT_S)
             partial.chmod(0o755)
             partial.replace(path)
-        except (OSError, subprocess.SubprocessError):
+        except OSError, subprocess.SubprocessError:
             raise Unavailable(
                 f"cc cannot compile {_SOURCE}: install gcc and the C library's headers, then run `gpuq daemon restart`."
             ) from None

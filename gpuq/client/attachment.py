@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from gpuq.caps.peaks import read_peaks
-from gpuq.client.connection import Client, Interrupted, NotRunning, Reply, ask
+from gpuq.client.connection import Client, Interrupted, NotRunning, ask
 from gpuq.client.waiting import RECONNECT_S, follow
 from gpuq.errors import GpuqError, NoRoom, Refused
 from gpuq.execution.environment import environment_for, own_port
@@ -67,13 +67,13 @@ class Attachment:
         assert view
         return view
 
-    def _insist(self, request: Record, reply: type[Reply]) -> Reply:
+    def _insist[Reply: Record](self, request: Record, reply: type[Reply]) -> Reply:
         deadline = time.monotonic() + PATIENCE_S
         while True:
             try:
                 with Client.start(self._home) as client:
                     return client.call(request, reply)
-            except (NotRunning, Interrupted):
+            except NotRunning, Interrupted:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(RECONNECT_S)

@@ -4,7 +4,6 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from typing import TypeVar
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home, short_path
@@ -13,8 +12,6 @@ from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, frame, peer_of
 
 # The daemon answers, or says that it is still waiting, well within this.
 ANSWER_TIMEOUT_S = 60
-
-Reply = TypeVar("Reply", bound=Record)
 
 
 class NotRunning(Unavailable):
@@ -44,7 +41,7 @@ class Client:
         try:
             with short_path(home.socket) as path:
                 self.socket.connect(path)
-        except (FileNotFoundError, ConnectionRefusedError):
+        except FileNotFoundError, ConnectionRefusedError:
             raise NotRunning(_how_to_start(home)) from None
         except OSError as error:
             raise Unavailable(f"{home.socket} cannot be opened ({error.strerror}): check GPUQ_HOME.") from None
@@ -55,7 +52,7 @@ class Client:
         return pid
 
     @classmethod
-    def start(cls, home: Home | None = None) -> "Client":
+    def start(cls, home: Home | None = None) -> Client:
         home = home or Home.find()
         try:
             return cls(home)
@@ -66,17 +63,17 @@ class Client:
         start_daemon(home, lab=False)
         return cls(home)
 
-    def __enter__(self) -> "Client":
+    def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
 
-    def call(self, request: Record, reply: type[Reply]) -> Reply:
+    def call[Reply: Record](self, request: Record, reply: type[Reply]) -> Reply:
         *_, last = self.stream(request, reply)
         return last
 
-    def stream(self, request: Record, reply: type[Reply]) -> Iterator[Reply]:
+    def stream[Reply: Record](self, request: Record, reply: type[Reply]) -> Iterator[Reply]:
         self.send(request)
         while (part := self.receive(reply)) is not None:
             yield part
@@ -91,7 +88,7 @@ class Client:
         except TimeoutError:
             raise self._silent() from None
 
-    def receive(self, reply: type[Reply]) -> Reply | None:
+    def receive[Reply: Record](self, reply: type[Reply]) -> Reply | None:
         """The next part of the answer, or None after the last."""
         version, label_length, body_length = HEADER.unpack(self._read(HEADER.size))
         if version != FORMAT:
@@ -121,7 +118,7 @@ class Client:
         return Unavailable(f"The daemon (pid {self.pid}) does not answer: see {self._home.daemon_log}.")
 
 
-def ask(request: Record, reply: type[Reply]) -> Reply:
+def ask[Reply: Record](request: Record, reply: type[Reply]) -> Reply:
     with Client.start() as client:
         return client.call(request, reply)
 

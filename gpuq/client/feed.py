@@ -110,7 +110,7 @@ class Feed:
         self._gpu_reader: GpuReader | None = None
         self._cpu_ticks = 0.0, 0.0
 
-    def __enter__(self) -> "Feed":
+    def __enter__(self) -> Feed:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -15,7 +15,7 @@ from gpuq.units import format_duration
 RECONNECT_S = 0.2
 
 
-def follow(any_id: int | None, home: Home, timeout_s: float = math.inf) -> Generator[Shown, None, None]:
+def follow(any_id: int | None, home: Home, timeout_s: float = math.inf) -> Generator[Shown]:
     """Yields how it stands now and after each change. The last has ended."""
     may_start, seen, deadline = True, False, time.monotonic() + timeout_s
     while True:

@@ -82,7 +82,7 @@ async def _probe(forwarded: ForwardedJob, account: Account) -> str | None:
             group=account.gid,
             extra_groups=account.groups,
         )
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return unknown
     try:
         return _FINDINGS.get(await asyncio.wait_for(probe.wait(), PROBE_TIMEOUT_S), unknown)

@@ -215,7 +215,7 @@ class Exchange:
         try:
             if not await self.store.retire(host):
                 raise Refused(f"There is no host {host}: `gpuq status` lists the hosts.")
-        except (RedisError, OSError):
+        except RedisError, OSError:
             raise Unavailable(f"The shared Redis did not answer, so {host} may not be retired: try again.") from None
 
 

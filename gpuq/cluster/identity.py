@@ -19,7 +19,7 @@ def local_account(account: Account, first_uid: int) -> Account | str:
         return f"{account.name} is a system account"
     try:
         entry = pwd.getpwnam(account.name)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return f"it has no user {account.name}"
     if entry.pw_uid != account.uid:
         return f"{account.name} has another uid there"

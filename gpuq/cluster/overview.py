@@ -19,7 +19,7 @@ from gpuq.models.views import HostView, JobLine, Lines, Status, SweepView
 # Within what `top` and the dashboard wait for an answer.
 STATUS_PATIENCE_S, REPORT_PATIENCE_S = 1, 4
 
-Parts = AsyncGenerator[Record, None]
+Parts = AsyncGenerator[Record]
 
 
 class Overview:

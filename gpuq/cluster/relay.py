@@ -8,7 +8,6 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from redis import RedisError
 
@@ -22,7 +21,6 @@ from gpuq.store.shared import BELL, QUESTIONS, RESPONSES, SharedStore
 ANSWER_S = 8
 RETRY_S = 0.5
 
-Reply = TypeVar("Reply", bound=Record)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ class Relay:
         self._awaited: dict[str, asyncio.Future[Response]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
-    async def ask_all(
+    async def ask_all[Reply: Record](
         self, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
     ) -> dict[str, list[Reply]]:
         """Hosts that give no answer are left out."""
@@ -47,7 +45,7 @@ class Relay:
         await asyncio.gather(*map(ask, self._roster.heartbeats))
         return dict(sorted(answers.items()))
 
-    async def ask(
+    async def ask[Reply: Record](
         self, host: str, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
     ) -> list[Reply]:
         with suppress(RedisError, OSError):  # the question then fails too
@@ -70,7 +68,7 @@ class Relay:
                 state = silence or "unreachable"
                 raise Unavailable(f"Jobs on {host}, which is {state}, cannot be seen or changed: try again later.")
             response = await asyncio.wait_for(answered, patience_s)
-        except (RedisError, OSError):
+        except RedisError, OSError:
             raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
         finally:
             del self._awaited[question.token]

@@ -145,7 +145,7 @@ class Router:
                     if self._job_table.is_open(any_id) and here != self._stays_here(any_id):
                         break
 
-    async def _poll(self, caller: Caller, any_id: int) -> AsyncGenerator[Shown, None]:
+    async def _poll(self, caller: Caller, any_id: int) -> AsyncGenerator[Shown]:
         """While it is elsewhere: the job can move, and its host can be cut off for a time."""
         last, told_at = None, 0.0
         while True:

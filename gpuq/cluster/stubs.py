@@ -35,7 +35,7 @@ class Stubs:
                 unknown.append(any_id)
         try:
             located = await self._queue.locate(unknown) if unknown else {}
-        except (RedisError, OSError):
+        except RedisError, OSError:
             raise Unavailable("Nothing was submitted, because the shared Redis does not answer: try again.") from None
         return {any_id: place for any_id, place in located.items() if place != self._name}
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from gpuq.host import accounts
-from gpuq.host.accounts import Cache, Key, Value
+from gpuq.host.accounts import Cache
 from gpuq.models.request import Account
 
 # Both count from the start of a look-up, so one that hangs delays only the first requests that need it.
@@ -18,7 +18,7 @@ THREADS = 8
 _MAX_GROUPS = 65536  # Linux's limit
 
 
-class BackgroundCache(Cache[Key, Value]):
+class BackgroundCache[Key, Value](Cache[Key, Value]):
     """`get` returns what is known so far. Only the loop's thread may use it."""
 
     def __init__(self, look_up: Callable[[Key], Value]) -> None:
@@ -57,7 +57,7 @@ class BackgroundCache(Cache[Key, Value]):
         found.add_done_callback(lambda _: self._store(key, self._pending.pop(key)[1].result()))
 
 
-async def _wait(look_ups: Iterable[tuple[float, asyncio.Future[Value]]]) -> None:
+async def _wait[Value](look_ups: Iterable[tuple[float, asyncio.Future[Value]]]) -> None:
     for deadline, found in look_ups:
         if (left_s := deadline - time.monotonic()) > 0:
             await asyncio.wait([found], timeout=left_s)

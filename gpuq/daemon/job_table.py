@@ -7,7 +7,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
 
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.scheduler_inputs import as_waiting
@@ -105,8 +104,6 @@ class QueueCounters:
 
 # This many of a sweep's waiting members have records at a time.
 WINDOW = 32
-
-Ended = TypeVar("Ended", Job, Sweep)
 
 
 class JobTable:
@@ -322,7 +319,7 @@ def never_runs(needed: int, state: State) -> Result:
     return Result(state=State.CANCELLED, reason=Reason.DEPENDENCY, message=message)
 
 
-def _remember(recent: dict[int, Ended], any_id: int, ended: Ended) -> None:
+def _remember[Ended: (Job, Sweep)](recent: dict[int, Ended], any_id: int, ended: Ended) -> None:
     recent[any_id] = ended
     if len(recent) > RECENT_JOBS:
         del recent[next(iter(recent))]

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from redis import RedisError
 
@@ -17,7 +16,6 @@ from gpuq.store.server import RedisServer
 BEHIND_S = 3
 PATIENCE_S = 20
 
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +73,14 @@ class Journal:
         if not self._writing_since and not self.server.running:
             self._dirty.set()
 
-    async def read(self, query: Callable[[Store], Result]) -> Result:
+    async def read[Result](self, query: Callable[[Store], Result]) -> Result:
         try:
             async with asyncio.timeout(PATIENCE_S):
                 return await asyncio.wrap_future(self._readers.submit(query, self.store))
-        except (RedisError, TimeoutError):
+        except RedisError, TimeoutError:
             raise Unavailable("The history cannot be read while Redis does not answer: try again soon.") from None
 
-    async def between_commits(self, task: Callable[[Store], Result]) -> Result:
+    async def between_commits[Result](self, task: Callable[[Store], Result]) -> Result:
         return await asyncio.wrap_future(self._writer.submit(task, self.store))
 
     async def run(self) -> None:

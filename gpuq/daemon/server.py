@@ -29,7 +29,7 @@ TRANSFER_S = 30
 BYTES_A_SECOND = 4 * MIB
 CLOSING_S = 2
 
-Answering = Callable[[Caller, Record], AsyncGenerator[Record, None]]
+Answering = Callable[[Caller, Record], AsyncGenerator[Record]]
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Server:
             _write_error(writer, Answer.REFUSED, error)
         except asyncio.CancelledError:
             _write_error(writer, Answer.STOPPING, "The daemon was stopped: `gpuq daemon start` starts it again.")
-        except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
+        except asyncio.IncompleteReadError, ConnectionError, TimeoutError:
             pass
         except Exception:
             log.exception("A request failed.")
@@ -142,7 +142,7 @@ class Server:
             return HANDLERS[label][0].decode(body, strict=True)
         except ValidationError as error:
             raise Refused(first_problem(error)) from None
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Refused("The request is not JSON: send it with gpuq.") from None
 
 

@@ -13,15 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TypeVar
 
 from gpuq.host.processes import ProcessId
 from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.base import Record
 
 _SLOT_BYTES = 4096
-
-Content = TypeVar("Content", bound=Record)
 
 
 class Stage(StrEnum):
@@ -71,7 +68,7 @@ class AttemptFiles:
             attempt_id, stage, *rest = [*name.split("."), ""]
             if stage in _STAGES:
                 numbers = [int(number) for number in rest[:-1]]
-                processes = map(ProcessId, numbers[::2], numbers[1::2])
+                processes = map(ProcessId, numbers[::2], numbers[1::2], strict=True)
                 claims[attempt_id] = StageFile(attempt_id, Stage(stage), *processes)
         return claims
 
@@ -132,7 +129,7 @@ class AttemptFiles:
         with open(os.open(self._path(name), os.O_WRONLY | flags, 0o600), "wb") as file:
             file.write(text.ljust(max(_SLOT_BYTES, os.fstat(file.fileno()).st_size)))
 
-    def _read(self, name: str, kind: type[Content]) -> Content | None:
+    def _read[Content: Record](self, name: str, kind: type[Content]) -> Content | None:
         """None if it is gone or holds nothing yet. A read can overlap a write, so it is tried again."""
         for _ in range(3):
             with suppress(FileNotFoundError, ValueError), open(self._path(name), "rb", buffering=0) as file:

@@ -38,12 +38,12 @@ class JobCgroup:
     folder: Path
 
     @classmethod
-    def of_own_job(cls) -> "JobCgroup | None":
+    def of_own_job(cls) -> JobCgroup | None:
         own = own_cgroup()
         return cls(own.parent / "job") if own and own.parent.name == scope_name(ProcessId.own()) else None
 
     @classmethod
-    def of_worker(cls, worker: ProcessId) -> "JobCgroup | None":
+    def of_worker(cls, worker: ProcessId) -> JobCgroup | None:
         """For the daemon, whose unit is in the same slice as the workers' scopes."""
         own = own_cgroup()
         return cls(own.parent / scope_name(worker) / "job") if own else None

@@ -14,15 +14,22 @@ _SI_KERNEL = 0x80
 
 def run_in_foreground(argv: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the exit code, negative after a signal."""
-    awaited = _PASSED_ON | {signal.SIGCHLD}
+    awaited = _PASSED_ON | {signal.SIGCHLD, signal.SIGTSTP}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     collect_orphans(True)
     try:
         # Python ignores these two, and the command must not inherit that.
         restored = signal.SIGPIPE, signal.SIGXFSZ
         child = os.posix_spawnp(argv[0], list(argv), environment, setsigmask=mask, setsigdef=restored)
+        suspending = False
         while (code := _reap(child)) is None:
+            # At Ctrl-Z, the shell takes the terminal back as soon as this process stops. An editor or a debugger
+            # must first have restored the terminal, so this process stops only after the command has.
+            if suspending and os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG):
+                _suspend()
+                suspending = False
             received = signal.sigwaitinfo(awaited)
+            suspending |= received.si_signo == signal.SIGTSTP
             # The terminal signals the whole group, but a hang-up goes to the session's leader alone.
             hung_up = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
             if received.si_signo in _PASSED_ON and (received.si_code != _SI_KERNEL or hung_up):
@@ -35,6 +42,12 @@ def run_in_foreground(argv: Sequence[str], environment: Mapping[str, str]) -> in
         while signal.sigtimedwait(awaited, 0):
             pass
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _suspend() -> None:
+    signal.raise_signal(signal.SIGTSTP)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
 
 
 def _reap(child: int) -> int | None:

@@ -5,7 +5,6 @@ import math
 import pwd
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from gpuq.models.request import Account
 
@@ -13,11 +12,8 @@ FRESH_S = 20
 # Containers can bring any number of uids.
 MAX_TIMED = 4096
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
-
-class Cache(Generic[Key, Value]):
+class Cache[Key, Value]:
     """Looks a key up again once its answer is old.
 
     A server that is down looks just like one that has no such entry, so a look-up that finds nothing keeps the value.
@@ -42,7 +38,7 @@ class Cache(Generic[Key, Value]):
     def _find(self, key: Key) -> Value | None:
         try:
             return self.look_up(key)
-        except (KeyError, OverflowError, OSError):
+        except KeyError, OverflowError, OSError:
             return None
 
     def _store(self, key: Key, value: Value | None) -> None:

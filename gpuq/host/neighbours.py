@@ -107,7 +107,7 @@ class Neighbours:
                     uid, text = held
                     try:
                         notice = Notice.decode(text)
-                    except (ValueError, RecursionError):  # junk, or caught half written
+                    except ValueError, RecursionError:  # junk, or caught half written
                         notice = before.get(entry.name, Notice(reservations=()))
                     self._last_read[entry.name] = notice
                     found += [(uid, reservation) for reservation in notice.reservations]

@@ -33,7 +33,7 @@ class ProcessId(NamedTuple):
     start: int
 
     @classmethod
-    def own(cls) -> "ProcessId":
+    def own(cls) -> ProcessId:
         process = read_process(os.getpid())
         assert process
         return process.id
@@ -160,7 +160,7 @@ class ProcessTable:
         return [pid for pid, process in self._known.items() if process.session == leader.pid]
 
 
-def kill_child(child: "asyncio.subprocess.Process") -> None:
+def kill_child(child: asyncio.subprocess.Process) -> None:
     """Its own `kill` reaps a child that has just died, and asyncio, which waits for it too, logs that as a fault."""
     with suppress(ChildProcessError, ProcessLookupError):
         if child.returncode is None and not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):

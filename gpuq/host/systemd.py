@@ -34,7 +34,7 @@ class Manager(StrEnum):
     USER = "user"
 
     @classmethod
-    def of_daemon(cls) -> "Manager | None":
+    def of_daemon(cls) -> Manager | None:
         """The one that runs this daemon, or this worker's. Only gpuq's units set the variable."""
         name = os.environ.get("GPUQ_SYSTEMD")
         return cls(name) if name else None

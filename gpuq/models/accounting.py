@@ -60,7 +60,7 @@ class Use(Record):
     def _combine(self, other: Self, operation: Callable[[Any, Any], Any]) -> Self:
         theirs = vars(other)
         figures = {name: operation(value, theirs[name]) for name, value in vars(self).items() if name != "waits"}
-        return type(self)(**figures, waits=tuple(map(operation, self.waits, other.waits)))
+        return type(self)(**figures, waits=tuple(map(operation, self.waits, other.waits, strict=True)))
 
     @property
     def endings(self) -> dict[State, int]:

@@ -1,7 +1,5 @@
 """What the hosts of one lab tell each other through their shared Redis."""
 
-from typing import TypeVar
-
 from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
@@ -10,10 +8,8 @@ from gpuq.models.request import Account
 from gpuq.models.states import State
 from gpuq.models.views import Status
 
-Told = TypeVar("Told", bound=Record)
 
-
-def if_readable(kind: type[Told], text: bytes | str | None) -> Told | None:
+def if_readable[Told: Record](kind: type[Told], text: bytes | str | None) -> Told | None:
     """Hosts are upgraded one by one, so what another gpuq wrote is left for those that understand it."""
     try:
         record = kind.decode(text) if text else None

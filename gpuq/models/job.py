@@ -130,14 +130,14 @@ class Job(Record):
         """Whether it has yet to find its host."""
         return self.route is not None and not self.route.taken
 
-    def at(self, away: str | None) -> "Job":
+    def at(self, away: str | None) -> Job:
         assert self.route
         return self.but(route=self.route.but(away=away))
 
-    def ended_as(self, result: Result, at: float) -> "Job":
+    def ended_as(self, result: Result, at: float) -> Job:
         return self.but(state=result.state, result=result, ended_at=at)
 
-    def with_attempt(self, attempt: Attempt) -> "Job":
+    def with_attempt(self, attempt: Attempt) -> Job:
         return self.but(attempts=(*self.attempts[:-1], attempt))
 
 

@@ -24,7 +24,7 @@ class FrameworkPeak(Record):
     total_mib: _Mib | None = None  # the pool, or else the tensors, and the contexts
     context_mib: _Mib | None = None  # of one process, if it was measured
 
-    def at_least(self, other: "FrameworkPeak | None") -> "FrameworkPeak":
+    def at_least(self, other: FrameworkPeak | None) -> FrameworkPeak:
         if other is None:
             return self
         sizes: dict[str, Any] = {
@@ -78,7 +78,7 @@ class Usage(Record):
     framework: FrameworkPeak | None = None
     uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
 
-    def with_framework(self, peak: FrameworkPeak | None) -> "Usage":
+    def with_framework(self, peak: FrameworkPeak | None) -> Usage:
         return self.but(framework=peak.at_least(self.framework)) if peak else self
 
     @property

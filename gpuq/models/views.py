@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from itertools import repeat
-from typing import TypeVar
 
 from pydantic import Field
 
@@ -10,8 +9,6 @@ from gpuq.models.base import Record
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Sample
-
-Shared = TypeVar("Shared")
 
 
 class JobLine(Record):
@@ -194,11 +191,11 @@ class Alike(Record):
     submitted_at: tuple[float, ...]
 
     @classmethod
-    def alone(cls, line: JobLine) -> "Alike":
+    def alone(cls, line: JobLine) -> Alike:
         return cls(line=line, ids=(line.id,), names=(line.name,), submitted_at=(line.submitted_at,))
 
 
-def in_order(
+def in_order[Shared](
     groups: Iterable[Alike], listed: Status, describe: Callable[[JobLine], Shared]
 ) -> list[tuple[int, str, float, Shared]]:
     """The id, name, time and shared description of each job that the status leaves out, oldest first."""

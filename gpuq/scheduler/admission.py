@@ -1,7 +1,5 @@
 """Whether a request could ever run here, and under which limits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

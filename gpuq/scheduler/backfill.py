@@ -1,7 +1,5 @@
 """Room set aside for a job that smaller ones would otherwise pass for ever."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from functools import cached_property

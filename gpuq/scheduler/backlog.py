@@ -1,7 +1,5 @@
 """The waiting jobs, indexed so that planning costs the same however many there are."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from bisect import bisect_left, insort

@@ -1,7 +1,5 @@
 """How much of the node and of each GPU is promised, and how much one round of planning has left."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection

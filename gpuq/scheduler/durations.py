@@ -1,7 +1,5 @@
 """How long jobs are likely to take, from `--time` and from earlier runs."""
 
-from __future__ import annotations
-
 import math
 from bisect import bisect_right
 from collections.abc import Sequence

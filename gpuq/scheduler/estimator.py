@@ -1,7 +1,5 @@
 """What earlier jobs say about the memory, utilisation and duration of the next one."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from bisect import insort

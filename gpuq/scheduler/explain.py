@@ -1,7 +1,5 @@
 """Why jobs wait, when they will start, and which smaller request would start now."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Who has had how much of the GPUs lately, and so whose turn it is."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

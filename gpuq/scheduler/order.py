@@ -1,7 +1,5 @@
 """Whose job is tried next: users by fair share, and each user's jobs by priority and age."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator

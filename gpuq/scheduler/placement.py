@@ -1,7 +1,5 @@
 """Which of the cards that a job fits it should have, by their room and by how busy they will be."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple

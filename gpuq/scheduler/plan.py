@@ -1,7 +1,5 @@
 """Which waiting jobs start now, and where."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from typing import NamedTuple

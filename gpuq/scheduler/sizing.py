@@ -1,7 +1,5 @@
 """How much of each card a job needs: what it declared, or for `--mem auto`, what its earlier runs have used."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gpuq.scheduler.admission import suits

@@ -1,7 +1,5 @@
 """All that the policy knows, and what it answers with."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING

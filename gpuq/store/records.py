@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import Field
 from redis import Redis
@@ -42,7 +42,6 @@ KEPT_PAST_RUNS = 5000
 RECENT_JOBS = 200
 CHUNK = 500
 
-Stored = TypeVar("Stored", bound=Record)
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +138,7 @@ class Store:
         text = self._redis.hget(ENVIRONMENTS, digest)
         return json.loads(text) if text else None
 
-    def _fetch(self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
+    def _fetch[Stored: Record](self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
             chunk = list(ids[start : start + CHUNK])
             for any_id, text in zip(chunk, self._redis.hmget(key, chunk), strict=True):

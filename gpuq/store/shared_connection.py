@@ -61,7 +61,7 @@ def _authority(settings: Hosts) -> str | None:
         return None
     try:
         ssl.create_default_context(cafile=settings.ca_file)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         way_out = "name the PEM file that the shared Redis's certificate is signed with"
         raise Refused(f"hosts.ca_file, {settings.ca_file}, holds no certificate that can be read: {way_out}.") from None
     return settings.ca_file

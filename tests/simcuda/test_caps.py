@@ -123,6 +123,6 @@ def test_doctor_reports_a_cap_that_does_not_hold_and_harms_no_job(cuda_box):
     (box.work / "site").mkdir()
     (box.work / "site/sitecustomize.py").write_text("import sys; del sys.meta_path[0]")
     done = box.gpuq("doctor", "--gpu", "--json", code=1, env={"PYTHONPATH": str(box.work / "site")})
-    assert "problem cap: PyTorch 2.14.1+cu130 went past --mem 3G" in json.loads(done.stdout)["bug_report"]
+    assert re.search(r"problem cap: PyTorch \S+ went past --mem 3G", json.loads(done.stdout)["bug_report"])
     assert (box.show(running).state, box.show(running).notes) == ("running", ())
     assert max(line["mib"] for line in box.ledger()[1:]) < 3072 + 256

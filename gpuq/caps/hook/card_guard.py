@@ -47,7 +47,7 @@ def follow_renumbering() -> None:
 
 def visible_uuids() -> "list[str]":
     """Of each GPU that this process sees, in CUDA's order. One whose UUID is not known keeps its number."""
-    uuids = dict(zip(_own_cards(), _own_uuids()))  # noqa: B905 (Python 3.6 has no `strict`)
+    uuids = dict(zip(_own_cards(), _own_uuids()))
     return [uuids.get(card, card) for card in _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
 
 

@@ -10,7 +10,7 @@ from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests import attach, change, operate, queries, submit
 from gpuq.models.base import Record
 
-Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record, None]]
+Handler = Callable[[Daemon, Caller, Any], Awaitable[Record] | AsyncGenerator[Record]]
 
 _BY_REQUEST: dict[type[Record], Handler] = {
     protocol.Submit: submit.submit,
@@ -40,7 +40,7 @@ _BY_REQUEST: dict[type[Record], Handler] = {
 HANDLERS = {request.__name__: (request, handler) for request, handler in _BY_REQUEST.items()}
 
 
-async def answer_here(daemon: Daemon, caller: Caller, request: Record) -> AsyncGenerator[Record, None]:
+async def answer_here(daemon: Daemon, caller: Caller, request: Record) -> AsyncGenerator[Record]:
     answer = _BY_REQUEST[type(request)](daemon, caller, request)
     if isinstance(answer, AsyncGenerator):
         async with aclosing(answer):

@@ -63,7 +63,7 @@ async def show(daemon: Daemon, caller: Caller, request: Show) -> Shown:
     return Viewer(daemon, _audience(caller, request)).shown(subject, not request.brief)
 
 
-async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown, None]:
+async def wait(daemon: Daemon, caller: Caller, request: Wait) -> AsyncGenerator[Shown]:
     any_id, changed = named_or_latest(daemon, caller, request.id), asyncio.Event()
     daemon.watchers[any_id].add(changed)
     try:
@@ -133,7 +133,7 @@ def _take_turns(daemon: Daemon, user: str | None) -> Iterator[int]:
         yield from heads
 
 
-async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines, None]:
+async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines]:
     job_table, jobs = daemon.job_table, daemon.job_table.jobs.copy()  # the job table changes between pages
     users = [user for user in job_table.singles if request.user in (None, user)]
     # The first of a line may be starting, or have room kept for it. The rest all wait for the same thing.
@@ -155,7 +155,7 @@ async def list_waiting(daemon: Daemon, caller: Caller, request: ListWaiting) -> 
         await asyncio.sleep(0)
 
 
-async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples, None]:
+async def read_samples(daemon: Daemon, caller: Caller, request: ReadSamples) -> AsyncGenerator[Samples]:
     subject = await find(daemon, named_or_latest(daemon, caller, request.id))
     if isinstance(subject, Sweep):
         ids = subject.member_ids
@@ -187,9 +187,7 @@ async def read_totals(daemon: Daemon, caller: Caller, request: ReadTotals) -> To
     return daemon.accounting.totals(daemon.attempts.all, time.time())
 
 
-async def read_intervals(
-    daemon: Daemon, caller: Caller, request: ReadIntervals
-) -> AsyncGenerator[AllocationIntervals, None]:
+async def read_intervals(daemon: Daemon, caller: Caller, request: ReadIntervals) -> AsyncGenerator[AllocationIntervals]:
     now = time.time()
     intervals = daemon.accounting.intervals(daemon.attempts.all, now - request.last_s, now)
     for start in range(0, len(intervals), INTERVALS_PAGE):
@@ -203,7 +201,7 @@ async def read_gpu_samples(daemon: Daemon, caller: Caller, request: ReadGpuSampl
     )
 
 
-async def list_members(daemon: Daemon, caller: Caller, request: ListMembers) -> AsyncGenerator[Members, None]:
+async def list_members(daemon: Daemon, caller: Caller, request: ListMembers) -> AsyncGenerator[Members]:
     sweep_id = request.id
     sweep = await find(daemon, sweep_id)
     # After the sweep is in hand, so that each record that it counts has been stored.

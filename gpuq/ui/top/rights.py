@@ -19,5 +19,5 @@ def may_be_admin(home: Home) -> bool:
     try:
         group = read_settings(home.config).host.admin_group
         return bool(group and grp.getgrnam(group).gr_gid in (os.getegid(), *os.getgroups()))
-    except (Refused, KeyError, ValueError):
+    except Refused, KeyError, ValueError:
         return True

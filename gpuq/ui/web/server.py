@@ -29,7 +29,7 @@ def serve(home: Home, address: str, port: int, extra_names: Sequence[str]) -> No
 def _listen(address: str, port: int) -> socket.socket:
     try:
         family, _, _, _, place = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         raise Refused(f"--listen {address!r} is not an address: write it like 127.0.0.1, with --port apart.") from None
     try:
         return socket.create_server(place, family=family)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from gpuq.client.feed import Feed, LiveView, connect
 from gpuq.home import Home
@@ -15,8 +15,6 @@ from gpuq.ui.job_feed import Detail, JobFeed
 LISTED_WAITING, LISTED_ENDED = 20, 8
 KEPT = 64
 
-Value = TypeVar("Value")
-
 
 class Memo:
     """Recent answers, so that twenty viewers cost the daemon what one does."""
@@ -25,7 +23,7 @@ class Memo:
         self._lock = threading.Lock()
         self._entries: dict[Hashable, tuple[float, Any]] = {}
 
-    def get(self, key: Hashable, fresh_s: float, make: Callable[[], Value]) -> Value:
+    def get[Value](self, key: Hashable, fresh_s: float, make: Callable[[], Value]) -> Value:
         with self._lock:
             entry = self._entries.pop(key, None)
             if not entry or time.monotonic() >= entry[0]:

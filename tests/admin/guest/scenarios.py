@@ -57,7 +57,9 @@ def prepare_the_machine():
     WORK.chmod(0o1777)
     CLONE.mkdir()
     run(f"tar -xf {SHARE}/clone.tar -C {CLONE} && {CLONE}/simgpu/create {SIMGPU}")
-    run(f"cp {SIMGPU}/lib/libnvidia-ml.so.1 /usr/lib && ldconfig")
+    run(f"ln -s {SIMGPU}/lib/libnvidia-ml.so.1 {SIMGPU}/lib/libcuda.so.1 /usr/lib && ldconfig")
+    run(f"mkdir /opt/python && tar -xf {SHARE}/python.tar.xz -C /opt/python")
+    run("ln -s /opt/python/bin/python3.* /usr/local/bin")
     run("groupadd data && useradd -m -G data alice && useradd -m bob")
 
 
