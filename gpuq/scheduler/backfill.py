@@ -1,4 +1,8 @@
-"""Room set aside for a job that smaller ones would otherwise pass for ever."""
+"""Reserves room for a blocked job, which smaller jobs would otherwise overtake for ever.
+
+A later job may still start (backfill) if it should end before the blocked job can start, or if it needs only room
+that the blocked job will not use.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,24 +12,25 @@ from typing import NamedTuple
 from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, held_mib, ram_held_mib
 from gpuq.scheduler.durations import time_left
-from gpuq.scheduler.order import Turn
+from gpuq.scheduler.order import Candidate
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 
-# Guesses can be wrong again and again. So a job that passed another is counted on to stay, and to shelter
-# more such jobs, only once it has run for this part of the other's wait. That brings the passing to an end.
-SHELTER_FROM = 0.05
+# A backfilled job's expected end leaves time for further backfill, so wrong estimates could delay the blocked job for
+# ever. To prevent that, a backfilled job counts as about to end until its age is this fraction of the time for which
+# the blocked job had waited when it started.
+MIN_AGE_FRACTION = 0.05
 
 
-class Drain(NamedTuple):
-    """What it takes for running jobs to leave enough of something."""
+class Vacancy(NamedTuple):
+    """When running jobs will have freed enough of a card, or of RAM, for the blocked job."""
 
     seconds: float
-    founded: bool
-    spare_mib: float  # left over once the waiting job has its part
+    reliable: bool
+    spare_mib: float  # what the blocked job will leave unused
 
 
-_PLENTY = Drain(0, True, math.inf)
+_NO_WAIT = Vacancy(0, True, math.inf)
 
 
 def worth_reserving_for(job: WaitingJob, need: Need, node: NodeCapacity) -> bool:
@@ -36,76 +41,77 @@ def worth_reserving_for(job: WaitingJob, need: Need, node: NodeCapacity) -> bool
 
 
 class BackfillReservation:
-    """One waiting job's claim, worked out only if a later job could otherwise start."""
+    """The room reserved for one blocked job. It is computed only if a later job could otherwise start."""
 
-    def __init__(self, turn: Turn, need: Need, node: NodeCapacity, now: float, at_quota: bool) -> None:
-        self.job = turn.job
-        self.at_quota = at_quota  # so it waits for its owner's jobs, and holds back nobody else's
-        self._turn, self._need, self._node, self._now = turn, need, node, now
+    def __init__(self, candidate: Candidate, need: Need, node: NodeCapacity, now: float, at_quota: bool) -> None:
+        self.job = candidate.job
+        self.at_quota = at_quota  # then it waits only for its owner's jobs, and no cards are reserved
+        self._candidate, self._need, self._node, self._now = candidate, need, node, now
 
     @cached_property
-    def cards(self) -> dict[int, Drain]:
+    def cards(self) -> dict[int, Vacancy]:
         if self.at_quota:
             return {}
         choices = []
         for capacity in self._node.gpus_for(self.job):
             if capacity.would_fit(self._need):
-                drain = self._drain_card(capacity)
-                # Room only grows on a kept card, so a choice by room stays put, as one by guesses may not.
-                soon = drain.seconds if drain.founded and not self._turn.overdue(self._now) else math.inf
-                choices.append((not capacity.fits(self._need), soon, -capacity.room_mib, capacity.card.index, drain))
-        return {index: drain for *_, index, drain in sorted(choices)[: self.job.resources.gpus]}
+                vacancy = self._card_vacancy(capacity)
+                # A choice by room is stable between rounds, since a reserved card only gains room.
+                # Estimates can change, so an overdue job ignores them.
+                soon = vacancy.seconds if vacancy.reliable and not self._candidate.overdue(self._now) else math.inf
+                choices.append((not capacity.fits(self._need), soon, -capacity.room_mib, capacity.card.index, vacancy))
+        return {index: vacancy for *_, index, vacancy in sorted(choices)[: self.job.resources.gpus]}
 
     @cached_property
-    def ram(self) -> Drain:
+    def ram(self) -> Vacancy:
         if self.at_quota or not self.job.resources.ram_mib:
-            return _PLENTY
+            return _NO_WAIT
         holders = [(job, ram_held_mib(job)) for job in self._node.running]
-        return self._drain(holders, self._node.snapshot.ram_mib - self.job.resources.ram_mib)
+        return self._vacancy(holders, self._node.snapshot.ram_mib - self.job.resources.ram_mib)
 
     @cached_property
     def window_s(self) -> float:
-        """A job that takes less than this delays nothing."""
+        """The time until the blocked job can start. A shorter job does not delay it."""
         if self.at_quota:
             own = [(job, 1) for job in self._node.running if job.user == self.job.user and job.gpus]
-            return self._drain(own, 0).seconds
-        return max(drain.seconds for drain in (self.ram, *self.cards.values()))
+            return self._vacancy(own, 0).seconds
+        return max(vacancy.seconds for vacancy in (self.ram, *self.cards.values()))
 
-    def leaves_card(self, capacity: GpuCapacity, need: Need) -> bool:
-        drain = self.cards.get(capacity.card.index)
-        return drain is None or (need.mib is not None and need.mib <= drain.spare_mib)
+    def allows_card(self, capacity: GpuCapacity, need: Need) -> bool:
+        vacancy = self.cards.get(capacity.card.index)
+        return vacancy is None or (need.mib is not None and need.mib <= vacancy.spare_mib)
 
-    def leaves_ram(self, job: WaitingJob) -> bool:
+    def allows_ram(self, job: WaitingJob) -> bool:
         return (job.resources.ram_mib or 0) <= self.ram.spare_mib
 
-    def leaves_quota(self, job: WaitingJob) -> bool:
+    def allows_quota(self, job: WaitingJob) -> bool:
         if job.user != self.job.user or not job.resources.gpus or not self.job.resources.gpus:
             return True
         return job.resources.gpus + self.job.resources.gpus <= self._node.new_cards_allowed(job)
 
-    def give_spare(self, job: WaitingJob, gpus: Iterable[int], need: Need) -> None:
-        """Spare room can be given out only once."""
+    def use_spare(self, job: WaitingJob, gpus: Iterable[int], need: Need) -> None:
+        """Subtracts a backfilled job's needs from the spare room."""
         self.ram = self.ram._replace(spare_mib=self.ram.spare_mib - (job.resources.ram_mib or 0))
         for index in self.cards.keys() & gpus:
-            drain = self.cards[index]
-            self.cards[index] = drain._replace(spare_mib=drain.spare_mib - (need.mib or math.inf))
+            vacancy = self.cards[index]
+            self.cards[index] = vacancy._replace(spare_mib=vacancy.spare_mib - (need.mib or math.inf))
 
-    def _drain_card(self, capacity: GpuCapacity) -> Drain:
+    def _card_vacancy(self, capacity: GpuCapacity) -> Vacancy:
         if self._need.mib is None or capacity.card.one_process:
-            return self._drain([(job, 1) for job in capacity.jobs], 0)
+            return self._vacancy([(job, 1) for job in capacity.jobs], 0)
         holders = [(job, held_mib(job, capacity.card)) for job in capacity.jobs]
-        return self._drain(holders, capacity.card.capacity_mib - capacity.outside_mib - self._need.mib)
+        return self._vacancy(holders, capacity.card.capacity_mib - capacity.outside_mib - self._need.mib)
 
-    def _drain(self, holders: Iterable[tuple[RunningJob, int]], spare_mib: float) -> Drain:
-        """The jobs that end last may stay, as far as the spare room holds them."""
+    def _vacancy(self, holders: Iterable[tuple[RunningJob, int]], spare_mib: float) -> Vacancy:
+        """The blocked job need not wait for the jobs that end last, as long as they fit in `spare_mib`."""
         ends = sorted([(*self._time_left(job), mib) for job, mib in holders], reverse=True)
         for place, (seconds, _, mib) in enumerate(ends):
             if mib > spare_mib:
-                return Drain(seconds, all(founded for _, founded, _ in ends[place:]), spare_mib)
+                return Vacancy(seconds, all(reliable for _, reliable, _ in ends[place:]), spare_mib)
             spare_mib -= mib
-        return Drain(0, True, spare_mib)
+        return Vacancy(0, True, spare_mib)
 
     def _time_left(self, job: RunningJob) -> tuple[float, bool]:
-        if self._now - job.started_at < SHELTER_FROM * (job.started_at - self._turn.due):
+        if self._now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):
             return 0, False
         return time_left(job, self._node.snapshot, self._now)

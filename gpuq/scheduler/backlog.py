@@ -4,21 +4,42 @@ import heapq
 import math
 from bisect import bisect_left, insort
 from collections.abc import Collection, Container, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from gpuq.scheduler.snapshot import WaitingJob
+from gpuq.models.request import Resources
+from gpuq.scheduler.estimator import Signature
 
-Turn = tuple[bool, int, int]
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WaitingJob:
+    """A job that may start: not held, and with its dependencies met."""
+
+    id: int
+    user: str
+    groups: tuple[str, ...] = ()
+    resources: Resources
+    signature: Signature
+    since: float  # when it became free to start
+    priority: int = 0  # higher goes first, among its user's own jobs
+    front: bool = False  # goes before everyone's: moved by an administrator, or crowded off its card
+    sweep: int | None = None
+    max_running: int | None = None  # of its sweep
+    failed_at_mib: int | None = None  # an automatic size at which it has already run out of memory
+    restarts: int = 0  # how often gpuq itself has restarted it
 
 
-def turn(job: WaitingJob) -> Turn:
+SortKey = tuple[bool, int, int]
+
+
+def _sort_key(job: WaitingJob) -> SortKey:
     """Sorts one user's jobs into the order that they asked for."""
     return not job.front, -job.priority, job.id
 
 
-def likeness(job: WaitingJob) -> Hashable:
-    """Equal for jobs of one user that wait for the same thing, and so never pass each other."""
+def request_key(job: WaitingJob) -> Hashable:
+    """Equal for jobs that need the same resources. If the first of them cannot start, none can."""
     sweep = job.sweep if job.max_running else None
     # The values hash and compare several times faster than the model that holds them.
     return *vars(job.resources).values(), job.signature.program, job.groups, sweep, job.failed_at_mib
@@ -32,21 +53,21 @@ def _discard(ordered: list[Any], start: tuple[Any, ...]) -> None:
     del ordered[bisect_left(ordered, start)]
 
 
-# A turn is unique, so sorting these tuples never compares what follows it.
-Line = list[tuple[Turn, WaitingJob]]
+# One user's jobs with the same request key, in order. Sort keys are unique, so sorting never compares the jobs.
+Line = list[tuple[SortKey, WaitingJob]]
 
 
 class _Lines:
     """One user's jobs, in a line for each different request."""
 
     def __init__(self) -> None:
-        self.by_likeness: dict[Hashable, Line] = {}
-        self.by_turn: list[tuple[Turn, Line]] = []
-        self.by_size: dict[int, list[tuple[float, Turn, Line]]] = {}  # for each GPU count
+        self.by_request: dict[Hashable, Line] = {}
+        self.in_order: list[tuple[SortKey, Line]] = []
+        self.by_size: dict[int, list[tuple[float, SortKey, Line]]] = {}  # for each GPU count
 
     def add(self, job: WaitingJob) -> None:
-        line = self.by_likeness.setdefault(likeness(job), [])
-        entry = turn(job), job
+        line = self.by_request.setdefault(request_key(job), [])
+        entry = _sort_key(job), job
         if line and line[0][0] < entry[0]:
             insort(line, entry)
             return
@@ -56,29 +77,29 @@ class _Lines:
         self._list(line)
 
     def remove(self, job: WaitingJob) -> None:
-        key = likeness(job)
-        line = self.by_likeness[key]
+        key = request_key(job)
+        line = self.by_request[key]
         self._unlist(line)
-        _discard(line, (turn(job),))
+        _discard(line, (_sort_key(job),))
         if line:
             self._list(line)
         else:
-            del self.by_likeness[key]
+            del self.by_request[key]
 
     def _list(self, line: Line) -> None:
         first, job = line[0]
-        insort(self.by_turn, (first, line))
+        insort(self.in_order, (first, line))
         insort(self.by_size.setdefault(job.resources.gpus, []), (_size(job), first, line))
 
     def _unlist(self, line: Line) -> None:
         first, job = line[0]
-        _discard(self.by_turn, (first,))
+        _discard(self.in_order, (first,))
         _discard(self.by_size[job.resources.gpus], (_size(job), first))
         if not self.by_size[job.resources.gpus]:
             del self.by_size[job.resources.gpus]
 
 
-def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[Turn, WaitingJob]]:
+def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[SortKey, WaitingJob]]:
     for listed in lines:
         for entry in listed[-1]:
             if entry[1].id not in without:
@@ -111,7 +132,7 @@ class Backlog:
         if job := self._jobs.pop(job_id, None):
             lines = self._lines[job.user]
             lines.remove(job)
-            if not lines.by_turn:
+            if not lines.in_order:
                 del self._lines[job.user]
 
     def users(self) -> Collection[str]:
@@ -124,24 +145,26 @@ class Backlog:
                 yield gpus, ascending[0][0]
 
     def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[WaitingJob]:
-        """The user's jobs that are worth trying: their first different requests, and their smallest
-        for each GPU count, so that room is not left idle behind a long run of large requests."""
+        """The user's jobs to try: the heads of their first `lookahead` lines, and the smallest job for each GPU count.
+
+        The small ones are included so that room does not stay idle behind many large requests.
+        """
         lines = self._lines[user]
-        found = dict(islice(_heads(lines.by_turn, without), lookahead))
-        if len(lines.by_turn) > lookahead:
+        found = dict(islice(_heads(lines.in_order, without), lookahead))
+        if len(lines.in_order) > lookahead:
             for ascending in lines.by_size.values():
                 found.update(islice(_heads(ascending, without), 1))
         return found.values()
 
     def first_alike(self, job: WaitingJob) -> WaitingJob:
-        return self._lines[job.user].by_likeness[likeness(job)][0][1]
+        return self._lines[job.user].by_request[request_key(job)][0][1]
 
     def lines(self, user: str) -> list[list[int]]:
-        """The ids of the user's jobs, in turn, in a line for each different request."""
-        lines = self._lines[user].by_likeness.values() if user in self._lines else ()
+        """The ids of the user's jobs, in order, in a line for each different request."""
+        lines = self._lines[user].by_request.values() if user in self._lines else ()
         return [[job.id for _, job in line] for line in lines]
 
     def first(self, user: str, limit: int) -> list[WaitingJob]:
-        """The user's first jobs, in turn."""
-        lines = [line for _, line in self._lines[user].by_turn[:limit]]
+        """The user's first jobs, in order."""
+        lines = [line for _, line in self._lines[user].in_order[:limit]]
         return [job for _, job in islice(heapq.merge(*lines), limit)]

@@ -9,7 +9,7 @@ from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, WaitingJob
 
-# An automatic job on whole cards is uncapped, so it keeps half as much again as its steady peak.
+# A `--mem auto` job on whole cards has no cap, so it holds this multiple of its steady peak.
 WARM_MARGIN = 1.5
 
 
@@ -64,18 +64,18 @@ def card_loads(snapshot: Snapshot) -> list[Load]:
 
 # A desktop redraws now and then, and is still idle.
 IDLE_UTIL = 5
-# However little they ask for: each has a worker and a CUDA context.
+# Even the smallest job costs a worker and a CUDA context.
 MAX_JOBS_A_CARD = 32
 
 
 @dataclass(slots=True, kw_only=True)
 class GpuCapacity:
-    """One card's count."""
+    """The room that is left on one card in this round of planning."""
 
     card: Card
     room_mib: int
     outside_mib: int
-    shut_to_whole: bool  # by outsiders
+    blocks_whole_jobs: bool  # outside processes use too much of it for a job that needs a whole card
     jobs: list[RunningJob]
 
     def fits(self, need: Need) -> bool:
@@ -84,9 +84,9 @@ class GpuCapacity:
         return need.mib <= self.room_mib
 
     def would_fit(self, need: Need) -> bool:
-        """Once this queue's jobs had left."""
+        """Whether the need would fit if none of this queue's jobs were on the card."""
         if need.mib is None:
-            return not self.shut_to_whole and self.card.capacity_mib >= need.least_capacity_mib
+            return not self.blocks_whole_jobs and self.card.capacity_mib >= need.least_capacity_mib
         if self.card.locked_by_outsider:
             return False
         return need.mib <= self.card.capacity_mib - self.outside_mib
@@ -102,12 +102,12 @@ class NodeCapacity:
                     card=card,
                     room_mib=load.room_mib,
                     outside_mib=load.outside_mib,
-                    shut_to_whole=_shut_to_whole(card, snapshot.rules.idle_outsider_percent),
+                    blocks_whole_jobs=_blocks_whole_jobs(card, snapshot.rules.idle_outsider_percent),
                     jobs=[],
                 )
         self.running: list[RunningJob] = []
         self.ram_mib = snapshot.ram_mib
-        self.cpu_places = snapshot.rules.cpu_jobs or snapshot.cores
+        self.cpu_slots = snapshot.rules.cpu_jobs or snapshot.cores
         self.sweeps: Counter[int | None] = Counter()
         self.cards_of: defaultdict[str, set[int]] = defaultdict(set)
         for job in snapshot.running:
@@ -132,11 +132,11 @@ class NodeCapacity:
         return short <= 0 or short <= sum(capacity.card.index in self.cards_of[job.user] for capacity in capacities)
 
     def might_take_more(self) -> bool:
-        """False only if no waiting job fits. It is the usual answer, and costs far less than a round."""
+        """A quick test that saves most rounds: if it is false, no waiting job fits."""
         rooms = [capacity.room_mib if capacity.jobs else math.inf for capacity in self.capacities.values()]
         rooms.sort(reverse=True)
         return any(
-            gpus <= len(rooms) and rooms[gpus - 1] >= max(1, mib) if gpus else self.cpu_places > 0
+            gpus <= len(rooms) and rooms[gpus - 1] >= max(1, mib) if gpus else self.cpu_slots > 0
             for gpus, mib in self.snapshot.backlog.least_sizes()
         )
 
@@ -149,7 +149,7 @@ class NodeCapacity:
     def _count(self, job: RunningJob) -> None:
         self.running.append(job)
         self.ram_mib -= ram_held_mib(job)
-        self.cpu_places -= not job.gpus
+        self.cpu_slots -= not job.gpus
         self.sweeps[job.sweep] += 1
         self.cards_of[job.user].update(job.gpus)
         for index, capacity in self.capacities.items():
@@ -177,7 +177,7 @@ def ram_held_mib(job: RunningJob) -> int:
     return max(job.resources.ram_mib or 0, job.ram_mib)
 
 
-def _shut_to_whole(card: Card, idle_percent: int) -> bool:
+def _blocks_whole_jobs(card: Card, idle_percent: int) -> bool:
     if not card.outsiders:
         return False
     return (

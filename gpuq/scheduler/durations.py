@@ -8,33 +8,33 @@ from typing import NamedTuple
 from gpuq.scheduler.admission import time_limit
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
-# Taken for a job about which nothing is known, when it asks to pass another.
+# Backfill assumes this duration for a job with no time limit and no history.
 UNKNOWN_S = 3600
 # Fewer runs than this say nothing about a person's other programs.
-HABIT_RUNS = 5
+MIN_OTHER_RUNS = 5
 
 
-class Guess(NamedTuple):
+class Duration(NamedTuple):
     seconds: float
-    founded: bool  # on a time limit or on runs of the same program, so fit to show to a user
+    reliable: bool  # based on a time limit or on runs of the same program, so it can be shown to users
 
 
-def duration(job: WaitingJob, snapshot: Snapshot) -> Guess:
-    runs, founded = _runs_like(job, snapshot)
+def duration(job: WaitingJob, snapshot: Snapshot) -> Duration:
+    runs, reliable = _runs_like(job, snapshot)
     limit = time_limit(job.resources, job.user, job.groups, snapshot.rules) or math.inf
     if not runs:
-        return Guess(limit, True) if job.resources.time_s else Guess(min(limit, UNKNOWN_S), False)
-    return Guess(min(limit, sum(runs) / len(runs)), founded)
+        return Duration(limit, True) if job.resources.time_s else Duration(min(limit, UNKNOWN_S), False)
+    return Duration(min(limit, sum(runs) / len(runs)), reliable)
 
 
-def time_left(job: RunningJob, snapshot: Snapshot, now: float) -> Guess:
+def time_left(job: RunningJob, snapshot: Snapshot, now: float) -> Duration:
     age = max(0, now - job.started_at)
-    runs, founded = _runs_like(job, snapshot)
+    runs, reliable = _runs_like(job, snapshot)
     limit = max(0, (time_limit(job.resources, job.user, job.groups, snapshot.rules) or math.inf) - age)
     if longer := runs[bisect_right(runs, age) :]:
-        return Guess(min(limit, sum(longer) / len(longer) - age), founded)
-    # With nothing better to go on, a job is taken to be halfway through.
-    return Guess(limit, True) if job.resources.time_s or limit < age else Guess(age, False)
+        return Duration(min(limit, sum(longer) / len(longer) - age), reliable)
+    # With nothing better to go on, a job is assumed to be halfway through.
+    return Duration(limit, True) if job.resources.time_s or limit < age else Duration(age, False)
 
 
 def _runs_like(job: WaitingJob | RunningJob, snapshot: Snapshot) -> tuple[Sequence[float], bool]:
@@ -43,9 +43,9 @@ def _runs_like(job: WaitingJob | RunningJob, snapshot: Snapshot) -> tuple[Sequen
     if same := program.seconds_by_words.get(job.signature.words):
         return same, True
     if job.resources.time_s:
-        # The owner knows more about these arguments than runs with others can tell.
+        # The owner's --time is a better guide than runs with other arguments.
         return (), False
     if program.seconds:
         return program.seconds, True
-    habits = snapshot.estimator.habits(job.user).seconds
-    return habits if len(habits) >= HABIT_RUNS else (), False
+    others = snapshot.estimator.all_programs(job.user).seconds
+    return others if len(others) >= MIN_OTHER_RUNS else (), False

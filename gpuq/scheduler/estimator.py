@@ -4,6 +4,7 @@ import posixpath
 import re
 from bisect import insort
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 from typing import Annotated, NamedTuple
@@ -11,14 +12,13 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from gpuq.models.base import Record
-from gpuq.scheduler.snapshot import Signature
 
 Words = tuple[str, ...]
 
 MAX_WORDS = 64
 MAX_PROGRAMS = 2000
 PAST_RUNS_A_PROGRAM = 40
-NEAREST = 8  # runs whose peaks are heeded
+NEAREST = 8  # how many runs a memory estimate is based on
 # A job that failed sooner than this may not have reached its peak.
 EARLY_FAILURE_S = 300
 
@@ -33,6 +33,15 @@ _LAUNCHERS = {
     *("mpirun", "mpiexec", "horovodrun", "uv", "poetry", "pixi", "conda", "mamba", "micromamba"),
     *("nice", "nohup", "time", "timeout", "stdbuf", "taskset", "numactl", "xvfb-run"),
 }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Signature:
+    """Identifies a command, so that earlier runs of it can predict the next."""
+
+    user: str
+    program: str  # digest of the folder and the script or module
+    words: tuple[str, ...]  # a short digest of each argument, to find runs with similar arguments
 
 
 def _program_at(argv: Sequence[str], at: int = 0) -> int:
@@ -85,7 +94,7 @@ def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
     program = posixpath.normpath(posixpath.join(folder, argv[at]))
     arguments = [*argv[:at], *argv[at + 1 :]]
     if at + 1 < len(argv) and _INTERPRETER.fullmatch(posixpath.basename(argv[at])):
-        # Code given inline has no file to be known by, and two such commands may share nothing.
+        # Inline code (`python -c`) has no file name, so the code itself identifies the program.
         program += "\0".join(arguments)
     # A value means something only with its option: --batch 64 and --width 64 are not alike.
     words = [
@@ -102,7 +111,7 @@ def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
 
 
 class RunStats(Record):
-    """What one ended attempt showed."""
+    """The measurements of one ended attempt."""
 
     signature: Annotated[Signature, Field(alias="kin")]
     gpus: int
@@ -114,7 +123,7 @@ class RunStats(Record):
     out_of_memory_at_mib: int | None = None
 
     @property
-    def telling(self) -> bool:
+    def representative(self) -> bool:
         """Whether it ran far enough for its figures to be those of real work."""
         return self.succeeded or (self.seconds >= EARLY_FAILURE_S and self.out_of_memory_at_mib is None)
 
@@ -125,14 +134,14 @@ class Peak(NamedTuple):
 
 
 def nearest(peaks: Sequence[Peak], words: Words) -> list[Peak]:
-    """The latest peaks of these very arguments, or else of the most similar. `peaks` come oldest first."""
+    """The latest peaks of runs with these arguments, or else the most similar. `peaks` come oldest first."""
     shared_with = set(words).intersection
     same = [peak for peak in peaks if peak.words == words]
     return (same or sorted(peaks, key=lambda peak: len(shared_with(peak.words))))[-NEAREST:]
 
 
 class Program:
-    """The latest run statistics of one user's program, with what planning asks of them worked out ahead."""
+    """The latest runs of one user's program. What planning derives from them is cached."""
 
     def __init__(self, past_runs: Sequence[RunStats] = ()) -> None:
         self.past_runs = past_runs  # oldest first
@@ -141,40 +150,40 @@ class Program:
     @cached_property
     def seconds(self) -> list[float]:
         """Shortest first."""
-        return sorted(run_stats.seconds for run_stats in self.past_runs if run_stats.telling)
+        return sorted(run.seconds for run in self.past_runs if run.representative)
 
     @cached_property
     def seconds_by_words(self) -> dict[Words, list[float]]:
         found: dict[Words, list[float]] = {}
-        for run_stats in self.past_runs:
-            if run_stats.telling:
-                insort(found.setdefault(run_stats.signature.words, []), run_stats.seconds)
+        for run in self.past_runs:
+            if run.representative:
+                insort(found.setdefault(run.signature.words, []), run.seconds)
         return found
 
     def peaks_near(self, words: Words) -> list[Peak]:
         if not self.past_runs:
             return []
         if words not in self._nearest:
-            # A size that proved too small is a floor under the peak.
+            # A run that ran out of memory needed at least the size that it had.
             peaks = [
-                Peak(run_stats.signature.words, mib)
-                for run_stats in self.past_runs
-                if (mib := run_stats.out_of_memory_at_mib or (run_stats.telling and run_stats.peak_mib))
+                Peak(run.signature.words, mib)
+                for run in self.past_runs
+                if (mib := run.out_of_memory_at_mib or (run.representative and run.peak_mib))
             ]
             self._nearest[words] = nearest(peaks, words)
         return self._nearest[words]
 
     @cached_property
     def context_mib(self) -> int | None:
-        return next((run_stats.context_mib for run_stats in reversed(self.past_runs) if run_stats.context_mib), None)
+        return next((run.context_mib for run in reversed(self.past_runs) if run.context_mib), None)
 
     @cached_property
     def utils(self) -> list[tuple[Words, int | None, float]]:
-        """Each with the peak of the run that showed it."""
+        """The arguments, peak memory and utilisation of each run."""
         return [
-            (run_stats.signature.words, run_stats.peak_mib, run_stats.util)
-            for run_stats in self.past_runs
-            if run_stats.telling and run_stats.util is not None
+            (run.signature.words, run.peak_mib, run.util)
+            for run in self.past_runs
+            if run.representative and run.util is not None
         ]
 
 
@@ -188,21 +197,21 @@ class Estimator:
         self._programs: dict[tuple[str, str], Program] = {}
         self._users: dict[str, Program] = {}
 
-    def learn(self, run_stats: RunStats) -> None:
-        user = run_stats.signature.user
-        key = user, run_stats.signature.program
-        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), run_stats)
-        self._users[user] = _extended(self.habits(user), run_stats)
+    def learn(self, run: RunStats) -> None:
+        user = run.signature.user
+        key = user, run.signature.program
+        self._programs[key] = _extended(self._programs.pop(key, _NEW_PROGRAM), run)
+        self._users[user] = _extended(self.all_programs(user), run)
         if len(self._programs) > MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
 
     def program(self, signature: Signature) -> Program:
         return self._programs.get((signature.user, signature.program), _NEW_PROGRAM)
 
-    def habits(self, user: str) -> Program:
-        """The user's latest jobs of any program, taken as one."""
+    def all_programs(self, user: str) -> Program:
+        """The user's latest runs, of whatever program."""
         return self._users.get(user, _NEW_PROGRAM)
 
 
-def _extended(program: Program, run_stats: RunStats) -> Program:
-    return Program((*program.past_runs, run_stats)[-PAST_RUNS_A_PROGRAM:])
+def _extended(program: Program, run: RunStats) -> Program:
+    return Program((*program.past_runs, run)[-PAST_RUNS_A_PROGRAM:])

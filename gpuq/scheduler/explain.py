@@ -6,12 +6,12 @@ from dataclasses import replace
 from gpuq.models.request import Resources
 from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.backfill import BackfillReservation
-from gpuq.scheduler.backlog import likeness
+from gpuq.scheduler.backlog import request_key
 from gpuq.scheduler.capacity import as_running, held_mib
 from gpuq.scheduler.durations import duration, time_left
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.order import first_in_order
-from gpuq.scheduler.plan import Lack, Obstacle, Round, plan
+from gpuq.scheduler.plan import Obstacle, Round, Shortage, plan
 from gpuq.scheduler.sizing import Need, need_of
 from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
@@ -35,14 +35,14 @@ def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool
     times = start_times(snapshot, now, reasons)
     holders = [(card, _holders(card, state)) for card in snapshot.cards]
     # The members of a sweep differ only in their arguments, so one answer does for all.
-    alike = {(job.user, likeness(job)): job for job in reversed(jobs) if job.id not in starting}
+    alike = {(job.user, request_key(job)): job for job in reversed(jobs) if job.id not in starting}
     instead = {key: smaller_request(job, state) for key, job in alike.items()}
     return {
         job.id: Explanation(
             reason=reasons[job.id],
             holders=tuple(line for card, line in holders if job.resources.gpus and suits(job.resources, card)),
             starts_at=times.get(job.id),
-            instead=None if job.id in starting else instead[job.user, likeness(job)],
+            instead=None if job.id in starting else instead[job.user, request_key(job)],
         )
         for job in jobs
     }
@@ -58,29 +58,29 @@ def _reason(job: WaitingJob, state: Round) -> str:
             (ahead,) = snapshot.backlog.first(job.user, 1)
         return f"behind its owner's job {ahead.id}"
     if found.reservation:
-        return _reserved(found.lack, found.reservation)
-    match found.lack:
-        case Lack.SWEEP:
+        return _reserved(found.shortage, found.reservation)
+    match found.shortage:
+        case Shortage.SWEEP:
             return f"its sweep is at --max-running {job.max_running}"
-        case Lack.QUOTA:
+        case Shortage.QUOTA:
             return f"quota of {count(int(gpu_quota(job.user, job.groups, snapshot.rules)), 'GPU')} at once"
-        case Lack.RAM:
+        case Shortage.RAM:
             needed, free = format_size(job.resources.ram_mib or 0), format_room(state.node.ram_mib)
             return f"needs {needed} of RAM; {free} is free"
-        case Lack.CPU:
+        case Shortage.CPU:
             return f"limit of {count(snapshot.rules.cpu_jobs or snapshot.cores, 'CPU job')} at once"
-        case Lack.ROOM:
-            return _out_of_reach(job, need, state) or _no_room(job, need, state)
+        case Shortage.ROOM:
+            return _lasting_obstacle(job, need, state) or _no_room(job, need, state)
 
 
-def _reserved(lack: Lack, reservation: BackfillReservation) -> str:
-    if lack is Lack.ROOM:
+def _reserved(shortage: Shortage, reservation: BackfillReservation) -> str:
+    if shortage is Shortage.ROOM:
         verb = "is" if len(reservation.cards) == 1 else "are"
         return f"{name_gpus(sorted(reservation.cards))} {verb} kept for job {reservation.job.id}"
-    return f"{'RAM' if lack is Lack.RAM else 'quota'} is kept for job {reservation.job.id}"
+    return f"{'RAM' if shortage is Shortage.RAM else 'quota'} is kept for job {reservation.job.id}"
 
 
-def _out_of_reach(job: WaitingJob, need: Need, state: Round) -> str | None:
+def _lasting_obstacle(job: WaitingJob, need: Need, state: Round) -> str | None:
     """What would stop the job even if all of this queue's jobs ended."""
     if not state.snapshot.cards:
         return "the NVIDIA driver has listed no GPU yet"
@@ -124,7 +124,7 @@ def _holders(card: Card, state: Round) -> str:
         mib = held_mib(job, card)
         held = "all" if mib >= card.capacity_mib else format_size(mib)
         left = time_left(job, state.snapshot, state.now)
-        until = f" for about {format_duration(left.seconds)}" if left.founded else ""
+        until = f" for about {format_duration(left.seconds)}" if left.reliable else ""
         parts.append(f"{job.user}'s job {job.id} holds {held}{until}")
     for outsider in card.outsiders:
         pid = f" (pid {outsider.pid})" if outsider.pid else ""
@@ -141,7 +141,7 @@ LEAST_S = 60
 
 
 def smaller_request(job: WaitingJob, state: Round) -> str | None:
-    """As the options to change."""
+    """The options to change so that the job would start now."""
     for options, resources in _smaller(job, need_of(job, state.snapshot), state):
         changed = replace(job, resources=resources)
         seconds = duration(changed, state.snapshot).seconds
@@ -151,7 +151,7 @@ def smaller_request(job: WaitingJob, state: Round) -> str | None:
 
 
 def _smaller(job: WaitingJob, need: Need, state: Round) -> Iterator[tuple[str, Resources]]:
-    """The least sacrifice first."""
+    """Smaller requests to try, the smallest change first."""
     asked, node = job.resources, state.node
     for window_s in sorted((reservation.window_s for reservation in state.reservations), reverse=True):
         # A tenth is left over, so that the advice still holds by the time that it is typed.
@@ -162,7 +162,9 @@ def _smaller(job: WaitingJob, need: Need, state: Round) -> Iterator[tuple[str, R
     if asked.ram_mib and LEAST_MIB <= (ram_mib := _rounded(node.ram_mib)) < asked.ram_mib:
         yield f"--ram {format_size(ram_mib)}", asked.but(ram_mib=ram_mib)
     rooms = {_rounded(capacity.room_mib) for capacity in node.gpus_for(job)}
-    rooms |= {_rounded(drain.spare_mib) for reservation in state.reservations for drain in reservation.cards.values()}
+    rooms |= {
+        _rounded(vacancy.spare_mib) for reservation in state.reservations for vacancy in reservation.cards.values()
+    }
     sizes = [mib for mib in sorted(rooms, reverse=True) if LEAST_MIB <= mib < (need.mib or mib + 1)]
     for gpus in range(asked.gpus, 0, -1):
         fewer = [f"--gpus {gpus}"] if gpus < asked.gpus else []
@@ -177,14 +179,14 @@ def _rounded(mib: float) -> int:
     return int(max(0, mib) // STEP_MIB) * STEP_MIB
 
 
-# Errors add up with every job, and so does the cost.
+# Each round of looking ahead costs time, and is less accurate than the last.
 MOST_ROUNDS = 40
 
 
 def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dict[int, float]:
-    """A job whose length has no basis is taken never to end, so those that must wait for it get no time."""
-    guesses = {job.id: time_left(job, snapshot, now) for job in snapshot.running}
-    ends = {job_id: now + guess.seconds for job_id, guess in guesses.items() if guess.founded}
+    """A job with no reliable duration is assumed never to end, so the jobs that wait for it get no estimate."""
+    estimates = {job.id: time_left(job, snapshot, now) for job in snapshot.running}
+    ends = {job_id: now + estimate.seconds for job_id, estimate in estimates.items() if estimate.reliable}
     recent = RecentUse(snapshot.recent_use, now)
     running = list(snapshot.running)
     starts: dict[int, float] = {}
@@ -193,8 +195,8 @@ def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dic
             job = snapshot.backlog[start.job]
             starts[job.id] = now
             running.append(as_running(job, start.gpus, start.reserved_mib, now))
-            if (guess := duration(job, snapshot)).founded:
-                ends[job.id] = now + guess.seconds
+            if (estimate := duration(job, snapshot)).reliable:
+                ends[job.id] = now + estimate.seconds
         if not ends or all(job_id in starts for job_id in job_ids):
             break
         now = min(ends.values())

@@ -1,4 +1,4 @@
-"""Who has had how much of the GPUs lately, and so whose turn it is."""
+"""Fair share: each user's recent GPU use, which decides whose job goes first."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ FORGOTTEN_GPU_S = 1e-3
 
 
 def shares(cards: Sequence[Card], running: Sequence[RunningJob]) -> defaultdict[str, float]:
-    """How many cards' worth each user has now, inside the queue or outside it."""
+    """How many GPUs, in fractions, each user holds now, inside the queue or outside it."""
     held: defaultdict[str, float] = defaultdict(float)
     for card in cards:
         if not card.capacity_mib:
@@ -29,7 +29,7 @@ def shares(cards: Sequence[Card], running: Sequence[RunningJob]) -> defaultdict[
 
 
 def standings(snapshot: Snapshot) -> defaultdict[str, float]:
-    """GPU-seconds held against each user. The lowest goes first."""
+    """Each user's recent use plus what they hold now, in GPU-seconds. The lowest goes first."""
     standing: defaultdict[str, float] = defaultdict(float, snapshot.recent_use)
     for user, share in shares(snapshot.cards, snapshot.running).items():
         standing[user] += share * AHEAD_S

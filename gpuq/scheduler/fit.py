@@ -1,4 +1,4 @@
-"""Whether a request could start this moment, were it the only one waiting."""
+"""Whether a request could start this moment, if no other job were waiting."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def fit(
     now: float,
     problem: str | None,
 ) -> Fit:
-    """`problem` is the driver's, if it has one."""
+    """`problem` says why the driver cannot be read, if it cannot."""
     if resources.gpus and not snapshot.cards:
         return Fit(fits=False, message=no_driver(problem))
     if cause := refusal(resources, user, groups, snapshot.cards, snapshot.rules, snapshot.ram_mib):

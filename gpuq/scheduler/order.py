@@ -1,4 +1,4 @@
-"""Whose job is tried next: users by fair share, and each user's jobs by priority and age."""
+"""The order in which jobs are tried: users by fair share, and each user's jobs by priority and age."""
 
 import heapq
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpuq.scheduler.durations import Guess, duration
+from gpuq.scheduler.durations import Duration, duration
 from gpuq.scheduler.fairshare import AHEAD_S, standings
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
@@ -16,37 +16,37 @@ OWN_LOOKAHEAD = 24
 SHORT_S = 600
 SHORT_DISCOUNT = 0.5  # for a short job, only this much of its owner's recent use counts
 LONG_S = 1800
-GIVE_WAY = 4  # seconds of its place that a long job gives up for each GPU-second past LONG_S
-MOST_GIVE_WAY_S = 14 * 86400
+LONG_JOB_DELAY = 4  # a long job sorts this many seconds later for each GPU-second past LONG_S
+MAX_DELAY_S = 14 * 86400
 BATCH_S = 60
-PATIENCE_S = 3 * 86400
-LAST_PATIENCE_S = 14 * 86400
+OVERDUE_S = 3 * 86400
+STARVED_S = 14 * 86400
 
 LineKey = tuple[str, bool]  # a user has one line for GPU jobs and one for the rest
 Rank = tuple[bool, float, float, int, LineKey]
 
 
-class Turn(NamedTuple):
-    """Sorts one user's jobs. Ids differ, so the last two fields are never compared."""
+class Candidate(NamedTuple):
+    """A waiting job, as a tuple that sorts one user's jobs. Ids differ, so the last two fields are never compared."""
 
-    ordinary: bool
-    lowness: int
-    due: float  # the owner's jobs that come after this time go behind it
+    not_front: bool
+    minus_priority: int
+    due: float  # when it became free to start, plus the delay for a long job
     minus_mib: int  # within a batch; otherwise 0
     id: int
     job: WaitingJob
-    takes: Guess
+    duration: Duration
 
     def overdue(self, now: float) -> bool:
-        return now >= self.due + PATIENCE_S
+        return now >= self.due + OVERDUE_S
 
 
-def turn_of(job: WaitingJob, snapshot: Snapshot) -> Turn:
-    takes, due = duration(job, snapshot), job.since
+def _candidate(job: WaitingJob, snapshot: Snapshot) -> Candidate:
+    expected, due = duration(job, snapshot), job.since
     # A generous --time is only a limit, and must not cost a job its place.
-    if takes.seconds > LONG_S and takes.founded and not job.resources.time_s:
-        due += min(MOST_GIVE_WAY_S, GIVE_WAY * (takes.seconds - LONG_S) * job.resources.gpus)
-    return Turn(not job.front, -job.priority, due, 0, job.id, job, takes)
+    if expected.seconds > LONG_S and expected.reliable and not job.resources.time_s:
+        due += min(MAX_DELAY_S, LONG_JOB_DELAY * (expected.seconds - LONG_S) * job.resources.gpus)
+    return Candidate(not job.front, -job.priority, due, 0, job.id, job, expected)
 
 
 def line_of(job: WaitingJob | RunningJob) -> LineKey:
@@ -54,11 +54,11 @@ def line_of(job: WaitingJob | RunningJob) -> LineKey:
 
 
 class _Lines:
-    """A heap of turns for each line, drawn from by fair share."""
+    """A heap of candidates for each line. Fair share picks the line that goes next."""
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
         self._now = now
-        self._heaps: defaultdict[LineKey, list[Turn]] = defaultdict(list)
+        self._heaps: defaultdict[LineKey, list[Candidate]] = defaultdict(list)
         self._unranked: list[LineKey] = []
         self._batches: dict[Hashable, float] = {}
         # Jobs without GPUs compete for other things, so their lines go by how many of them run now.
@@ -66,29 +66,33 @@ class _Lines:
         self._standing.update({(user, True): use for user, use in standings(snapshot).items()})
         self._earliest_running: dict[str, int] = {}
         for job in snapshot.running:
-            self.note_running(job, 0)  # its cards are in the standing already
+            self.note_running(job, 0)  # `standings` has counted its cards already
 
-    def add(self, turn: Turn) -> None:
-        key = line_of(turn.job)
+    def add(self, candidate: Candidate) -> None:
+        key = line_of(candidate.job)
         if not self._heaps[key]:
             self._unranked.append(key)
-        heapq.heappush(self._heaps[key], self._batched(turn))
+        heapq.heappush(self._heaps[key], self._batched(candidate))
 
-    def _batched(self, turn: Turn) -> Turn:
-        """Of like jobs submitted together the largest go first, lest they run alone at the end."""
-        job = turn.job
-        if not job.resources.mem_mib or not turn.takes.founded:
-            return turn
-        batch = job.user, job.signature.program, job.priority, job.resources.gpus, turn.takes.seconds
-        due = self._batches.setdefault(batch, turn.due)
-        return turn._replace(due=due, minus_mib=-job.resources.mem_mib) if 0 <= turn.due - due <= BATCH_S else turn
+    def _batched(self, candidate: Candidate) -> Candidate:
+        """Sorts similar jobs that were submitted together by size, so that the largest do not run alone at the end."""
+        job = candidate.job
+        if not job.resources.mem_mib or not candidate.duration.reliable:
+            return candidate
+        batch = job.user, job.signature.program, job.priority, job.resources.gpus, candidate.duration.seconds
+        due = self._batches.setdefault(batch, candidate.due)
+        return (
+            candidate._replace(due=due, minus_mib=-job.resources.mem_mib)
+            if 0 <= candidate.due - due <= BATCH_S
+            else candidate
+        )
 
-    def note_running(self, job: WaitingJob | RunningJob, cards_worth: float) -> None:
-        self._standing[line_of(job)] += AHEAD_S * (cards_worth if job.resources.gpus else 1)
+    def note_running(self, job: WaitingJob | RunningJob, gpu_share: float) -> None:
+        self._standing[line_of(job)] += AHEAD_S * (gpu_share if job.resources.gpus else 1)
         self._earliest_running[job.user] = min(job.id, self._earliest_running.get(job.user, job.id))
 
-    def __iter__(self) -> Iterator[Turn]:
-        """Between turns, the caller may start the latest and add more."""
+    def __iter__(self) -> Iterator[Candidate]:
+        """While iterating, the caller may start the latest candidate and add more."""
         ranks: list[Rank] = []
         while True:
             for key in self._unranked:
@@ -97,29 +101,35 @@ class _Lines:
             if not ranks:
                 return
             key = heapq.heappop(ranks)[-1]
-            turn = heapq.heappop(self._heaps[key])
+            candidate = heapq.heappop(self._heaps[key])
             if self._heaps[key]:
                 self._unranked.append(key)
-            yield turn
+            yield candidate
 
     def _rank(self, key: LineKey) -> Rank:
-        turn, standing = self._heaps[key][0], self._standing[key]
-        if turn.takes.founded and turn.takes.seconds <= SHORT_S:
+        candidate, standing = self._heaps[key][0], self._standing[key]
+        if candidate.duration.reliable and candidate.duration.seconds <= SHORT_S:
             standing *= SHORT_DISCOUNT
-        return turn.ordinary, -1 if self._stranded(turn) else standing, turn.job.since, turn.id, key
+        return (
+            candidate.not_front,
+            -1 if self._is_starved(candidate) else standing,
+            candidate.job.since,
+            candidate.id,
+            key,
+        )
 
-    def _stranded(self, turn: Turn) -> bool:
-        """Whether fair share has failed the job. It then goes first, but only one of a user's at a time."""
-        if not turn.overdue(self._now):
+    def _is_starved(self, candidate: Candidate) -> bool:
+        """Whether the job has waited so long that it goes before fair share. One job of a user does so at a time."""
+        if not candidate.overdue(self._now):
             return False
-        if (earliest := self._earliest_running.get(turn.job.user)) is not None:
-            # Its owner's later jobs are running, and keep their standing from fading.
-            return turn.id < earliest
-        return self._now >= turn.due + LAST_PATIENCE_S
+        if (earliest := self._earliest_running.get(candidate.job.user)) is not None:
+            # If only its owner's later jobs run, their use keeps this one at the back for ever.
+            return candidate.id < earliest
+        return self._now >= candidate.due + STARVED_S
 
 
 class Order:
-    """The jobs worth trying, each once. The order follows what the round starts."""
+    """Yields each job that is worth trying once. Every start changes the order of the rest."""
 
     def __init__(self, snapshot: Snapshot, now: float, gone: Collection[int]) -> None:
         self._snapshot = snapshot
@@ -130,30 +140,30 @@ class Order:
         for user in snapshot.backlog.users():
             self._extend(user)
 
-    def __iter__(self) -> Iterator[Turn]:
+    def __iter__(self) -> Iterator[Candidate]:
         return iter(self._lines)
 
-    def note_start(self, job: WaitingJob, cards_worth: float) -> None:
+    def note_start(self, job: WaitingJob, gpu_share: float) -> None:
         del self.waiting[job.id]
         self._gone.add(job.id)
-        self._lines.note_running(job, cards_worth)
+        self._lines.note_running(job, gpu_share)
         self._extend(job.user)
 
     def _extend(self, user: str) -> None:
         for job in self._snapshot.backlog.candidates(user, self._lookahead, self._gone):
             if job.id not in self.waiting:
                 self.waiting[job.id] = job
-                self._lines.add(turn_of(job, self._snapshot))
+                self._lines.add(_candidate(job, self._snapshot))
 
 
 def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[WaitingJob]:
-    """The order in which jobs would start if each found room in its turn."""
+    """The order in which jobs would start if there were room for all."""
     largest_mib = max([1, *(card.capacity_mib for card in snapshot.cards)])
     lines = _Lines(snapshot, now)
     for user in snapshot.backlog.users():
         for job in snapshot.backlog.first(user, limit):
-            lines.add(turn_of(job, snapshot))
-    for turn in islice(lines, limit):
-        resources = turn.job.resources
-        lines.note_running(turn.job, resources.gpus * (resources.mem_mib or largest_mib) / largest_mib)
-        yield turn.job
+            lines.add(_candidate(job, snapshot))
+    for candidate in islice(lines, limit):
+        resources = candidate.job.resources
+        lines.note_running(candidate.job, resources.gpus * (resources.mem_mib or largest_mib) / largest_mib)
+        yield candidate.job

@@ -1,4 +1,4 @@
-"""The backstop for what the caps miss: who holds memory that was promised to someone else."""
+"""Finds jobs that hold memory which was promised to others. The caps cannot prevent every case."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,12 +29,12 @@ def _excess_mib(job: RunningJob, card: Card) -> int:
 
 
 def _obeys_cap(job: RunningJob, card: Card) -> bool:
-    """Whether contexts that were larger than gpuq allowed for can explain all that it holds too much."""
+    """Whether the job's excess can be explained by CUDA contexts that are larger than gpuq assumed."""
     return _excess_mib(job, card) <= job.capped.get(card.index, 0) * LARGEST_CONTEXT_MIB
 
 
 def _bounded(job: RunningJob, card: Card, here: Sequence[RunningJob]) -> RunningJob:
-    """An automatic job that was given the whole card has only what was not promised to later ones."""
+    """Once others share its card, a `--mem auto` job on a whole card is limited to what they have not reserved."""
     later_mib = sum(other.reserved_mib or 0 for other in here if other is not job and card.index in other.gpus)
     shares_it = job.reserved_mib is None and card.index in job.gpus and later_mib
     return replace(job, reserved_mib=max(1, card.capacity_mib - later_mib)) if shares_it else job
@@ -74,7 +74,7 @@ def overuses(cards: Sequence[Card], running: Sequence[RunningJob]) -> list[Overu
 
 
 def crowded_by(job: RunningJob, cards: Sequence[Card], running: Sequence[RunningJob], idle_percent: int) -> str | None:
-    """Who is to blame, if the job could not take all that it was promised."""
+    """Names the process or job that holds memory which this job was promised, if there is one."""
     for card in cards:
         if card.index not in job.gpus:
             continue

@@ -1,4 +1,4 @@
-"""Which of the cards that a job fits it should have, by their room and by how busy they will be."""
+"""Chooses among the cards that a job fits, by their room and by how busy they will be."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from gpuq.scheduler.sizing import Need, need_of
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 from gpuq.units import format_room
 
-# A run says how busy another will be only if it used about as much memory as that one asks for.
+# An earlier run predicts a job's utilisation best if it used at least this fraction of the job's --mem.
 ALIKE_FROM = 0.7
 
 
@@ -18,7 +18,7 @@ class Demand(NamedTuple):
     """How much of a card's time is wanted, counting jobs that are still starting up."""
 
     percent: float
-    certain: bool  # or else it leaves out a job of which nothing is known
+    certain: bool  # false if the utilisation of a job on the card is unknown
 
 
 def expected_util(job: WaitingJob | RunningJob, snapshot: Snapshot) -> float | None:
@@ -72,7 +72,7 @@ class Placement:
         self.capacities = list(open_gpus) if len(open_gpus) == job.resources.gpus else self._choose()
 
     def why_not(self, capacity: GpuCapacity) -> str:
-        """For an open card with more room than one that was chosen."""
+        """Why this card was not chosen, although it has more room than one that was."""
         preference, least = self._preference(capacity), max(map(self._preference, self.capacities))
         percent = demand(capacity, self._node.snapshot).percent
         if preference < least:
@@ -84,7 +84,7 @@ class Placement:
         return f"would have been asked for {percent + (self._util or 0):.0f}% of its time"
 
     def why(self) -> str:
-        """For a choice that passed over no card with more room."""
+        """The reason for the choice, if no other card had more room."""
         room = format_room(min(capacity.room_mib for capacity in self.capacities))
         if len(self.capacities) == 1:
             return f"it had the most room ({room})"
@@ -114,7 +114,7 @@ class Placement:
         return expected_util(self._job, self._node.snapshot)
 
     def _empty_for(self, capacity: GpuCapacity) -> str | None:
-        """Who would rather have this card stay empty, if the job can go beside others."""
+        """The job for which this card should stay empty, given that this one can share another card."""
         if capacity.jobs or self._need.mib is None or not any(other.jobs for other in self._open):
             return None
         for job, need in self._large_jobs:
@@ -137,7 +137,7 @@ class Placement:
         ]
 
     def _spares_last_card(self, capacity: GpuCapacity) -> bool:
-        """Where whole cards are in use, the last one stays free if sharing is known to slow nobody."""
+        """While whole-card jobs run, the last empty card stays free if sharing another is known to slow no job."""
         node = self._node
         if self._util is None or any(not other.jobs for other in node.capacities.values() if other is not capacity):
             return False

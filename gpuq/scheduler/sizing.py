@@ -9,8 +9,8 @@ from gpuq.text import count
 from gpuq.units import format_size
 
 MARGIN = 0.10
-DOUBT = 0.25  # more margin for other arguments, divided by the number of runs seen
-GROWTH = 2  # after running out of memory
+EXTRA_MARGIN = 0.25  # extra margin if only runs with other arguments are known, divided by their number
+GROWTH = 2  # the factor by which a size grows after the job runs out of memory
 WHOLE_FROM_RESTART = 3
 WHOLE_ABOVE = 0.85  # of a card: the rest would be of no use to anyone
 
@@ -56,4 +56,4 @@ def _estimate(job: WaitingJob, snapshot: Snapshot) -> tuple[int, str] | None:
     if peaks[0].words == signature.words:
         return round(most * (1 + MARGIN)), f"the same command peaked at {format_size(most)}"
     why = f"{count(len(peaks), 'similar run')} peaked at up to {format_size(most)}"
-    return round(most * (1 + MARGIN + DOUBT / len(peaks))), why
+    return round(most * (1 + MARGIN + EXTRA_MARGIN / len(peaks))), why

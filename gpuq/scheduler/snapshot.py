@@ -1,20 +1,19 @@
-"""All that the policy knows, and what it answers with."""
+"""The scheduler's input (a snapshot of the cards and jobs) and its output (starts and explanations)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from gpuq.models.request import Resources
 from gpuq.models.settings import Scheduling
-
-if TYPE_CHECKING:
-    from gpuq.scheduler.backlog import Backlog
-    from gpuq.scheduler.estimator import Estimator
+from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.backlog import WaitingJob as WaitingJob
+from gpuq.scheduler.estimator import Estimator
+from gpuq.scheduler.estimator import Signature as Signature
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outsider:
-    """Something on a card that is not this queue's: a process, or another queue's reservation."""
+    """A process outside this queue that uses a card, or another queue's reservation."""
 
     user: str | None  # None where the owner cannot be told
     what: str  # a program's name, or a phrase such as "another gpuq queue"
@@ -42,33 +41,6 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Signature:
-    """What makes jobs alike, for learning from one about another."""
-
-    user: str
-    program: str  # digest of the folder and the script or module
-    words: tuple[str, ...]  # a short digest of each argument, so that near matches can be told
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class WaitingJob:
-    """A job that may start: not held, and with its dependencies met."""
-
-    id: int
-    user: str
-    groups: tuple[str, ...] = ()
-    resources: Resources
-    signature: Signature
-    since: float  # when it became free to start
-    priority: int = 0  # higher goes first, among its user's own jobs
-    front: bool = False  # goes before everyone's: moved by an administrator, or crowded out through no fault
-    sweep: int | None = None
-    max_running: int | None = None  # of its sweep
-    failed_at_mib: int | None = None  # an automatic size at which it has already run out of memory
-    restarts: int = 0  # by gpuq itself, so far
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class RunningJob:
     id: int
     user: str
@@ -79,10 +51,10 @@ class RunningJob:
     gpus: tuple[int, ...]
     reserved_mib: int | None  # on each of its GPUs; None for whole cards
     used_mib: Mapping[int, int] = field(default_factory=dict)  # by card, its own or not; absent if unknown
-    util: Mapping[int, float] = field(default_factory=dict)  # recent share by card; absent until it is there
+    util: Mapping[int, float] = field(default_factory=dict)  # recent share by card; absent until the job uses the card
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     ram_mib: int = 0  # in use now
-    warm_peak_mib: int | None = None  # its peak on one card, once that has held steady through real work
+    warm_peak_mib: int | None = None  # its peak on one card, once that has stayed level for `warm_after`
     sweep: int | None = None
 
 
@@ -96,7 +68,7 @@ class Snapshot:
     rules: Scheduling
     cores: int
     ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
-    cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # on other hosts, by user, for quotas
+    cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # by user: cards in use on other hosts
     paused: str | None = None  # why no job at all may start
 
 
@@ -114,5 +86,5 @@ class Explanation:
 
     reason: str  # fits a column of `gpuq status`: 40 characters or so, the specific part first
     holders: tuple[str, ...] = ()  # who holds what, a line for each card that it could use
-    starts_at: float | None = None  # an estimate, where there is a basis for one
+    starts_at: float | None = None  # an estimate, if the jobs ahead have known durations
     instead: str | None = None  # the options of a smaller request that would start now
