@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gpuq.cli.commands import MODULES, PANELS
-from gpuq.cli.help import tidy
+from gpuq.cli.help import Command, Group
 from gpuq.errors import GpuqError, Refused
 from gpuq.text import printable
 
@@ -39,6 +39,7 @@ def _root(
 def build(*names: str) -> typer.Typer:
     """With no names, the commands are only listed."""
     app = typer.Typer(
+        cls=Group,
         callback=_root,
         no_args_is_help=True,
         add_completion=len(names) != 1 or "_GPUQ_COMPLETE" in os.environ,
@@ -50,7 +51,8 @@ def build(*names: str) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name, context_settings={"allow_interspersed_args": name not in _TAKE_A_COMMAND})(command)
+            settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
+            app.command(name, cls=Command, context_settings=settings)(command)
     for panel, commands in () if names else PANELS.items():
         for name, (_, summary) in commands.items():
             app.command(name, help=summary, rich_help_panel=panel, hidden=not summary)(lambda: None)
@@ -73,7 +75,6 @@ def _named_command(arguments: list[str]) -> list[str]:
 def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:2], "--help"]
-    tidy()
     try:
         return build(*_named_command(arguments))(arguments, prog_name="gpuq", standalone_mode=False) or 0
     except typer.TyperException as error:

@@ -8,6 +8,7 @@ import typer
 
 from gpuq.admin import units
 from gpuq.admin.control import check_code, manager_of, stop_daemon
+from gpuq.cli.help import Command, Group
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
 from gpuq.errors import Refused, Unavailable
@@ -15,7 +16,9 @@ from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.systemd import DAEMON_UNIT, Manager
 from gpuq.store.program import find_server
 
-daemon = typer.Typer(help="Start, stop or restart the daemon. Any command starts a personal one.", no_args_is_help=True)
+daemon = typer.Typer(
+    cls=Group, help="Start, stop or restart the daemon. Any command starts a personal one.", no_args_is_help=True
+)
 
 Lab = Annotated[bool, typer.Option("--lab", help="Serve every user of this machine. Takes root.")]
 
@@ -50,7 +53,7 @@ def _remark_on_code(home: Home) -> None:
         remark(f"{finding.text} {finding.remedy}")
 
 
-@daemon.command()
+@daemon.command(cls=Command)
 def start(lab: Lab = False) -> None:
     """Start the daemon in the background, unless it runs."""
     home = _home(lab)
@@ -67,13 +70,13 @@ def start(lab: Lab = False) -> None:
         say(f"Started the daemon (pid {_start(home, lab, manager)}) in {home.folder}.")
 
 
-@daemon.command()
+@daemon.command(cls=Command)
 def stop() -> None:
     """Stop the daemon. Running jobs carry on, and waiting ones are kept."""
     say(stop_daemon(Home.find()) or "The daemon is not running.")
 
 
-@daemon.command()
+@daemon.command(cls=Command)
 def restart() -> None:
     """Stop the daemon and start it again, as after an upgrade. Running jobs carry on."""
     home = Home.find()
@@ -98,7 +101,7 @@ def _check_that_it_would_start(home: Home, manager: Manager | None) -> None:
             raise Refused("A daemon that is started inside a job would end with it: run this outside the job.")
 
 
-@daemon.command(hidden=True)
+@daemon.command(cls=Command, hidden=True)
 def status() -> None:
     """Say whether the daemon runs, and exit with 1 if not. `gpuq doctor` checks much more."""
     home = Home.find()
@@ -107,7 +110,7 @@ def status() -> None:
     _remark_on_code(home)
 
 
-@daemon.command()
+@daemon.command(cls=Command)
 def run(lab: Lab = False) -> None:
     """Run the daemon in the foreground, as a service manager does."""
     command = [*daemon_command(_home(lab), lab), "--foreground"]

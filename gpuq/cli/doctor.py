@@ -21,8 +21,8 @@ def doctor(
 ) -> int:
     """Check this machine and its queue, and give the remedy for each finding.
 
-    It exits with 1 if it finds a problem, and 0 after warnings alone. Without --gpu, it starts no daemon and
-    changes nothing.
+    It exits with 1 if it finds a problem, and 0 after warnings alone.
+    Without --gpu, it starts no daemon and changes nothing.
     """
     with PendingReading() as pending_reading:
         from gpuq.admin.checkup import examine
