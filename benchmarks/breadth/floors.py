@@ -16,11 +16,11 @@ def main(kind: str, number: int = 0):
         for row in range(number):
             print(f"{row:>7}  {row % 20:<10}  {f'run-{row}':<16}  {row / 7:.1f}G  {row // 60}m{row % 60:02}s  waits")
     elif kind == "picture":
-        from PIL import Image, ImageDraw
+        from matplotlib.figure import Figure
 
-        image = Image.new("RGB", (2144, 568), "white")
-        ImageDraw.Draw(image).text((0, 0), "Job 1")
-        image.save("floor.png")
+        figure = Figure(figsize=(11, 3))
+        figure.subplots(1, 2)
+        figure.savefig("floor.png", dpi=192)
     elif kind == "driver":
         import subprocess
         import sys

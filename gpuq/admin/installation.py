@@ -19,6 +19,7 @@ from gpuq.config import read_settings
 from gpuq.daemon.serving import prepare
 from gpuq.errors import Refused, Unavailable
 from gpuq.execution.attempt_files import AttemptFiles, Stage
+from gpuq.extras import install_advice
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
 from gpuq.store.program import find_server
@@ -62,9 +63,9 @@ class Installation:
         earlier_workers = Manager.SYSTEM.workers()
         systemctl("enable", DAEMON_UNIT)
         start_service(Manager.SYSTEM, earlier_workers)
-        systemctl("try-restart", WEB_UNIT)
         yield "Upgraded gpuq; running jobs carry on." if upgrade else "Installed gpuq for every user of this machine."
         yield f"Its settings are in {self.home.config}."
+        yield from self.restart_dashboard()
         if not upgrade:
             yield f"Logging out no longer deletes a user's shared memory, which jobs need ({self.logind_settings})."
             yield "Anyone with jobs left in a personal queue can finish them: `gpuq doctor` tells them how."
@@ -73,6 +74,13 @@ class Installation:
         for finding in checkup.findings:
             if finding.level is not Level.OK:
                 yield f"{finding.level.capitalize()}: {finding.text} {finding.remedy}"
+
+    def restart_dashboard(self) -> Iterator[str]:
+        """Leaves a running dashboard alone if the new one could not start."""
+        if advice := install_advice("web", "The optional dashboard"):
+            yield advice
+        else:
+            systemctl("try-restart", WEB_UNIT)
 
     def _check_first(self, redis: Path) -> None:
         """Whatever can be refused is refused before a working install is touched."""

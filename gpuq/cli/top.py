@@ -8,6 +8,7 @@ from typer import Exit
 
 from gpuq.cli import options
 from gpuq.errors import Refused
+from gpuq.extras import require
 from gpuq.home import Home
 from gpuq.protocol import MAX_LISTED, Look
 
@@ -16,6 +17,7 @@ def top(user: options.User = None) -> None:
     """Watch the GPUs and the jobs, live. It works without a daemon too."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise Refused("gpuq top needs a terminal: use `ssh -t`, or `gpuq status` in a script.")
+    require("top", "gpuq top")
     # Loading makes no garbage, and each collection would walk all that is loaded so far.
     gc.disable()
     from gpuq.ui.top.poller import Poller

@@ -15,6 +15,7 @@ from gpuq.cli import options
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client
 from gpuq.errors import Refused
+from gpuq.extras import require
 from gpuq.models.views import JobLine, Samples
 from gpuq.protocol import ReadSamples
 from gpuq.text import printable
@@ -47,9 +48,7 @@ def usage(
     if csv and json:
         raise Refused("--csv and --json are two formats: give one.")
     if plot:
-        from gpuq.ui.plot import check_name
-
-        check_name(plot)
+        _check_plot(plot)
     with Client.start() as client:
         samples = read_samples(client, ReadSamples(id=job, rows=None if csv or json else ROWS_TO_DRAW))
     if plot:
@@ -81,6 +80,12 @@ def _why_none(job: JobLine) -> str:
 
 def _title(job: JobLine) -> str:
     return printable(f"Job {job.id}: {job.name}, by {job.user}; {wording.result(job)}")
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
+        raise Refused(f"--plot {path} names no kind of picture: end it with .png, .svg, .pdf or .jpg.")
+    require("plot", "--plot")
 
 
 def _plot(samples: Samples, path: Path) -> None:

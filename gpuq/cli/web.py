@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from gpuq.extras import require
 from gpuq.home import Home
 
 
@@ -18,6 +19,7 @@ def web(
     ] = None,
 ) -> None:
     """Serve a read-only dashboard, and /metrics for Prometheus."""
+    require("web", "gpuq web")
     from gpuq.ui.web.server import serve
 
     serve(Home.find(), listen, port, allow_host or [])

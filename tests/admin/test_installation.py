@@ -77,6 +77,12 @@ def test_uninstall_refuses_while_a_job_runs(installed):
     assert installed.home.is_lab
 
 
+def test_an_upgrade_without_the_web_extra_leaves_the_dashboard_alone(installed, monkeypatch):
+    monkeypatch.setattr("gpuq.extras._is_installed", lambda *_: False)
+    (advice,) = installed.restart_dashboard()  # with no systemctl on PATH, a restart would fail
+    assert "[web]" in advice and "flask>=" in advice
+
+
 @pytest.mark.parametrize("folder", ["/srv/100%", '/srv/a"b', "/srv/a\nb"])
 def test_a_path_that_systemd_would_misread_is_refused(folder):
     with pytest.raises(Refused, match="misread"):

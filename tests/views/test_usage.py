@@ -4,6 +4,7 @@ import json
 from datetime import datetime
 from xml.etree import ElementTree
 
+import numpy
 import pytest
 from PIL import Image
 
@@ -19,7 +20,7 @@ from tests.views.past import MONTH_S, SPIKE_MIB, write_month_of_samples
 def test_usage_tells_the_job_from_its_card_in_every_format(make_box):
     box = make_box([11264]).start()
     box.outsider(0, simjob(1000, util=20))
-    job = box.queue(simjob(3000, 1.5, util=40), 4096, name="[red]<b>&")
+    job = box.queue(simjob(3000, 1.5, util=40), 4096, name="[red]<b>&$\\x$训")
     waiting = box.queue(["true"])
     assert box.gpuq("usage", waiting).stdout == f"Job {waiting} has no samples: it has not started.\n"
     assert ".png, .svg" in box.refusal("usage", job, "--plot", "curves.txt")
@@ -36,10 +37,15 @@ def test_usage_tells_the_job_from_its_card_in_every_format(make_box):
     assert [sample["timestamp"] for sample in samples] == [row["timestamp"] for row in rows]
 
     chart = box.gpuq("usage", job, env={"PYTHONIOENCODING": "ascii"}).stdout
-    assert "peak 2.9G, 4G reserved" in chart and "#" in chart and "\\u" not in chart and "[red]" in chart
+    assert (
+        "peak 2.9G, 4G reserved" in chart
+        and "#" in chart
+        and "\\u" not in chart.replace("\\u8bad", "")
+        and "[red]" in chart
+    )
     assert all(len(line) <= 80 and line == line.rstrip() for line in chart.splitlines())
-    box.gpuq("usage", job, "--plot", "curves.svg")
-    assert "[red]<b>&" in "".join(ElementTree.parse(box.work / "curves.svg").getroot().itertext())
+    assert "Warning" not in box.gpuq("usage", job, "--plot", "curves.svg").stderr
+    assert "[red]<b>&$\\x$训" in "".join(ElementTree.parse(box.work / "curves.svg").getroot().itertext())
 
 
 def test_a_month_of_samples_stays_small_and_keeps_its_peak(box):
@@ -55,9 +61,12 @@ def test_a_month_of_samples_stays_small_and_keeps_its_peak(box):
 
     box.gpuq("usage", job, "--plot", "month.png")
     with Image.open(box.work / "month.png") as image:
-        left = image.crop((120, 190, image.width // 2, image.height))
-        blue = [y for y in range(left.height) if (47, 111, 222) in (left.getpixel((x, y)) for x in range(left.width))]
-    assert len(blue) == pytest.approx(300 * SPIKE_MIB / 11264, abs=3)
+        memory = numpy.asarray(image.convert("RGB"))[:, : image.width // 2]
+    black = (memory < 60).all(axis=2)
+    x_axis, y_axis = black.sum(axis=1).argmax(), black.sum(axis=0).argmax()
+    axis_height = black[x_axis::-1, y_axis].argmin()
+    blue_height = (memory == (47, 111, 222)).all(axis=2).any(axis=1).sum()
+    assert 300 * blue_height / axis_height == pytest.approx(300 * SPIKE_MIB / 11264, abs=3)
 
 
 def test_unknown_figures_are_not_drawn_as_the_jobs():
