@@ -8,6 +8,10 @@ class GpuqError(Exception):
 class Refused(GpuqError):
     """The request cannot be carried out as given, and nothing was changed."""
 
+    def __init__(self, text: str, option: str | None = None) -> None:
+        super().__init__(text)
+        self.option = option  # the option at fault, such as "gpu-type", if it is known
+
 
 class NoRoom(GpuqError):
     """What was asked for is not free now."""

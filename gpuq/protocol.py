@@ -12,23 +12,18 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
-from gpuq.models.request import Command, GpuType, Grid, HostName, Resources, Seconds, Size
+from gpuq.models.request import Command, Grid, Resources
+from gpuq.models.spec import Id, JobOptions, JobSpec, Name, Seconds
 from gpuq.models.states import State
 from gpuq.models.usage import FrameworkPeak
+from gpuq.units import MAX_IDS
 
 HEADER = struct.Struct("!HBI")  # format, label length, body length
 NOTHING_TO_CANCEL = "There is no job to cancel."
 OTHER_VERSION = "The daemon is of another gpuq version: run `gpuq daemon restart`, or use the gpuq that it runs."
-MAX_IDS = 100_000
-MAX_NEEDS = 10_000
 MAX_LISTED = 200
 
-Id = Annotated[int, Field(ge=1, lt=2**53)]
 Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
-Needs = Annotated[tuple[Id, ...], Field(max_length=MAX_NEEDS)]
-Name = Annotated[str, Field(min_length=1, max_length=100)]
-Priority = Annotated[int, Field(ge=-1000, le=1000)]
-Retries = Annotated[int, Field(ge=0, le=100)]
 
 
 class Answer(StrEnum):
@@ -51,18 +46,14 @@ def peer_of(connection: socket.socket) -> tuple[int, int, int]:
 
 class Message(Record):
     text: str
+    option: str | None = None  # of a refusal, the option at fault
 
 
-class Submit(Record):
+class Submit(JobOptions):
     resources: Resources
     whole: bool = False  # --mem whole, whatever the default is
     command: Command
     environment: dict[str, str]
-    name: Name | None = None
-    priority: Priority = 0
-    retries: Retries = 0
-    after: Needs = ()
-    after_any: Needs = ()
     grid: Grid | None = None
     max_running: Annotated[int, Field(ge=1)] | None = None
     held: bool = False
@@ -80,29 +71,10 @@ class Submitted(Record):
     snapshot: str | None = None
 
 
-class Amendment(Record):
-    """The parts of a request to change; None leaves a part as it is."""
+class Amendment(JobSpec):
+    """The options to change. Those that are not given stay as they are."""
 
-    gpus: Annotated[int, Field(ge=0)] | None = None
-    mem: Size | Annotated[str, Field(pattern="^(auto|whole)$")] | None = None
-    ram_mib: Size | None = None
-    time_s: Seconds | None = None
-    gpu_type: GpuType | None = None
-    gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None
-    host: HostName | None = None
-    name: Name | None = None
-    priority: Priority | None = None
-    retries: Retries | None = None
-    max_running: Annotated[int, Field(ge=1)] | None = None
     front: bool | None = None
-
-    def resources(self, old: Resources) -> Resources:
-        changes = self.model_dump(include=set(Resources.model_fields), exclude_none=True)
-        if self.mem is not None:
-            changes |= {"mem_mib": None if isinstance(self.mem, str) else self.mem, "auto_mem": self.mem == "auto"}
-        # With no GPU, what the old request said about GPUs falls away.
-        kept = old.model_dump(include={"ram_mib", "time_s", "host"} if self.gpus == 0 else None)
-        return Resources.model_validate(kept | changes)
 
 
 class Edit(Record):

@@ -1,14 +1,18 @@
-"""Sizes and durations, as people type and read them."""
+"""Sizes, durations, numbers and job ids, as people type and read them."""
 
 import math
 import re
+from collections.abc import Iterable
 
 from gpuq.errors import Refused
+from gpuq.text import split_lists
 
 MIB = 1024 * 1024
 MAX_MIB = 64 * 1024 * 1024
 MAX_SECONDS = 3650 * 86400
+MAX_IDS = 100_000
 
+_ID = "0*([1-9][0-9]{0,14})"
 _NUMBER = r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _MIB_IN = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024 * 1024}
 _SECONDS_IN = {
@@ -62,6 +66,46 @@ def parse_duration(text: str, option: str = "--time") -> float:
     if not 0 < seconds <= MAX_SECONDS:
         raise Refused(f"{option} {word} is out of range: give a time above zero and at most 3650d.")
     return seconds
+
+
+def parse_integer(text: str, option: str) -> int:
+    if not re.fullmatch("[-+]?[0-9]{1,18}", text.strip()):
+        raise Refused(f"{option} {text!r} is not a whole number: write it like 2.")
+    return int(text)
+
+
+def parse_numbers(text: str, option: str) -> tuple[int, ...]:
+    """From `2,3` or `2 3`, without repeats."""
+    words = split_lists([text])
+    if bad := [word for word in words if not re.fullmatch("[0-9]{1,15}", word)]:
+        raise Refused(f"{option} {bad[0]!r} is not a number: write it like 2, or 2,3 for several.")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def parse_id(text: str) -> int:
+    word = text.strip()
+    if match := re.fullmatch(_ID, word):
+        return int(match[1])
+    if match := re.fullmatch(rf"{_ID}_[\[0-9].*", word):
+        raise Refused(f"{word} is Slurm's name for a job of an array: `gpuq show {match[1]}` lists their ids here.")
+    if re.fullmatch(rf"{_ID}[-,]{_ID}[-,0-9]*", word):
+        raise Refused(f"{word} names several jobs, and this command takes one: run it for each.")
+    raise Refused(f"{word[:100]!r} is not an id: give a job's number, which `gpuq status` lists.")
+
+
+def parse_ids(texts: Iterable[str], most: int = MAX_IDS) -> tuple[int, ...]:
+    """From `3 5`, `3,5` and `3-5`."""
+    ids: list[int] = []
+    for word in split_lists(texts):
+        if span := re.fullmatch(f"{_ID}-{_ID}", word):
+            if not (numbers := range(int(span[1]), int(span[2]) + 1)):
+                raise Refused(f"{word} does not count upward: put the smaller id first.")
+            ids += numbers[: most + 1]
+        else:
+            ids.append(parse_id(word))
+        if len(ids) > most:
+            raise Refused(f"One command takes at most {most:,} ids: give them in parts, or give a sweep's id.")
+    return tuple(dict.fromkeys(ids))
 
 
 def format_size(mib: float) -> str:

@@ -55,7 +55,7 @@ def require(
     from gpuq.models.request import Resources
 
     asked = parse_placement(mem, {"gpus": gpus, "gpu_type": gpu_type, "gpu_ids": gpu_ids})
-    fit = check_now(asked.resources(Resources()), Home.find())
+    fit = check_now(Resources().amended(asked), Home.find())
     if not fit.fits:
         raise NoRoom(fit.message)
     return fit.gpus

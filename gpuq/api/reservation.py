@@ -59,7 +59,7 @@ def reserve(
     Call it before the first use of CUDA. With `wait=False` it raises NoRoom instead of waiting.
     """
     only_known(options, Placement.__optional_keys__)
-    resources = parse_placement(mem, options).resources(Resources())
+    resources = Resources().amended(parse_placement(mem, options))
     if resources.auto_mem:
         raise Refused('A running process cannot be started again with more memory: give a size, such as mem="4G".')
     if held := os.environ.get("GPUQ_JOB_ID"):

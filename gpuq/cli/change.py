@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
 from gpuq.submission.resources import amendment
+from gpuq.units import parse_ids
 
 
 def cancel(

@@ -25,7 +25,7 @@ def check(
     \b
     gpuq check --mem 8G || exit
     """
-    resources = amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources())
+    resources = Resources().amended(amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids))
     fit = check_now(resources, Home.find())
     if json:
         print_json(fit)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from gpuq.cli.ids import parse_id
 from gpuq.cli.output import remark
 from gpuq.errors import Refused
+from gpuq.units import parse_id
 
 _RESOURCES, MANY = "Resources", "Many jobs"
 

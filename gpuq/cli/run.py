@@ -43,7 +43,7 @@ def run(
     """
     check_programs(command)
     request = Submit(
-        resources=amendment(mem, gpus, time, gpu_type=gpu_type, gpu_ids=gpu_ids).resources(Resources()),
+        resources=Resources().amended(amendment(mem, gpus, time, gpu_type=gpu_type, gpu_ids=gpu_ids)),
         command=capture(command, None, Home.find()).but(attached="terminal"),
         environment={},
         name=name,

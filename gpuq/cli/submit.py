@@ -8,17 +8,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from gpuq.cli import options
-from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.models.states import State
-from gpuq.protocol import MAX_NEEDS, Rerun, Submitted
+from gpuq.protocol import Rerun, Submitted
 from gpuq.submission.order import Order
 from gpuq.submission.resources import amendment, parse_occasions
 from gpuq.submission.submit import keep_snapshot, place
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
+from gpuq.units import parse_ids
 
 
 def submit(
@@ -81,8 +81,8 @@ def submit(
         asked=asked,
         environment=dict(os.environ),
         output=output,
-        after=parse_ids(after or (), MAX_NEEDS),
-        after_any=parse_ids(after_any or (), MAX_NEEDS),
+        after=parse_ids(after or (), 10_000),
+        after_any=parse_ids(after_any or (), 10_000),
         parameters=parse_sweeps(sweep or ()),
         array=None if array is None else parse_array(array),
         commands=commands,

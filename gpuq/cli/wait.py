@@ -11,14 +11,13 @@ from typing import Annotated
 from typer import Option
 
 from gpuq.cli import options
-from gpuq.cli.ids import parse_ids
 from gpuq.cli.output import leaving_it_running, print_json, remark, say
 from gpuq.client.waiting import exit_code, follow
 from gpuq.home import Home
 from gpuq.models.states import Reason, State
 from gpuq.models.views import Shown
 from gpuq.ui import wording
-from gpuq.units import parse_duration
+from gpuq.units import parse_duration, parse_ids
 
 TIMED_OUT = 124  # as timeout(1) has it
 

@@ -98,8 +98,10 @@ class Client:
             return reply.decode(body)
         if label == Answer.DONE:
             return None
-        errors = {Answer.REFUSED: Refused, Answer.UNAVAILABLE: Unavailable, Answer.STOPPING: Stopped}
-        raise errors[Answer(label)](Message.decode(body).text)
+        error = Message.decode(body)
+        if label == Answer.REFUSED:
+            raise Refused(error.text, error.option)
+        raise Stopped(error.text) if label == Answer.STOPPING else Unavailable(error.text)
 
     def _read(self, size: int) -> bytes:
         data = bytearray()

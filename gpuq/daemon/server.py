@@ -153,5 +153,6 @@ async def _drain(writer: asyncio.StreamWriter) -> None:
 
 
 def _write_error(writer: asyncio.StreamWriter, kind: Answer, problem: object) -> None:
+    option = problem.option if isinstance(problem, Refused) else None
     with suppress(ConnectionError):
-        writer.write(frame(kind, Message(text=str(problem)).encode()))
+        writer.write(frame(kind, Message(text=str(problem), option=option).encode()))

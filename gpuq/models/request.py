@@ -8,29 +8,28 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuq.models.base import Record
-from gpuq.units import MAX_MIB, MAX_SECONDS
-
-Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
-GpuType = Annotated[str, Field(min_length=1, max_length=96)]
-HostName = Annotated[str, Field(min_length=1, max_length=63)]
-Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
-Occasion = Literal["end", "fail", "idle"]
+from gpuq.models.spec import JobSpec, Occasion, ResourceOptions
+from gpuq.models.spec import Size as Size
 
 MAX_WATCHED = 8
 ARRAY_PARAMETER = "index"
 
 
-class Resources(Record):
-    """The part of a request that placement reads, and that every user may see."""
+class Resources(ResourceOptions):
+    """The part of a request that the scheduler reads, and that every user may see."""
 
     gpus: Annotated[int, Field(ge=0)] = 1
-    mem_mib: Size | None = None  # on each GPU; with neither this nor auto_mem, whole GPUs
+    mem_mib: Size | None = None  # on each GPU; with neither this nor auto_mem, the job gets whole GPUs
     auto_mem: bool = False
-    ram_mib: Size | None = None
-    time_s: Seconds | None = None
-    gpu_type: GpuType | None = None  # part of the card's name, in any case
-    gpu_ids: Annotated[tuple[int, ...], Field(max_length=64)] | None = None  # choose among these only
-    host: HostName | None = None  # another host's name, or "any"
+
+    def amended(self, spec: JobSpec) -> Resources:
+        """A copy with the options that `spec` gives."""
+        changes = spec.given(ResourceOptions)
+        if spec.mem is not None:
+            changes |= {"mem_mib": None if isinstance(spec.mem, str) else spec.mem, "auto_mem": spec.mem == "auto"}
+        # Otherwise --gpus 0 would be refused for options that the user did not give this time.
+        dropped = {"mem_mib", "auto_mem", "gpu_type", "gpu_ids"} if spec.gpus == 0 else None
+        return Resources.model_validate(self.model_dump(exclude=dropped) | changes)
 
 
 class Watched(Record):

@@ -2,12 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 from gpuq.models.request import Resources
 from gpuq.models.settings import Quota, Scheduling
 from gpuq.scheduler.snapshot import Card
 from gpuq.text import count, name_gpus, printable
 from gpuq.units import format_duration, format_room, format_size
+
+
+class Objection(str):
+    """A sentence that says why a request can never run. It also names the option at fault."""
+
+    option: str
+
+    def __new__(cls, option: str, text: str) -> Self:
+        objection = super().__new__(cls, text)
+        objection.option = option
+        return objection
 
 
 def _quotas(user: str, groups: Sequence[str], rules: Scheduling) -> list[Quota]:
@@ -48,18 +60,20 @@ def refusal(
     cards: Sequence[Card],
     rules: Scheduling,
     host_ram_mib: int,
-) -> str | None:
+) -> Objection | None:
     """Why the request can never run, and what to ask for instead."""
     if resources.ram_mib and resources.ram_mib > host_ram_mib:
-        return (
+        return Objection(
+            "ram",
             f"--ram {format_size(resources.ram_mib)} is more host RAM than this machine has: "
-            f"the most that fits is {format_room(host_ram_mib)}."
+            f"the most that fits is {format_room(host_ram_mib)}.",
         )
     longest = _time_quota(user, groups, rules)
     if resources.time_s and resources.time_s > longest:
-        return (
+        return Objection(
+            "time",
             f"--time {format_duration(resources.time_s)} is over your quota: "
-            f"ask for at most --time {format_duration(longest)}."
+            f"ask for at most --time {format_duration(longest)}.",
         )
     if not resources.gpus:
         return None
@@ -67,41 +81,47 @@ def refusal(
         return cause
     most = gpu_quota(user, groups, rules)
     if resources.gpus > most:
-        return (
+        return Objection(
+            "gpus",
             f"--gpus {resources.gpus} is over your quota of {count(int(most), 'GPU')} at once: "
-            f"ask for at most --gpus {most}."
+            f"ask for at most --gpus {most}.",
         )
     return None
 
 
-def _lack_of_cards(resources: Resources, cards: Sequence[Card]) -> str | None:
+def _lack_of_cards(resources: Resources, cards: Sequence[Card]) -> Objection | None:
     if not cards:
-        return "This machine has no GPU that gpuq can use: add --gpus 0 to run without one."
+        return Objection("gpus", "This machine has no GPU that gpuq can use: add --gpus 0 to run without one.")
     indices = [card.index for card in cards]
     if unknown := sorted(set(resources.gpu_ids or ()) - set(indices)):
-        return f"This machine has no {name_gpus(unknown)}: give --gpu-ids from among {name_gpus(indices)}."
+        return Objection(
+            "gpu-ids", f"This machine has no {name_gpus(unknown)}: give --gpu-ids from among {name_gpus(indices)}."
+        )
     allowed = [card for card in cards if suits(resources, card)]
     if not allowed and resources.gpu_type is not None:
         listed = [card for card in cards if card.index in (resources.gpu_ids or indices)]
         among = " in --gpu-ids" if resources.gpu_ids else ""
-        return (
+        return Objection(
+            "gpu-type",
             f"--gpu-type {printable(resources.gpu_type)} matches no GPU{among}: "
-            f"give part of one of these names: {', '.join(sorted({card.name for card in listed}))}."
+            f"give part of one of these names: {', '.join(sorted({card.name for card in listed}))}.",
         )
     if not allowed:
-        return f"--gpu-ids names no GPU: give some from among {name_gpus(indices)}."
+        return Objection("gpu-ids", f"--gpu-ids names no GPU: give some from among {name_gpus(indices)}.")
     if resources.gpus > len(allowed):
         supply = "this machine has" if len(allowed) == len(cards) else "--gpu-type and --gpu-ids leave"
-        return (
+        return Objection(
+            "gpus",
             f"--gpus {resources.gpus} can never fit, as {supply} {count(len(allowed), 'GPU')}: "
-            f"the most that fits is --gpus {len(allowed)}."
+            f"the most that fits is --gpus {len(allowed)}.",
         )
     # A card that has never been read could be of any size.
     largest = sorted((card.capacity_mib or math.inf for card in allowed), reverse=True)[resources.gpus - 1]
     if resources.mem_mib and resources.mem_mib > largest:
         where = "a GPU" if resources.gpus == 1 else f"each of {resources.gpus} GPUs"
-        return (
+        return Objection(
+            "mem",
             f"--mem {format_size(resources.mem_mib)} can never fit, as {where} here offers at most "
-            f"{largest:,} MiB: ask for --mem {format_room(largest)}, or leave --mem out for a whole GPU."
+            f"{largest:,} MiB: ask for --mem {format_room(largest)}, or leave --mem out for a whole GPU.",
         )
     return None

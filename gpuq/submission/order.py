@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuq.models.request import Batch, Occasion
+from gpuq.models.request import Batch
+from gpuq.models.spec import Occasion
 from gpuq.protocol import Amendment
 from gpuq.submission.command import current_folder
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import get_args
 
 from gpuq.errors import Refused
-from gpuq.models.request import Occasion
+from gpuq.models.spec import Occasion
 from gpuq.protocol import Amendment
 from gpuq.text import split_lists
 from gpuq.units import parse_duration, parse_size

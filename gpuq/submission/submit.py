@@ -42,7 +42,7 @@ def place(order: Order) -> tuple[Submitted, Grid | None]:
     order.remarks += likely_mistakes(order, command, grid)
     asked = order.asked
     request = Submit(
-        resources=asked.resources(Resources()),
+        resources=Resources().amended(asked),
         whole=asked.mem == "whole",
         command=command,
         environment=order.environment,

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from gpuq.cli.ids import parse_ids
 from gpuq.errors import Refused
 from gpuq.models.request import Grid
 from gpuq.protocol import Edit, Hold, Message
+from gpuq.units import parse_ids
 from tests.box import simjob, until
 
 

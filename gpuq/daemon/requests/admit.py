@@ -8,7 +8,7 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.host.accounts import group_names
 from gpuq.models.job import ANY_HOST, Job, Route
 from gpuq.models.request import Account, Grid, Resources
-from gpuq.scheduler.admission import refusal, time_limit
+from gpuq.scheduler.admission import Objection, refusal, time_limit
 from gpuq.scheduler.fit import no_driver
 from gpuq.text import count
 from gpuq.units import MIB, format_size
@@ -21,19 +21,19 @@ LONGEST_COMMAND = 2 * MIB
 def admit(daemon: Daemon, account: Account, resources: Resources) -> Resources:
     """Returns the request with the time limit that will hold."""
     if not resources.gpus and (resources.mem_mib or resources.auto_mem):
-        raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.")
+        raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.", "mem")
     if not resources.gpus and (resources.gpu_type or resources.gpu_ids):
-        raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.")
+        raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.", "gpus")
     attribution, rules, groups = daemon.monitor.attribution, daemon.settings.scheduling, group_names(account)
     # If the cards have never answered, the job waits for them.
     checked = resources if attribution.cards else resources.but(gpus=0)
-    cause = refusal(checked, account.name, groups, attribution.cards, rules, daemon.monitor.total_ram_mib)
+    cause: str | None = refusal(checked, account.name, groups, attribution.cards, rules, daemon.monitor.total_ram_mib)
     if resources.gpus and not attribution.cards and attribution.reading.absent:
         cause = no_driver(attribution.reading.problem)
     if daemon.exchange and resources.host not in (None, daemon.exchange.name):
         cause = daemon.exchange.refusal(account, resources, cause)
     if cause:
-        raise Refused(cause)
+        raise Refused(cause, cause.option if isinstance(cause, Objection) else None)
     return resources.but(time_s=time_limit(resources, account.name, groups, rules))
 
 
@@ -42,7 +42,7 @@ def bound_for_host(daemon: Daemon, job: Job) -> Job:
     host, exchange = job.resources.host, daemon.exchange
     if not exchange:
         if host not in (None, HERE, ANY_HOST, os.uname().nodename.lower()):
-            raise Refused(f"There is no host {host}, as this queue serves one machine: leave out --host.")
+            raise Refused(f"There is no host {host}, as this queue serves one machine: leave out --host.", "host")
         return job.but(resources=job.resources.but(host=None), route=None)
     if host is None:
         host = HERE if job.holder else daemon.settings.hosts.default
@@ -60,7 +60,9 @@ def bound_for_host(daemon: Daemon, job: Job) -> Job:
 
 def check_name(name: str) -> str:
     if not name.isprintable() or not name.strip():
-        raise Refused("--name is blank or has a control character: use letters, digits, spaces and punctuation.")
+        raise Refused(
+            "--name is blank or has a control character: use letters, digits, spaces and punctuation.", "name"
+        )
     return name.strip()
 
 

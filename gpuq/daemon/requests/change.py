@@ -12,6 +12,7 @@ from gpuq.daemon.requests.admit import acknowledge, admit, bound_for_host, check
 from gpuq.daemon.requests.lookup import find, find_all, job_of
 from gpuq.errors import Refused
 from gpuq.models.job import Job, Result, Stop
+from gpuq.models.spec import JobOptions, JobSpec, Use, options_for
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.protocol import NOTHING_TO_CANCEL, Amendment, Cancel, Edit, Hold, Message, Release
@@ -117,10 +118,12 @@ async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State
 def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
     if amendment.front:
         caller.must_be_admin("move a job past other people's")
-    changes = amendment.model_dump(include={"name", "priority", "retries", "front"}, exclude_none=True)
+    if fixed := amendment.given(JobSpec).keys() - options_for(Use.EDIT | Use.RERUN).keys():
+        raise Refused(f"A job's {min(fixed)} cannot be changed: submit a new job.")
+    changes = amendment.given(JobOptions) | amendment.model_dump(include={"front"}, exclude_none=True)
     if amendment.name:
         changes["name"] = check_name(amendment.name)
-    return job.but(resources=amendment.resources(job.resources), **changes)
+    return job.but(resources=job.resources.amended(amendment), **changes)
 
 
 async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
@@ -143,8 +146,9 @@ async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
         for member in members:
             job_table.put(member)
     elif run := daemon.attempts.by_job.get(subject.id):
-        if amendment.model_dump(exclude_none=True).keys() - {"time_s", "name", "retries"}:
-            raise Refused(f"Job {subject.id} is running: only its --time, --name and --retries can change.")
+        if amendment.given().keys() - (changeable := options_for(Use.EDIT_RUNNING)).keys():
+            *flags, last = (option.flag for option in changeable.values())
+            raise Refused(f"Job {subject.id} is running: only its {', '.join(flags)} and {last} can change.")
         # A time limit that was configured after its start must not reach it through a new name.
         daemon.attempts.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
     else:

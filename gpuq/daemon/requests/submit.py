@@ -17,6 +17,7 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.host.processes import ProcessId, owner_of, read_process
 from gpuq.models.job import Job
 from gpuq.models.request import Grid
+from gpuq.models.spec import JobOptions
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.protocol import Rerun, Submit, Submitted
@@ -32,19 +33,17 @@ async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
     unsized = resources.gpus and not (resources.mem_mib or request.whole or request.command.attached)
     if unsized and daemon.settings.scheduling.default_mem == "auto":
         resources = resources.but(auto_mem=True)
+    options = request.given(JobOptions)
+    options["name"] = check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100]
     job = Job(
+        **options,
         id=0,
-        name=check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100],
         account=caller.account,
         resources=resources,
         command=request.command.but(limits=caller.limits or {}),
         environment="",
         submitted_at=now,
         queued_at=now,
-        priority=request.priority,
-        after=request.after,
-        after_any=request.after_any,
-        retries=request.retries,
         holder=_holder(caller, request),
         state=State.HELD if request.held else State.QUEUED,
     )

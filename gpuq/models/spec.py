@@ -1,0 +1,254 @@
+"""Every option of a job, each declared once, on the field that holds its value.
+
+The command line, #GPUQ lines and the Python API all read these declarations. The class that a field is in decides
+where the daemon stores it. A field's default means that the option was not given.
+"""
+
+import re
+from collections.abc import Callable
+from enum import Flag, auto
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from pydantic import Field
+
+from gpuq.errors import Refused
+from gpuq.models.base import Record
+from gpuq.units import MAX_MIB, MAX_SECONDS, parse_duration, parse_ids, parse_integer, parse_numbers, parse_size
+
+MAX_DEPENDENCIES = 10_000
+
+Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Id = Annotated[int, Field(ge=1, lt=2**53)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
+Occasion = Literal["end", "fail", "idle"]
+OCCASIONS: tuple[Occasion, ...] = get_args(Occasion)
+
+
+class Use(Flag):
+    """Where an option can be given."""
+
+    SUBMIT = auto()
+    RUN = auto()
+    RERUN = auto()
+    EDIT = auto()
+    EDIT_RUNNING = auto()  # `gpuq edit` of a job that has started
+    CHECK = auto()  # `gpuq check` and gpuq.require
+    SCRIPT = auto()  # a #GPUQ line
+    PYTHON = auto()  # gpuq.submit and gpuq.sweep
+    RESERVE = auto()  # gpuq.reserve
+
+    QUEUED = SUBMIT | RERUN | EDIT | SCRIPT | PYTHON
+    PLACEMENT = QUEUED | RUN | RESERVE | CHECK
+
+
+class Option(NamedTuple):
+    """How people give a field its value."""
+
+    flag: str
+    metavar: str | None  # None for a switch, which takes no value
+    help: str | None  # None keeps the option out of --help
+    use: Use = Use.QUEUED
+    parse: Callable[[str, str], object] = lambda text, _flag: text  # takes the text and the flag, or raises Refused
+    panel: str | None = None  # the heading in --help
+    takes_ids: bool = False  # it may be repeated, and the shell completes job ids
+
+    @property
+    def name(self) -> str:
+        return self.flag.removeprefix("--")
+
+    @property
+    def keyword(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _parse_mem(text: str, flag: str) -> int | str:
+    word = text.strip().lower()
+    return word if word in ("auto", "whole") else parse_size(text, flag)
+
+
+def _parse_gpus(text: str, flag: str) -> int:
+    if re.fullmatch(r"[0-9]+(,[0-9]+)+", word := text.strip()):
+        raise Refused(f"{flag} is how many GPUs: write {flag} {word.count(',') + 1} --gpu-ids {word} for those.")
+    if not re.fullmatch("[0-9]{1,9}", word):
+        raise Refused(f"{flag} {text!r} is not a number of GPUs: write it like 2, or 0 for none.")
+    return int(word)
+
+
+def _parse_dependencies(text: str, _flag: str) -> tuple[int, ...]:
+    return parse_ids([text], MAX_DEPENDENCIES)
+
+
+def _parse_occasions(text: str, flag: str) -> tuple[Occasion, ...]:
+    words = text.lower().replace(",", " ").split()
+    if not words or set(words) - set(OCCASIONS):
+        raise Refused(f"{flag} {text!r} is not known: choose among {', '.join(OCCASIONS)}, as in fail,idle.")
+    return tuple(occasion for occasion in OCCASIONS if occasion in words)
+
+
+RESOURCES, MANY_JOBS = "Resources", "Many jobs"
+
+
+class _Options(Record):
+    def given(self, part: type[Record] | None = None) -> dict[str, Any]:
+        """The options that were given, by field: all of them, or those that `part` declares."""
+        return self.model_dump(include=set(part.model_fields) if part else None, exclude_defaults=True)
+
+
+class ResourceOptions(_Options):
+    """Stored in `job.resources`, which the scheduler reads and every user may see."""
+
+    gpus: Annotated[
+        int | None,
+        Field(ge=0),
+        Option("--gpus", "N", "How many GPUs; 0 for none.", Use.PLACEMENT, _parse_gpus, RESOURCES),
+    ] = None
+    time_s: Annotated[
+        Seconds | None,
+        Option(
+            "--time",
+            "TIME",
+            "Time limit, such as 2h or 3d.",
+            Use.QUEUED | Use.RUN | Use.RESERVE | Use.EDIT_RUNNING,
+            parse_duration,
+            RESOURCES,
+        ),
+    ] = None
+    # gpuq.reserve has no such limit, because gpuq never signals the process that calls it.
+    ram_mib: Annotated[
+        Size | None,
+        Option("--ram", "SIZE", "Host memory limit, such as 32G.", Use.QUEUED | Use.RUN, parse_size, RESOURCES),
+    ] = None
+    gpu_type: Annotated[
+        str | None,
+        Field(min_length=1, max_length=96),
+        Option(
+            "--gpu-type",
+            "TEXT",
+            "Only GPUs with this in their name.",
+            Use.PLACEMENT,
+            lambda text, _: text.strip(),
+            RESOURCES,
+        ),
+    ] = None
+    gpu_ids: Annotated[
+        tuple[int, ...] | None,
+        Field(max_length=64),
+        Option("--gpu-ids", "LIST", "Choose among these GPUs, such as 0,2.", Use.PLACEMENT, parse_numbers, RESOURCES),
+    ] = None
+    # A host's name, "here" or "any". It has no help, because most labs have one machine.
+    host: Annotated[
+        str | None,
+        Field(min_length=1, max_length=63),
+        Option("--host", "NAME", None, parse=lambda text, _: text.strip().lower()),
+    ] = None
+
+
+class JobOptions(_Options):
+    """Stored on the job, under the same names."""
+
+    name: Annotated[
+        Name | None,
+        Option(
+            "--name",
+            "TEXT",
+            "Shown to everyone; by default, the script's.",
+            Use.QUEUED | Use.RUN | Use.RESERVE | Use.EDIT_RUNNING,
+        ),
+    ] = None
+    priority: Annotated[
+        int | None,
+        Field(ge=-1000, le=1000),
+        Option("--priority", "N", "Higher goes first, among your own jobs.", parse=parse_integer),
+    ] = None
+    retries: Annotated[
+        int | None,
+        Field(ge=0, le=100),
+        Option(
+            "--retries", "N", "Run it again up to N times if it fails.", Use.QUEUED | Use.EDIT_RUNNING, parse_integer
+        ),
+    ] = None
+    after: Annotated[
+        tuple[Id, ...],
+        Field(max_length=MAX_DEPENDENCIES),
+        Option(
+            "--after",
+            "ID",
+            "Start once these have succeeded.",
+            Use.SUBMIT | Use.PYTHON,
+            _parse_dependencies,
+            takes_ids=True,
+        ),
+    ] = ()
+    after_any: Annotated[
+        tuple[Id, ...],
+        Field(max_length=MAX_DEPENDENCIES),
+        Option(
+            "--after-any",
+            "ID",
+            "Start once these have ended.",
+            Use.SUBMIT | Use.PYTHON,
+            _parse_dependencies,
+            takes_ids=True,
+        ),
+    ] = ()
+
+
+class JobSpec(JobOptions, ResourceOptions):
+    """All the options. Those declared here are converted to something else before they are stored."""
+
+    # Becomes `mem_mib` and `auto_mem` in the job's resources.
+    mem: Annotated[
+        Size | Literal["auto", "whole"] | None,
+        Option(
+            "--mem",
+            "SIZE",
+            "GPU memory on each GPU, such as 8G; auto, to learn it; or whole.",
+            Use.PLACEMENT,
+            _parse_mem,
+            RESOURCES,
+        ),
+    ] = None
+    # Belongs to a sweep, and not to its jobs.
+    max_running: Annotated[
+        int | None,
+        Field(ge=1),
+        Option("--max-running", "N", "Run at most N of a sweep's jobs at once.", parse=parse_integer, panel=MANY_JOBS),
+    ] = None
+    # The client turns these into parts of the job's command.
+    output: Annotated[
+        str | None, Option("--output", "FILE", "Write the log here; {id} is filled in.", Use.SUBMIT | Use.PYTHON)
+    ] = None
+    snapshot: Annotated[
+        bool | None,
+        Option("--snapshot", None, "Run the code in this folder as it is now.", Use.SUBMIT | Use.SCRIPT | Use.PYTHON),
+    ] = None
+    notify: Annotated[
+        bool | None,
+        Option(
+            "--notify",
+            None,
+            "Tell me when it ends, fails or leaves its GPU idle.",
+            Use.SUBMIT | Use.SCRIPT | Use.PYTHON,
+        ),
+    ] = None
+    notify_on: Annotated[
+        tuple[Occasion, ...] | None,
+        Option(
+            "--notify-on",
+            "LIST",
+            "Tell me of only these: end, fail, idle.",
+            Use.SUBMIT | Use.SCRIPT | Use.PYTHON,
+            _parse_occasions,
+        ),
+    ] = None
+
+
+def options_for(use: Use) -> dict[str, Option]:
+    """The options that can be given there, by field."""
+    return {
+        name: option
+        for name, field in JobSpec.model_fields.items()
+        for option in field.metadata
+        if isinstance(option, Option) and use & option.use
+    }
