@@ -24,7 +24,7 @@ def status(
     if watch:
         if json or everything:
             raise Refused("--watch shows one screenful: use it without --json and --all.")
-        from gpuq.ui.top.watch import watch_status
+        from gpuq.ui.terminal.watch import watch_status
 
         watch_status(user)
         return

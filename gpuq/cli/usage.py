@@ -98,8 +98,8 @@ def _plot(samples: Samples, path: Path) -> None:
 
 
 def _draw(samples: Samples) -> None:
+    from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
     from gpuq.ui.terminal.tables import Screen, text
-    from gpuq.ui.top.charts import AXIS_WIDTH, draw_chart, legend
 
     screen = Screen()
     lines = [text(_title(samples.job), "bold")]

@@ -1,6 +1,8 @@
 """`status` and `top` as lines of text, at sizes and loads that would take long to arrange."""
 
+import asyncio
 import re
+from types import SimpleNamespace
 
 import pytest
 from rich.cells import cell_len
@@ -8,9 +10,10 @@ from rich.cells import cell_len
 from gpuq.client.feed import LiveView
 from gpuq.models.timeline import GpuSample
 from gpuq.models.views import GpuView, Holding, JobLine, OutsiderView, Status
+from gpuq.protocol import Look
 from gpuq.ui.terminal.status_screen import status_lines
 from gpuq.ui.terminal.tables import Screen
-from gpuq.ui.top.board import Board
+from gpuq.ui.top.app import Top
 from gpuq.ui.top.poller import Update
 
 NOW = 1.7e9
@@ -48,13 +51,27 @@ def crowded(gpus, waiting=10):
     return Status(now=NOW, gpus=cards, jobs=jobs, counts={"running": gpus, "queued": 10_000})
 
 
-def board_of(status, gpu_samples=()):
-    board = Board(user=None)
-    live_view = LiveView(
+def view_of(status, gpu_samples=()):
+    return LiveView(
         status=status, connected=True, gpu_samples=gpu_samples, cpu_percent=5, ram_used_mib=1, ram_total_mib=2
     )
-    board.take(Update(live_view=live_view))
-    return board
+
+
+def run_top(status, width, height, use):
+    """Runs top on a made-up status, and returns what `use(app, pilot, poller)` does."""
+
+    async def run():
+        poller = SimpleNamespace(look=Look(), latest=Update(live_view=view_of(status)), ask=lambda: None)
+        app = Top(poller)
+        async with app.run_test(size=(width, height)) as pilot:
+            await pilot.pause()
+            return await use(app, pilot, poller)
+
+    return asyncio.run(run())
+
+
+async def screen_lines(app, *_):
+    return [strip.text for strip in app.screen._compositor.render_strips()]
 
 
 def test_status_fits_80_columns_with_nothing_cut_but_names(monkeypatch):
@@ -70,7 +87,7 @@ def test_status_fits_80_columns_with_nothing_cut_but_names(monkeypatch):
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 5, 8, 10, 16])
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (120, 40), (240, 70)])
 def test_top_shows_every_gpu_and_some_jobs(gpus, width, height):
-    lines = [line.plain for line in board_of(crowded(gpus)).lines(width, height)]
+    lines = run_top(crowded(gpus), width, height, screen_lines)
     heading = next(place for place, line in enumerate(lines) if line.split()[:2] == ["ID", "User"])
     cards = "\n".join(lines[:heading])
     assert len(lines) == height and height - heading > 8
@@ -80,19 +97,29 @@ def test_top_shows_every_gpu_and_some_jobs(gpus, width, height):
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (10, 5), (30, 10)])
 def test_top_survives_a_tiny_window(width, height):
-    assert "q quit" in board_of(crowded(16)).lines(width, height)[-1].plain
+    async def use(app, *_):
+        assert "q quit" in app.footer.lines[-1].plain
+        assert (await screen_lines(app))[-1].startswith(app.footer.lines[-1].plain[:width])
+
+    run_top(crowded(16), width, height, use)
 
 
 def test_the_selection_stays_on_its_job_and_in_sight():
-    board = board_of(crowded(4, waiting=100))
-    board.select(90)
-    chosen = board.selected
-    board.take(board_of(crowded(1, waiting=100)).update)
-    assert board.subject.id == chosen
-    assert any(re.match(f"{chosen} ", line.plain) for line in board.lines(80, 24))
+    async def use(app, pilot, poller):
+        await pilot.press("end", "pageup", "k")
+        chosen = app.jobs.selected.id
+        assert chosen > 200_080 and poller.look.waiting > 100
+        for gpus in (1, 16):
+            poller.on_update(Update(live_view=view_of(crowded(gpus, waiting=100))))
+            await pilot.pause()
+            await pilot.pause()
+            assert app.jobs.selected.id == chosen
+            assert any(re.match(f"{chosen} ", line) for line in await screen_lines(app))
+
+    run_top(crowded(4, waiting=100), 80, 24, use)
 
 
 def test_a_time_when_nobody_watched_is_a_gap_in_the_curve():
     gpu_samples = [GpuSample(NOW - 60, (70,), (1,)), GpuSample(NOW - 1, (30,), (1,))]
-    curve = board_of(crowded(1), gpu_samples).update.live_view.util_curve(crowded(1).gpus[0], 32)
+    curve = view_of(crowded(1), gpu_samples).util_curve(crowded(1).gpus[0], 32)
     assert (curve[0], curve[15], curve[-1]) == (70, None, 30)

@@ -13,7 +13,7 @@ from gpuq.models.views import HostView
 from gpuq.ui.terminal.status_screen import status_lines
 from gpuq.ui.terminal.tables import Screen
 from gpuq.ui.web.metrics import exposition
-from tests.views.test_screens import NOW, board_of, crowded
+from tests.views.test_screens import NOW, crowded, run_top, screen_lines, view_of
 
 SILENCE = "unreachable for 5m"
 
@@ -42,7 +42,7 @@ def test_status_names_every_host_within_80_columns(monkeypatch):
 @pytest.mark.parametrize(("hosts", "gpus"), [(2, 1), (3, 4), (16, 4), (16, 8)])
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (160, 50)])
 def test_top_shows_every_host_and_some_jobs(hosts, gpus, width, height):
-    lines = [line.plain for line in board_of(lab(hosts, gpus)).lines(width, height)]
+    lines = run_top(lab(hosts, gpus), width, height, screen_lines)
     heading = next(place for place, line in enumerate(lines) if line.split()[:2] == ["ID", "User"])
     cards = "\n".join(lines[1:heading])
     assert len(lines) == height and height - heading > 8 and all(cell_len(line) <= width for line in lines[:heading])
@@ -51,12 +51,12 @@ def test_top_shows_every_host_and_some_jobs(hosts, gpus, width, height):
 
 def test_this_hosts_curves_are_drawn_on_its_own_cards_alone():
     status = lab(2, 1)
-    live_view = board_of(status, [GpuSample(NOW, (70,), (1000,))]).update.live_view
+    live_view = view_of(status, [GpuSample(NOW, (70,), (1000,))])
     assert [live_view.util_curve(gpu, 1) for gpu in status.gpus] == [[None], [70], [None]]
 
 
 def test_metrics_count_each_card_and_job_on_one_host():
-    live_view = board_of(lab(3, 2)).update.live_view
+    live_view = view_of(lab(3, 2))
     source = SimpleNamespace(live_view=lambda: live_view, totals=lambda: Totals(at=NOW))
     families = text_string_to_metric_families(exposition(source).decode())
     samples = [(each.name, *each.labels.values(), each.value) for family in families for each in family.samples]

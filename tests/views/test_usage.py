@@ -12,7 +12,7 @@ from gpuq.models.usage import Sample
 from gpuq.models.views import JobLine, Samples
 from gpuq.store.samples import SampleFiles
 from gpuq.ui.curves import charts
-from gpuq.ui.top.charts import draw_chart
+from gpuq.ui.terminal.charts import draw_chart
 from tests.box import simjob
 from tests.views.past import MONTH_S, SPIKE_MIB, write_month_of_samples
 

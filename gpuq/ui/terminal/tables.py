@@ -65,6 +65,13 @@ def text(value: object, style: str = "", longest: int | None = None) -> Text:
     return Text(cut(str(value), longest) if longest else printable(str(value)), style)
 
 
+def fit(line: Text, width: int) -> Text:
+    """Cuts or pads the line to exactly this width."""
+    fitted = Text.assemble(line)
+    fitted.truncate(max(1, width), overflow="ellipsis", pad=True)
+    return fitted
+
+
 def wrap(line: Text, width: int) -> list[Text]:
     """For a line in one style."""
     if line.cell_len <= width:

@@ -9,8 +9,8 @@ from gpuq.client.feed import LiveView
 from gpuq.models.views import GpuView, HostView, Status
 from gpuq.ui import wording
 from gpuq.ui.memory_map import Kind, Part, memory_map
-from gpuq.ui.terminal.tables import text
-from gpuq.ui.top.charts import graph
+from gpuq.ui.terminal.charts import graph
+from gpuq.ui.terminal.tables import fit, text
 from gpuq.units import format_room
 
 _JOB_COLOURS = ("green", "cyan", "yellow", "blue")
@@ -26,13 +26,6 @@ LEGEND = Text.assemble(
 
 def job_colour(job_id: int) -> str:
     return _JOB_COLOURS[job_id % len(_JOB_COLOURS)]
-
-
-def fit(line: Text, width: int) -> Text:
-    """Cut or padded to exactly this width."""
-    fitted = Text.assemble(line)
-    fitted.truncate(max(1, width), overflow="ellipsis", pad=True)
-    return fitted
 
 
 def ends(left: Text, right: Text, width: int) -> Text:

@@ -12,9 +12,8 @@ from gpuq.models.views import Samples, Shown
 from gpuq.ui import wording
 from gpuq.ui.curves import charts
 from gpuq.ui.job_feed import Detail
-from gpuq.ui.terminal.tables import text
-from gpuq.ui.top.cards import fit
-from gpuq.ui.top.charts import AXIS_WIDTH, draw_chart, legend
+from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
+from gpuq.ui.terminal.tables import fit, text
 
 TAIL_BYTES = 64 * 1024
 LONGEST_LINE = 400
