@@ -19,7 +19,7 @@ def read_settings(path: Path) -> Settings:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """The values as they were typed."""
+    """Returns the values as they were typed, not yet validated."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:

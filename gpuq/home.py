@@ -10,7 +10,7 @@ LAB_FOLDER = Path("/var/lib/gpuq")
 
 
 def state_folder() -> Path:
-    """The caller's own. It is per host, since homes are often on NFS."""
+    """The caller's folder for gpuq's state. Each host has its own, since home folders are often on NFS."""
     base = os.environ.get("XDG_STATE_HOME", "")
     return (Path(base) if os.path.isabs(base) else Path.home() / ".local/state") / "gpuq" / os.uname().nodename
 
@@ -73,7 +73,7 @@ class Home:
         """Where the caller's jobs write by default."""
         if not self.is_lab:
             return self.folder / "logs"
-        # Ids repeat from one lab daemon to another, and must not share a file.
+        # Two lab daemons hand out the same ids, so each needs its own folder.
         return state_folder() / f"logs{str(self.folder).replace('/', '-')}"
 
 

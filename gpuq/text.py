@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """Users' text with control characters spelt out, so that it cannot drive a terminal."""
+    """Escapes control characters, so that a user's text cannot send commands to a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def split_lists(texts: Iterable[str]) -> list[str]:
-    """At commas and spaces. A text with nothing else stays whole, so that its reader refuses it."""
+    """Splits at commas and spaces. A text made only of those is kept, so that the caller's parser refuses it."""
     return [word for text in texts for word in text.replace(",", " ").split() or [text]]
 
 

@@ -29,10 +29,11 @@ from gpuq.protocol import Look
 from gpuq.store.program import find_server
 from gpuq.text import count, name_gpus
 from gpuq.units import MIB, format_size
+lazy from gpuq.admin.gpu_checkup import bug_report, examine_gpus, find_python
 
 ANSWER_TIMEOUT_S = 10
 OLDEST_REDIS = 6
-# Of the free space at which submits are refused.
+# Doctor warns when free space is under this multiple of the amount at which submits are refused.
 LOW_DISK_FACTOR = 16
 
 
@@ -55,8 +56,6 @@ def examine(home: Home, pending_reading: PendingReading, gpu: bool = False, pyth
     findings = (*check_driver(reading), *_check_cuda(reading, timeout_s), *others)
     report = None
     if gpu:
-        from gpuq.admin.gpu_checkup import bug_report, examine_gpus, find_python
-
         trials = examine_gpus(home, find_python(python)) if reading.gpus else []
         findings, report = (*findings, *trials), bug_report(reading, findings, trials)
     healthy = all(finding.level is not Level.PROBLEM for finding in findings)
@@ -114,7 +113,7 @@ def _check_config(home: Home) -> tuple[Settings, Finding]:
 
 
 def _check_names(home: Home, settings: Settings) -> Iterator[Finding]:
-    """Only a warning, since the account may be yet to come, or its directory away."""
+    """An unknown name is only a warning: the account may be created later, or LDAP may be down."""
     rules, admins = settings.scheduling, settings.host.admin_group
     for key, kind, find, names in (
         ("scheduling.user_quotas", "user", pwd.getpwnam, [name for name in rules.user_quotas if name != "*"]),
@@ -165,10 +164,10 @@ def _check_redis(home: Home, daemon_pid: int | None) -> Iterator[Finding]:
 
 def _check_program() -> Finding:
     program, install = find_server(), "Install Redis 6 or later, from your distribution or conda-forge."
-    said = ""
+    output = ""
     with suppress(OSError, subprocess.TimeoutExpired):
-        said = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=ANSWER_TIMEOUT_S).stdout
-    if not (version := re.search(r"v=((\d+)[\d.]*)", said)):
+        output = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=ANSWER_TIMEOUT_S).stdout
+    if not (version := re.search(r"v=((\d+)[\d.]*)", output)):
         return problem("redis", f"{program} does not run.", install)
     if int(version[2]) < OLDEST_REDIS:
         return problem("redis", f"{program} is version {version[1]}, which is too old.", install)

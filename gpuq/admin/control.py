@@ -1,4 +1,4 @@
-"""Finds who starts a home's daemon, and stops one however it was started."""
+"""Finds which systemd manages a daemon, if any, and stops a daemon however it was started."""
 
 import os
 import signal
@@ -19,17 +19,17 @@ STOP_TIMEOUT_S = 30
 
 
 def manager_of(home: Home) -> Manager | None:
-    """The systemd that has a unit for this home."""
+    """Returns the systemd, the system's or the user's, that has a unit for this home."""
     if systemd_runs():
         for manager, unit in ((Manager.SYSTEM, SYSTEM_UNITS / DAEMON_UNIT), (Manager.USER, user_unit())):
-            with suppress(OSError, RuntimeError):  # the second, for an account with no home folder
+            with suppress(OSError, RuntimeError):  # RuntimeError: the account has no home folder
                 if f'gpuq.daemon "{home.folder}"' in unit.read_text():
                     return manager
     return None
 
 
 def check_code(home: Home) -> Finding | None:
-    """For a daemon that runs."""
+    """Warns if the running daemon was started from other code than this process."""
     if code_stamp.matches(home):
         return None
     # A unit names its own Python, which need not be this one.
@@ -40,7 +40,7 @@ def check_code(home: Home) -> Finding | None:
 
 
 def stop_daemon(home: Home) -> str | None:
-    """Returns its farewell, or None if it was not running."""
+    """Returns the daemon's reply, or None if it was not running."""
     try:
         client = Client(home)
     except NotRunning:
@@ -48,15 +48,15 @@ def stop_daemon(home: Home) -> str | None:
     with client:
         process = read_process(client.pid)
         try:
-            farewell = client.call(Shutdown(), Message).text
+            reply = client.call(Shutdown(), Message).text
         except Unavailable as error:
             if str(error) != OTHER_VERSION or not process or os.geteuid() not in (0, owner_of(client.pid)):
                 raise
-            process.id.signal(signal.SIGTERM)  # which every version takes as a request to stop
-            farewell = "Stopped the daemon."
+            process.id.signal(signal.SIGTERM)  # an upgrade must stop a daemon that speaks another protocol
+            reply = "Stopped the daemon."
     deadline = time.monotonic() + STOP_TIMEOUT_S
     while process and process.id.alive:
         if time.monotonic() > deadline:
             raise Unavailable(f"The daemon does not stop: `kill -9 {client.pid}` is safe, and loses no job.")
         time.sleep(0.005)
-    return farewell
+    return reply

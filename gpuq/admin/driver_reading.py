@@ -1,4 +1,4 @@
-"""One reading by the sampler's child, which works while `gpuq doctor` loads and makes its other checks."""
+"""Reads the driver once in a child process, while `gpuq doctor` imports its modules and makes its other checks."""
 
 import os
 import select
@@ -12,7 +12,7 @@ from gpuq.host.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 class PendingReading:
     def __init__(self) -> None:
-        # In a session of its own, so that Ctrl-C draws no traceback from it.
+        # The child gets its own session, so that Ctrl-C does not make it print a traceback.
         self._child = subprocess.Popen(
             SAMPLER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -32,11 +32,11 @@ class PendingReading:
 
     def reading(self, timeout_s: float) -> Reading:
         assert self._child.stdout
-        pipe, said = self._child.stdout.fileno(), b""
-        while select.select([pipe], [], [], timeout_s if said else OPENING_TIMEOUTS * timeout_s)[0]:
-            said += (more := os.read(pipe, 65536))
-            if said.strip() and said.endswith(b"\n"):
-                return TypeAdapter(Reading).validate_json(said)
+        pipe, output = self._child.stdout.fileno(), b""
+        while select.select([pipe], [], [], timeout_s if output else OPENING_TIMEOUTS * timeout_s)[0]:
+            output += (more := os.read(pipe, 65536))
+            if output.strip() and output.endswith(b"\n"):
+                return TypeAdapter(Reading).validate_json(output)
             if not more:
                 break
         return SILENT

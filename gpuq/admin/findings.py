@@ -38,8 +38,8 @@ def problem(check: str, text: str, remedy: str) -> Finding:
 
 
 def from_error(check: str, error: Exception) -> Finding:
-    """gpuq's errors are a cause, a colon and the way out."""
-    cause, colon, way_out = str(error).rpartition(": ")
+    """Splits one of gpuq's error messages, which have the form "cause: remedy"."""
+    cause, colon, remedy = str(error).rpartition(": ")
     if not colon:
         return problem(check, str(error), "Correct that, and run `gpuq doctor` again.")
-    return problem(check, f"{cause}.", way_out[0].upper() + way_out[1:])
+    return problem(check, f"{cause}.", remedy[0].upper() + remedy[1:])

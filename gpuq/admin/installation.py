@@ -1,4 +1,4 @@
-"""Installs, upgrades and removes the lab's services. Each method yields what it has to tell."""
+"""Installs, upgrades and removes the lab's services, or one user's. Each step yields the lines to print."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ from gpuq.admin.control import stop_daemon
 from gpuq.admin.default_config import default_config
 from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Level
+from gpuq.admin.logout import lingers
 from gpuq.admin.trust import code_in_use, require_trusted
 from gpuq.config import read_settings
 from gpuq.daemon.serving import prepare
@@ -21,7 +22,8 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.execution.attempt_files import AttemptFiles, Stage
 from gpuq.extras import install_advice
 from gpuq.home import LAB_FOLDER, Home
-from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, systemd_runs
+from gpuq.host.accounts import user_name
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
 from gpuq.store.program import find_server
 from gpuq.store.server import configure
 from gpuq.text import count
@@ -50,7 +52,7 @@ class Installation:
         return cls(Path("/"))
 
     def install(self, login_defaults: bool) -> Iterator[str]:
-        # scripts/install fetches Redis to there when the distribution has none.
+        # scripts/install puts Redis in this folder when the distribution has none.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(SCRIPT_FOLDER / "tools/conda/bin")])
         redis = Path(find_server()).absolute()
         self._check_first(redis)
@@ -59,7 +61,7 @@ class Installation:
         systemctl("daemon-reload")
         self._reload_logind()
         systemctl("stop", DAEMON_UNIT, REDIS_UNIT)
-        stop_daemon(self.home)  # one that was started by hand
+        stop_daemon(self.home)  # in case it was started by hand
         earlier_workers = Manager.SYSTEM.workers()
         systemctl("enable", DAEMON_UNIT)
         start_service(Manager.SYSTEM, earlier_workers)
@@ -83,9 +85,9 @@ class Installation:
             systemctl("try-restart", WEB_UNIT)
 
     def _check_first(self, redis: Path) -> None:
-        """Whatever can be refused is refused before a working install is touched."""
+        """Makes every check that can refuse the install, before a working one is touched."""
         require_trusted(code_in_use(), readable=True)
-        # Redis's folder comes first on the service's PATH, so the last two would be taken from there too.
+        # Redis's folder comes first on the service's PATH, so a systemctl or busctl in it would run as root too.
         require_trusted([redis, redis.with_name("systemctl"), redis.with_name("busctl")], readable=False)
         read_settings(self.home.config)
         if not Manager.SYSTEM.is_on_bus():
@@ -116,7 +118,7 @@ class Installation:
                 systemctl("disable", "--now", name)
         stop_daemon(self.home)
         if workers := Manager.SYSTEM.workers():
-            with suppress(Unavailable):  # an idle one can be gone already
+            with suppress(Unavailable):  # an idle worker may have exited already
                 systemctl("stop", *workers)
         if left := self.running_jobs():
             raise Unavailable(f"{count(left, 'job')} started outside systemd still running: wait, and run this again.")
@@ -133,7 +135,7 @@ class Installation:
             yield f"To remove the program too: sudo rm -r {SCRIPT_FOLDER} /usr/local/bin/gpuq"
 
     def running_jobs(self) -> int:
-        """From the files, so that it is known while the daemon is down."""
+        """Counts from the attempt files, so that it works while the daemon is down."""
         claims = AttemptFiles(self.home.attempts).claims().values() if self.home.attempts.exists() else ()
         return sum(
             any(process and process.alive for process in (claim.worker, claim.leader))
@@ -149,7 +151,7 @@ class Installation:
             shutil.rmtree(self.home.folder)
 
     def _reload_logind(self) -> None:
-        """Older versions refuse `reload`, and a restart would end graphical sessions."""
+        """Sends SIGHUP, because older versions of logind refuse `reload`, and a restart ends desktop sessions."""
         if Manager.SYSTEM.is_active("systemd-logind.service"):
             systemctl("kill", "--signal=HUP", "systemd-logind.service")
 
@@ -166,3 +168,47 @@ def start_service(manager: Manager, earlier_workers: list[str]) -> None:
         if time.monotonic() > deadline:
             raise Unavailable(f"The service runs, but its workers get no scope, so no job starts: {journal} says why.")
         time.sleep(0.1)
+
+
+def install_user_service() -> Iterator[str]:
+    home = Home.find()
+    if home.is_lab:
+        raise Refused("This machine has a lab queue, which you can use as it is: `gpuq status` shows it.")
+    read_settings(home.config)
+    unit = units.render("gpuq-user.service", home.folder, Path(find_server()).absolute())
+    _require_user_manager()
+    units.write(units.user_unit(), unit)
+    Manager.USER.systemctl("daemon-reload")
+    Manager.USER.systemctl("enable", DAEMON_UNIT)
+    Manager.USER.systemctl("stop", DAEMON_UNIT)
+    stop_daemon(home)
+    start_service(Manager.USER, Manager.USER.workers())
+    yield f"Your queue in {home.folder} now runs as the user service gpuq."
+    with suppress(Unavailable):
+        call("loginctl", "--no-ask-password", "enable-linger", str(os.getuid()))
+    if lingers():
+        yield "Lingering is on, so it starts at boot and outlives your logout."
+    else:
+        yield (
+            "Warning: the service and its jobs will stop at your last logout. Have an administrator run "
+            f"`sudo loginctl enable-linger {user_name(os.getuid())}`, or undo this with `gpuq uninstall --user`."
+        )
+
+
+def uninstall_user_service() -> Iterator[str]:
+    if not units.user_unit().exists():
+        yield "gpuq is not installed as your user service."
+        return
+    _require_user_manager()
+    Manager.USER.systemctl("disable", "--now", DAEMON_UNIT)
+    units.user_unit().unlink()
+    Manager.USER.systemctl("daemon-reload")
+    yield "Removed your user service. Running jobs carry on, and the next gpuq command starts a daemon."
+
+
+def _require_user_manager() -> None:
+    if not Manager.USER.is_on_bus():
+        raise Refused(
+            "Your own systemd cannot be reached over D-Bus: log in directly rather than through su or sudo, "
+            "and have `dbus-user-session` installed."
+        )

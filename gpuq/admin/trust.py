@@ -11,7 +11,7 @@ import gpuq
 from gpuq.errors import Refused
 from gpuq.host.accounts import user_name
 
-_ELSEWHERE = "run `sudo scripts/install` from a clone, which makes a root-owned environment in /opt/gpuq"
+_USE_THE_SCRIPT = "run `sudo scripts/install` from a clone, which makes a root-owned environment in /opt/gpuq"
 _MAX_LINKS = 40
 
 
@@ -24,29 +24,32 @@ def code_in_use() -> list[Path]:
 
 
 def require_trusted(paths: Iterable[Path], *, readable: bool) -> None:
-    """Each path, all that is under it and all that leads to it. `readable` is for code that users run too."""
+    """Refuses unless only root can change each path, its contents and its parents.
+
+    With `readable`, every user must also be able to read them.
+    """
     pending, seen = list(paths)[::-1], set()
     while pending:
         if (path := pending.pop()) in seen:
             continue
         seen.add(path)
         for step in _steps_to(path):
-            _check(step, readable=readable, on_the_way=True)
+            _check(step, readable=readable, is_parent=True)
         for entry in _tree(Path(os.path.realpath(path))):
             if entry.is_symlink():
                 pending.append(entry)
             else:
-                _check(entry, readable=readable, on_the_way=False)
+                _check(entry, readable=readable, is_parent=False)
 
 
 def _steps_to(path: Path) -> Iterator[Path]:
-    """Every name that the kernel looks up on its way, since whoever can replace one chooses where it leads."""
+    """Yields each path that the kernel looks up to resolve `path`. Whoever can replace one can redirect it."""
     here, ahead, links = Path("/"), list(path.parts), 0
     while ahead:
         name = ahead.pop(0)
         step = here.parent if name == ".." else here / name
         if not os.path.lexists(step):
-            _check(here, readable=False, on_the_way=False)  # nobody else may create it
+            _check(here, readable=False, is_parent=False)  # nobody else may create it
             return
         yield step
         if not step.is_symlink():
@@ -64,26 +67,26 @@ def _tree(top: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in (*folders, *files))
 
 
-def _check(path: Path, *, readable: bool, on_the_way: bool) -> None:
+def _check(path: Path, *, readable: bool, is_parent: bool) -> None:
     status, quoted = path.lstat(), shlex.quote(str(path))
     mode, is_folder = status.st_mode, stat.S_ISDIR(status.st_mode)
     if status.st_uid:
         raise Refused(
             f"{path} belongs to {user_name(status.st_uid)}, who could change what the service runs as root: "
-            f"{_ELSEWHERE}."
+            f"{_USE_THE_SCRIPT}."
         )
     if stat.S_ISLNK(mode):
         return
     # In a sticky folder, others can add names but not replace root's. An ACL that lets someone write shows
     # in the group's bits.
-    if mode & (stat.S_IWGRP | stat.S_IWOTH) and not (on_the_way and mode & stat.S_ISVTX):
+    if mode & (stat.S_IWGRP | stat.S_IWOTH) and not (is_parent and mode & stat.S_ISVTX):
         raise Refused(
             f"Users other than root can write to {path}, and so change what the service runs as root: "
-            f"run `sudo chmod go-w {quoted}`, or {_ELSEWHERE}."
+            f"run `sudo chmod go-w {quoted}`, or {_USE_THE_SCRIPT}."
         )
-    needed = (stat.S_IXOTH if is_folder or mode & stat.S_IXUSR else 0) | (0 if on_the_way else stat.S_IROTH)
+    needed = (stat.S_IXOTH if is_folder or mode & stat.S_IXUSR else 0) | (0 if is_parent else stat.S_IROTH)
     if readable and mode & needed != needed:
         raise Refused(
             f"Users cannot read {path}, and their commands and jobs load gpuq from there: "
-            f"run `sudo chmod o+rX {quoted}`, or {_ELSEWHERE}."
+            f"run `sudo chmod o+rX {quoted}`, or {_USE_THE_SCRIPT}."
         )

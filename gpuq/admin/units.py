@@ -40,7 +40,7 @@ def render(name: str, home: Path, redis: Path) -> str:
 
 
 def write(path: Path, text: str) -> None:
-    """In one step, and readable by all whatever the umask."""
+    """Replaces the file atomically, and makes it readable by all whatever the umask."""
     with under_umask(0o022):
         path.parent.mkdir(parents=True, exist_ok=True)
         written = path.with_name(f".{path.name}.new")

@@ -7,20 +7,21 @@ import sys
 from typing import Annotated, NoReturn
 
 import typer
+lazy from pydantic import ValidationError
 
-from gpuq.cli.commands import MODULES, PANELS
+from gpuq.cli.commands import MODULES, PANELS, explain_usage_error
 from gpuq.cli.help import Command, Group
 from gpuq.errors import GpuqError, Refused
 from gpuq.text import printable
+lazy from gpuq import __version__
+lazy from gpuq.models.base import first_problem
 
-# gpuq's options end at the first word that is not one.
+# For these, gpuq's own options end where the job's command begins.
 _TAKE_A_COMMAND = {"submit", "run"}
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from gpuq import __version__
-
         print(f"gpuq {__version__}")
         raise typer.Exit
 
@@ -37,7 +38,7 @@ def _root(
 
 
 def build(*names: str) -> typer.Typer:
-    """With no names, the commands are only listed."""
+    """Loads the named commands. With no names, it lists them all for --help and loads none."""
     app = typer.Typer(
         cls=Group,
         callback=_root,
@@ -78,21 +79,13 @@ def _run(arguments: list[str]) -> int:
     try:
         return build(*_named_command(arguments))(arguments, prog_name="gpuq", standalone_mode=False) or 0
     except typer.TyperException as error:
-        from gpuq.cli.hints import explain
-
-        return _fail(explain(error, arguments), error.exit_code)
-    except ValueError as error:  # pydantic's is one, and --help need not load it
-        from pydantic import ValidationError
-
-        from gpuq.models.base import first_problem
-
-        if not isinstance(error, ValidationError):
-            raise
-        return _fail(first_problem(error), 2)
+        return _fail(explain_usage_error(error, arguments), error.exit_code)
     except GpuqError as error:
         return _fail(str(error), 2 if isinstance(error, Refused) else 1)
     except typer.Abort:
         return 1
+    except ValidationError as error:  # last, because naming it loads pydantic
+        return _fail(first_problem(error), 2)
 
 
 def main() -> NoReturn:
@@ -106,5 +99,5 @@ def main() -> NoReturn:
     except OSError as error:
         code = _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.", 1)
     sys.stderr.flush()
-    # Tearing the interpreter down takes time, and does nothing for a command that has ended.
+    # A normal exit would spend time freeing objects, and the output is flushed already.
     os._exit(code)

@@ -1,6 +1,11 @@
-"""Which commands there are, known without loading any."""
+"""The list of commands, which needs none of them loaded, and hints for people who type another queue's."""
 
-# By panel of --help: each command, the module that has a function or a group of that name, and its line in --help.
+import re
+from collections.abc import Sequence
+
+import typer
+
+# Each heading of --help lists its commands: the name, the module that defines that name, and the summary.
 PANELS = {
     "Queue": {
         "submit": ("submit", "Queue a command, a sweep or a Slurm script."),
@@ -19,17 +24,63 @@ PANELS = {
         "usage": ("usage", "Draw a job's GPU use over time."),
         "report": ("report", "Show what each person has used."),
         "check": ("check", "Test whether that much GPU memory is free now."),
-        "top": ("top", "Watch the GPUs and the jobs, live."),
-        "web": ("web", "Serve a dashboard, and metrics for Prometheus."),
+        "top": ("live", "Watch the GPUs and the jobs, live."),
+        "web": ("live", "Serve a dashboard, and metrics for Prometheus."),
     },
     "Operate": {
         "daemon": ("daemon", "Start or stop the daemon."),
-        "install": ("install", "Serve every user of this machine from systemd, or upgrade."),
-        "uninstall": ("install", "Remove the services, and keep the history."),
-        "doctor": ("doctor", "Check this machine and its queue."),
+        "install": ("admin", "Serve every user of this machine from systemd, or upgrade."),
+        "uninstall": ("admin", "Remove the services, and keep the history."),
+        "doctor": ("admin", "Check this machine and its queue."),
         "drain": ("drain", "Start no more jobs, on one GPU or on all."),
         "resume": ("drain", "Start jobs again after a drain."),
         "retire": ("drain", ""),  # unlisted, since a lab with one machine need not know of it
     },
 }
 MODULES = {name: module for commands in PANELS.values() for name, (module, _) in commands.items()}
+
+
+# What people type for each command, out of habit from other queues.
+_OTHER_NAMES = {
+    "submit": "sbatch qsub add enqueue start",
+    "run": "srun salloc exec",
+    "cancel": "scancel qdel stop kill rm remove delete abort",
+    "hold": "pause stash",
+    "release": "unhold",
+    "edit": "update modify",
+    "rerun": "retry restart requeue resubmit",
+    "status": "squeue sinfo qstat ls list ps queue jobs",
+    "show": "scontrol info describe inspect",
+    "logs": "log tail follow output",
+    "report": "sacct sreport history",
+}
+_SLURM_OPTIONS = {
+    "--gres": "write --gpus N",
+    "--wrap": "put the command itself after gpuq's options",
+    "--pty": "`gpuq run` always has your terminal",
+    "--hold": "submit the job, then run `gpuq hold ID`",
+    "--job-name": "write --name",
+    "--dependency": "write --after ID, or --after-any ID",
+    "--cpus-per-task": "gpuq does not count cores, so leave it out",
+    "--partition": "there is one queue, so leave it out",
+}
+
+
+def explain_usage_error(error: typer.TyperException, arguments: Sequence[str]) -> str:
+    """Returns a hint if the mistake is a common one, and otherwise typer's own message."""
+    context, option = getattr(error, "ctx", None), getattr(error, "option_name", None)
+    where, first = context.command_path if context else "gpuq", next(iter(arguments), "")
+    word = first.strip().lower()
+    if word in ("start", "stop", "restart") and len(arguments) == 1:
+        return f"There is no command {first!r}: use `gpuq daemon {word}`, or see `gpuq --help` for jobs."
+    if meant := next((name for name in MODULES if word in (name, *_OTHER_NAMES.get(name, "").split())), None):
+        if meant != first:
+            return f"There is no command {first!r}: use `gpuq {meant}`."
+    elif re.match(r"python[\d.]*$|bash$|torchrun$|.*\.(py|sh|sbatch|slurm)$", word):
+        return f"{first} is not one of gpuq's commands: to queue it, put `submit` before it."
+    if first in ("submit", "run") and option in _SLURM_OPTIONS:
+        return f"{option} is Slurm's option: {_SLURM_OPTIONS[option]}."
+    if first == "status" and len(arguments) == 2 and arguments[1].isdecimal():
+        return f"status is for the whole queue: for one job, run `gpuq show {arguments[1]}`."
+    problem = error.format_message().removesuffix(".")
+    return problem and f"{problem} (see `{where} --help`)."

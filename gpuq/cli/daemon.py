@@ -15,6 +15,8 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.systemd import DAEMON_UNIT, Manager
 from gpuq.store.program import find_server
+lazy from gpuq.admin.default_config import default_config
+lazy from gpuq.config import read_settings
 
 daemon = typer.Typer(
     cls=Group, help="Start, stop or restart the daemon. Any command starts a personal one.", no_args_is_help=True
@@ -27,10 +29,8 @@ def _home(lab: bool) -> Home:
     return Home(LAB_FOLDER) if lab and not os.environ.get("GPUQ_HOME") else Home.find()
 
 
-def _offer_config(home: Home) -> None:
-    """After the start, by which the daemon has made the folder and found it safe."""
-    from gpuq.admin.default_config import default_config
-
+def _write_default_config(home: Home) -> None:
+    """Call this after the daemon has started, since the daemon creates the folder and checks that it is safe."""
     if not os.path.lexists(home.config):
         with suppress(OSError):  # the file sets nothing, so a full disk need not fail the start
             units.write(home.config, default_config())
@@ -43,12 +43,12 @@ def _start(home: Home, lab: bool, manager: Manager | None) -> int:
     else:
         start_daemon(home, lab)
         if lab:
-            _offer_config(home)
+            _write_default_config(home)
     with Client(home) as client:
         return client.pid
 
 
-def _remark_on_code(home: Home) -> None:
+def _warn_of_other_code(home: Home) -> None:
     if finding := check_code(home):
         remark(f"{finding.text} {finding.remedy}")
 
@@ -62,7 +62,7 @@ def start(lab: Lab = False) -> None:
             if lab and not home.is_lab:
                 raise Unavailable(f"A personal daemon serves {home.folder}: run `gpuq daemon stop` first.")
             say(f"The daemon is already running (pid {client.pid}) in {home.folder}.")
-        _remark_on_code(home)
+        _warn_of_other_code(home)
     except NotRunning:
         manager = manager_of(home)
         if manager and home.is_lab and os.geteuid():
@@ -84,14 +84,12 @@ def restart() -> None:
     _check_that_it_would_start(home, manager)
     if manager:
         manager.systemctl("stop", DAEMON_UNIT)
-    stop_daemon(home)  # one that was started by hand
+    stop_daemon(home)  # in case it was started by hand
     say(f"Restarted the daemon (pid {_start(home, home.is_lab, manager)}) in {home.folder}; running jobs carry on.")
-    _remark_on_code(home)
+    _warn_of_other_code(home)
 
 
 def _check_that_it_would_start(home: Home, manager: Manager | None) -> None:
-    from gpuq.config import read_settings
-
     if home.is_lab and os.geteuid():
         raise Refused("Starting the lab's daemon takes root: run this with sudo.")
     read_settings(home.config)
@@ -107,7 +105,7 @@ def status() -> None:
     home = Home.find()
     with Client(home) as client:
         say(f"The daemon is running (pid {client.pid}) in {home.folder}; `gpuq doctor` checks its health.")
-    _remark_on_code(home)
+    _warn_of_other_code(home)
 
 
 @daemon.command(cls=Command)

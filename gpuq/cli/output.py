@@ -1,4 +1,4 @@
-"""Plain output. Tables are apart, since loading rich takes time."""
+"""Plain output. Tables are in gpuq.ui.terminal, because they need rich, which is slow to import."""
 
 import json
 import sys
@@ -14,13 +14,13 @@ def say(text: str) -> None:
 
 
 def remark(text: str) -> None:
-    """Beside the output proper, so that a pipe does not get it."""
+    """Prints to stderr, so that a pipe does not get it."""
     print(printable(text), file=sys.stderr)
 
 
 @contextmanager
 def leaving_it_running(any_id: int) -> Iterator[None]:
-    """People expect Ctrl-C to stop the job that they are watching."""
+    """On Ctrl-C, says that the job still runs, since people expect that key to stop it."""
     try:
         yield
     except KeyboardInterrupt:

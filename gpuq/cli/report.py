@@ -13,8 +13,9 @@ from gpuq.errors import Refused
 from gpuq.models.accounting import Report, ReportLine
 from gpuq.protocol import ReadReport
 from gpuq.text import printable
-from gpuq.ui import report_wording, wording
+from gpuq.ui import wording
 from gpuq.units import parse_duration
+lazy from gpuq.ui.terminal.tables import Screen, table, text
 
 
 def report(
@@ -35,13 +36,13 @@ def report(
         writer.writerows(map(spreadsheet_cell, line.model_dump().values()) for line in figures.people)
     else:
         _draw(figures)
-    if omission := report_wording.omission(figures):
+    if omission := wording.missing_hosts(figures):
         sys.stdout.flush()
         remark(omission)
 
 
 def spreadsheet_cell(value: object) -> object:
-    """Text that a spreadsheet would run as a formula gets the apostrophe that keeps it text."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(value, str):
         return round(value, 6) if isinstance(value, float) else value
     cell = printable(value)
@@ -49,8 +50,6 @@ def spreadsheet_cell(value: object) -> object:
 
 
 def _draw(figures: Report) -> None:
-    from gpuq.ui.terminal.tables import Screen, table, text
-
     screen = Screen()
     period = f"{wording.clock(figures.since)} to {wording.clock(figures.until)}"
     if not figures.people:
@@ -58,9 +57,9 @@ def _draw(figures: Report) -> None:
         return
     lines = [(line, "") for line in figures.people] + [(figures.total, "bold")] * (len(figures.people) > 1)
     rows = [
-        [text(line.user, style, longest=12), *(text(cell, style) for cell in report_wording.cells(line))]
+        [text(line.user, style, longest=12), *(text(cell, style) for cell in wording.report_cells(line))]
         for line, style in lines
     ]
-    headings = ["User", *(f">{heading}" for heading in report_wording.HEADINGS)]
-    notes = [text(note, "dim") for note in report_wording.notes(figures)]
+    headings = ["User", *(f">{heading}" for heading in wording.REPORT_HEADINGS)]
+    notes = [text(note, "dim") for note in wording.report_notes(figures)]
     screen.show([text(f"From {period}", "bold"), text(""), *table(headings, rows, screen.width), text(""), *notes])

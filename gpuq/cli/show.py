@@ -38,7 +38,7 @@ def show(
 
 
 def _members(client: Client, sweep_id: int, everything: bool) -> list[Member] | None:
-    """None if they cannot be listed. That takes Redis and a recent daemon, and the rest of the answer does not."""
+    """Returns None if the jobs cannot be listed. Listing needs Redis, while the rest of `show` works without it."""
     try:
         pages = client.stream(ListMembers(id=sweep_id, first=None if everything else FIRST_MEMBERS), Members)
         return [member for page in pages for member in page.jobs]

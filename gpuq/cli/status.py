@@ -1,17 +1,25 @@
 """`gpuq status`."""
 
 import gc
+import time
+from contextlib import suppress
 from json import dumps
 from typing import Annotated
 
 from typer import Option
+lazy from rich.live import Live
+lazy from rich.text import Text
 
 from gpuq.cli import options
 from gpuq.client.connection import Client
 from gpuq.errors import Refused
+from gpuq.home import Home
 from gpuq.models.base import Record
 from gpuq.models.views import Alike, Lines, Status, in_order
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
+lazy from gpuq.client.feed import REFRESH_S, Feed
+lazy from gpuq.ui.terminal.status_screen import status_lines
+lazy from gpuq.ui.terminal.tables import Screen, text
 
 
 def status(
@@ -24,42 +32,53 @@ def status(
     if watch:
         if json or everything:
             raise Refused("--watch shows one screenful: use it without --json and --all.")
-        from gpuq.ui.terminal.watch import watch_status
-
-        watch_status(user)
+        _watch(user)
         return
-    gc.disable()  # a long list makes no garbage, and each collection would walk all of it
-    live_view, more = _fetch(user, json or everything)
+    gc.disable()  # a long list leaves no garbage, and each collection would scan all of it
+    status, more = _fetch(user, json or everything)
     if json:
-        print(_as_json(live_view, more))
+        print(_as_json(status, more))
     else:
-        from gpuq.ui.terminal.status_screen import status_lines  # JSON needs no rich
-        from gpuq.ui.terminal.tables import Screen
-
         screen = Screen()
-        screen.show(status_lines(live_view, everything, screen, more=more))
+        screen.show(status_lines(status, everything, screen, more=more))
 
 
 def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
     with Client.start() as client:
         if not everything:
             return client.call(Look(user=user), Status), []
-        live_view, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
+        status, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
         for page in client.stream(ListWaiting(user=user), Lines):
             more += [page.alike] if page.alike else map(Alike.alone, page.jobs or ())
-    return live_view, more
+    return status, more
 
 
-def _as_json(live_view: Status, more: list[Alike]) -> str:
-    """Put together as text, so that what alike jobs share is encoded once."""
+def _as_json(status: Status, more: list[Alike]) -> str:
+    """Joins the JSON as text, so that the fields that many waiting jobs have in common are encoded only once."""
 
     def members(record: Record, *left_out: str) -> str:
         return dumps(record.model_dump(exclude=set(left_out)))[1:-1]
 
-    alike = in_order(more, live_view, lambda line: members(line, "id", "name", "submitted_at"))
+    alike = in_order(more, status, lambda line: members(line, "id", "name", "submitted_at"))
     jobs = (
-        *(members(job) for job in live_view.jobs if not job.state.ended),
+        *(members(job) for job in status.jobs if not job.state.ended),
         *(f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, {rest}' for job_id, name, at, rest in alike),
-        *(members(job) for job in live_view.jobs if job.state.ended),
+        *(members(job) for job in status.jobs if job.state.ended),
     )
-    return f'{{{members(live_view, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'
+    return f'{{{members(status, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'
+
+
+def _watch(user: str | None) -> None:
+    console = Screen().console
+    if not console.is_terminal:
+        raise Refused("--watch needs a terminal: in a script, call `gpuq status --json` in a loop.")
+    live = Live(console=console, screen=True, auto_refresh=False)
+    with suppress(KeyboardInterrupt), Feed(Home.find()) as feed, live:
+        while True:
+            live_view = feed.read(Look(user=user))
+            lines = status_lines(live_view.status, False, Screen(), live_view.connected)
+            lines = [text(f"{time.strftime('%H:%M:%S')}  Ctrl-C ends this", "dim"), *lines]
+            if len(lines) > console.height:
+                lines[console.height - 1 :] = [text("and more below: gpuq top scrolls", "dim")]
+            live.update(Text("\n", no_wrap=True).join(map(Text.assemble, lines)), refresh=True)
+            time.sleep(REFRESH_S)

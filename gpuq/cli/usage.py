@@ -21,8 +21,12 @@ from gpuq.protocol import ReadSamples
 from gpuq.text import printable
 from gpuq.ui import wording
 from gpuq.ui.curves import charts, read_samples
+lazy from gpuq.ui.plot import COLUMNS as PLOT_COLUMNS
+lazy from gpuq.ui.plot import save_plot
+lazy from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
+lazy from gpuq.ui.terminal.tables import Screen, text
 
-# nvidia-smi's names are for the whole card, as they are there.
+# The columns that nvidia-smi also has describe the whole card, as they do in nvidia-smi.
 COLUMNS = {
     "index": "gpu",
     "utilization.gpu": "card_util",
@@ -89,18 +93,13 @@ def _check_plot(path: Path) -> None:
 
 
 def _plot(samples: Samples, path: Path) -> None:
-    from gpuq.ui import plot
-
     if not samples.rows:
         raise Refused(f"{_why_none(samples.job)}, so there is nothing to plot.")
-    plot.save_plot(path, _title(samples.job), charts(samples, plot.COLUMNS))
+    save_plot(path, _title(samples.job), charts(samples, PLOT_COLUMNS))
     remark(f"Saved {path}.")
 
 
 def _draw(samples: Samples) -> None:
-    from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
-    from gpuq.ui.terminal.tables import Screen, text
-
     screen = Screen()
     lines = [text(_title(samples.job), "bold")]
     for pair in charts(samples, max(10, shutil.get_terminal_size().columns - AXIS_WIDTH)):

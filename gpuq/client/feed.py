@@ -1,4 +1,7 @@
-"""The live picture behind `top`, `status --watch` and the dashboard. It never starts a daemon, and outlasts one."""
+"""Reads the state that `top`, `status --watch` and the dashboard show.
+
+It never starts a daemon. While there is none, it reads the driver itself.
+"""
 
 import asyncio
 import signal
@@ -26,18 +29,20 @@ from gpuq.units import MIB
 
 
 class GpuReader:
+    """Reads the GPUs while there is no daemon."""
+
     def __init__(self, home: Home) -> None:
         self._settings = Settings()
         with suppress(GpuqError, OSError):  # the daemon reports a bad file
             self._settings = read_settings(home.config)
         self._loop, self._sampler, self._attributor = asyncio.new_event_loop(), Sampler(), Attributor()
 
-    def look(self) -> tuple[list[GpuView], Reading]:
-        reading = self._read()
+    def read(self) -> tuple[list[GpuView], Reading]:
+        reading = self._sample()
         return gpu_views(without_jobs(reading, self._settings, self._attributor), reading), reading
 
-    def _read(self) -> Reading:
-        # Ctrl-C reaches the sampler too, which would print a traceback. It inherits this mask.
+    def _sample(self) -> Reading:
+        # The sampler's process inherits this mask. Without it, Ctrl-C would make that process print a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             timeout_s = self._settings.host.driver_timeout_s
@@ -51,20 +56,20 @@ class GpuReader:
 
 
 REFRESH_S = 2
-PATIENCE_S = 5
-# An idle daemon samples seldom. A reading stands until the next, unless nobody was watching for this long.
+ANSWER_TIMEOUT_S = 5
+# An idle daemon samples seldom, so a curve repeats each sample until the next. After this long it shows a gap.
 STALE_S = 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class LiveView:
     status: Status
-    connected: bool  # without a daemon, it has the cards alone, and a notice that says so
+    connected: bool  # if False, the status has only the GPUs and a notice that there is no daemon
     gpu_samples: Sequence[GpuSample]
     cpu_percent: float
     ram_used_mib: int
     ram_total_mib: int
-    # By host. No daemon keeps these, so they begin when the viewer did.
+    # Other hosts' samples, by host. No daemon keeps these, so they begin when the view was opened.
     gpu_samples_elsewhere: Mapping[str, Sequence[GpuSample]] = field(default_factory=dict)
 
     def util_curve(self, gpu: GpuView, columns: int) -> list[int | None]:
@@ -76,7 +81,7 @@ class LiveView:
     def _curve(
         self, figures: Callable[[GpuSample], Sequence[int | None]], gpu: GpuView, columns: int
     ) -> list[int | None]:
-        """A column for each `GPU_SAMPLE_EVERY_S`, ending now."""
+        """Returns a value for each `GPU_SAMPLE_EVERY_S`, ending now."""
         values: list[int | None] = []
         here = self.status.here
         gpu_samples = reversed(
@@ -85,7 +90,7 @@ class LiveView:
             else self.gpu_samples_elsewhere.get(gpu.host or "", ())
         )
         gpu_sample = next(gpu_samples, None)
-        # On a fixed grid, so that the curve scrolls without changing shape.
+        # The moments lie on a fixed grid, so that the curve scrolls without changing shape.
         latest = (self.status.now // GPU_SAMPLE_EVERY_S + 1) * GPU_SAMPLE_EVERY_S
         for column in range(columns):
             moment = latest - column * GPU_SAMPLE_EVERY_S
@@ -98,7 +103,7 @@ class LiveView:
 
 def connect(home: Home) -> Client:
     client = Client(home)
-    client.socket.settimeout(PATIENCE_S)
+    client.socket.settimeout(ANSWER_TIMEOUT_S)
     return client
 
 
@@ -152,9 +157,8 @@ class Feed:
                 gpu_samples.append(gpu_sample_of(status.now, cards))
 
     def _from_driver(self, why: str) -> Status:
-
         self._gpu_reader = self._gpu_reader or GpuReader(self._home)
-        gpus, reading = self._gpu_reader.look()
+        gpus, reading = self._gpu_reader.read()
         now = time.time()
         self._gpu_samples.append(gpu_sample_of(now, [(gpu.util, gpu.used_mib) for gpu in reading.gpus]))
         problems = [f"No GPU can be used: {reading.problem}."] if reading.problem else []
@@ -166,7 +170,7 @@ class Feed:
             self._gpu_reader = None
 
     def _cpu_percent(self) -> float:
-        """Since the last call. psutil's own figure is kept by thread, and a web server has many."""
+        """The mean since the last call. psutil keeps its own figure for each thread, and a web server has many."""
         times = psutil.cpu_times()
         total = sum(times) - times.guest - times.guest_nice
         busy = total - times.idle - times.iowait

@@ -16,9 +16,9 @@ from gpuq.models.views import JobView, Shown
 
 BLOCK = 256 * 1024
 POLL_S = 0.1
-# A new file takes a moment to show on another host.
-SETTLING_S = 3
-CLOCKS_APART_S = 60
+# On a shared filesystem, a new file takes a moment to appear on other hosts.
+NEW_FILE_DELAY_S = 3
+MAX_CLOCK_SKEW_S = 60
 # A progress bar redraws its line with carriage returns, and a gigabyte of that must not count as one line.
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
@@ -35,34 +35,34 @@ def readable_job(shown: Shown) -> JobView:
 
 
 def open_log(job: JobView) -> BinaryIO | None:
-    """None if there is none yet."""
+    """Returns None if the log does not exist yet."""
     assert job.log
     try:
         descriptor = os.open(job.log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except FileNotFoundError:
-        if job.elsewhere and _has_settled(job):
-            raise _out_of_reach(job) from None
+        if job.elsewhere and _log_should_exist(job):
+            raise _on_another_host(job) from None
         return None
     except OSError as error:
         if job.elsewhere:
-            raise _out_of_reach(job) from None
+            raise _on_another_host(job) from None
         raise Refused(f"The log {job.log} cannot be read ({error.strerror}): check its owner and mode.") from None
     status = os.fstat(descriptor)
     # This host's own disk can have an older file under the same path.
-    if job.elsewhere and _has_settled(job) and status.st_mtime < job.submitted_at - CLOCKS_APART_S:
+    if job.elsewhere and _log_should_exist(job) and status.st_mtime < job.submitted_at - MAX_CLOCK_SKEW_S:
         os.close(descriptor)
-        raise _out_of_reach(job)
+        raise _on_another_host(job)
     if not stat.S_ISREG(status.st_mode):
         os.close(descriptor)
         raise Refused(f"Job {job.id} writes to {job.log}, which keeps nothing: use another --output next time.")
     return open(descriptor, "rb", buffering=0)
 
 
-def _has_settled(job: JobView) -> bool:
-    return bool(job.ended_at) or time.time() - (job.started_at or math.inf) > SETTLING_S
+def _log_should_exist(job: JobView) -> bool:
+    return bool(job.ended_at) or time.time() - (job.started_at or math.inf) > NEW_FILE_DELAY_S
 
 
-def _out_of_reach(job: JobView) -> Refused:
+def _on_another_host(job: JobView) -> Refused:
     return Refused(f"The log of job {job.id} is on {job.host}: run `gpuq logs {job.id}` there.")
 
 
@@ -70,7 +70,7 @@ def _start_of_last(lines: int, file: BinaryIO) -> int:
     size = end = file.seek(0, os.SEEK_END)
     while lines and end:
         start = file.seek(max(0, end - BLOCK))
-        # One byte more, to tell a CRLF that lies across two blocks.
+        # The extra byte reveals a CRLF that lies across two blocks.
         ends = [start + match.end() for match in _LINE_END.finditer(file.read(end - start + 1))]
         ends = [place for place in ends if place <= end and place < size]
         if len(ends) >= lines:
@@ -91,7 +91,7 @@ def read_until_ended(job: JobView, last_lines: int | None, home: Home) -> Iterat
     watch.start()
     watch.started.wait()
     file = None
-    # Only what was there before counts toward the last lines.
+    # A job that has not started has no earlier output to skip.
     last_lines = last_lines if job.attempt else None
     try:
         while True:

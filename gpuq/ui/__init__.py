@@ -1,1 +1,1 @@
-"""What people look at. The modules here hold the wording and figures that its three front ends share."""
+"""The terminal output, `top` and the dashboard. The modules at this level hold what those three share."""

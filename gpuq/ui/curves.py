@@ -33,7 +33,7 @@ def read_samples(client: Client, request: ReadSamples) -> Samples:
 
 
 def charts(samples: Samples, columns: int) -> list[tuple[Chart, Chart]]:
-    """Memory and utilisation for each card. Time runs only while the job does, so its attempts adjoin."""
+    """Returns a memory and a utilisation chart for each GPU. Time between the job's attempts is left out."""
     by_gpu: dict[int, list[Sample]] = defaultdict(list)
     for row in samples.rows:
         by_gpu[row.gpu].append(row)
@@ -72,7 +72,7 @@ def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -
 
 
 def _spread(rows: Sequence[Sample], columns: int) -> list[list[Sample]]:
-    """Each row goes to every column that its time touches, and to one at least."""
+    """Puts each row in every column that its time overlaps, and in at least one."""
     scale = columns / (sum(row.seconds for row in rows) or 1)
     spans: list[list[Sample]] = [[] for _ in range(columns)]
     elapsed_s = 0.0

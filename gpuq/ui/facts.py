@@ -64,12 +64,12 @@ def job_facts(job: JobView, now: float) -> Facts:
     yield "Submitted", _clock(job.submitted_at)
     yield "Earlier", job.earlier
     if job.started_at:
-        yield from _receipt(job, now)
+        yield from _run_facts(job, now)
     yield "Log", job.log
     yield "Errors", job.error_log
 
 
-def _receipt(job: JobView, now: float) -> Facts:
+def _run_facts(job: JobView, now: float) -> Facts:
     yield (
         "Started",
         f"{_clock(job.started_at)}, {'ran' if job.ended_at else 'running'} for {wording.run_time(job, now)}",
@@ -104,7 +104,7 @@ def sweep_facts(sweep: SweepView) -> Facts:
 
 
 def member_lines(members: Sequence[Member]) -> list[str]:
-    """Without rich, which would take longer to load than all the rest of `show`."""
+    """Lays out a sweep's jobs without rich, which takes longer to import than the rest of `show` takes to run."""
     rows = [("Job", "State", "Peak", "Time", "Values" if any(member.values for member in members) else "")]
     for member in members:
         peak = "-" if member.peak_mem_mib is None else wording.size(member.peak_mem_mib)

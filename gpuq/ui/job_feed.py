@@ -11,7 +11,7 @@ from gpuq.protocol import ReadSamples, Show
 from gpuq.ui.curves import read_samples
 from gpuq.ui.facts import job_facts, sweep_facts
 
-ROWS_A_GPU = 400
+ROWS_PER_GPU = 400
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class JobFeed:
             shown = client.call(Show(id=self.id, public=self._public), Shown)
             job, known = shown.job, self._samples
             if job and (not known or known.job.state is not job.state or time.monotonic() >= self._due_at):
-                rows = ROWS_A_GPU * max(1, len(job.gpus))
+                rows = ROWS_PER_GPU * max(1, len(job.gpus))
                 self._samples = read_samples(client, ReadSamples(id=self.id, rows=rows, public=self._public))
-                # A long job's samples are the dearest to read, and its curves move the least.
+                # A long job's samples cost the most to read and change the least, so wait for one more row's time.
                 row_s = sum(row.seconds for row in self._samples.rows) / rows
                 self._due_at = math.inf if job.ended_at else time.monotonic() + row_s
         return Detail(shown, self._samples)

@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 def memory_map(gpu: GpuView) -> list[Part]:
-    """What is left after the last part is free. An overbooked card is scaled to fit."""
+    """The memory after the last part is free. If the parts exceed the card, they are scaled to fit."""
     pieces = [piece for piece in _pieces(gpu) if piece[1] > 0]
     whole_mib = max(gpu.capacity_mib, sum(piece[1] for piece in pieces))
     parts, before_mib = [], 0

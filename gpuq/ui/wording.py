@@ -1,4 +1,4 @@
-"""How jobs and sweeps are put into words, wherever they are shown."""
+"""How jobs, sweeps, GPUs and reports are put into words, wherever they are shown."""
 
 import time
 
@@ -7,10 +7,14 @@ from gpuq.models.states import Reason, State
 from gpuq.models.views import GpuView, HostView, JobLine, Member, OutsiderView, Status, SweepView
 from gpuq.text import count
 from gpuq.units import format_duration, format_size
+lazy from gpuq.models.accounting import Report, ReportLine
 
 UNKNOWN = "?"
 LONGEST_HOST = 12
 NO_JOBS = "No jobs. Queue one with: gpuq submit --mem 8G python train.py"
+REPORT_HEADINGS = ("Reserved", "Used", "Idle", "Outside", "Jobs", "Failed", "Mean wait")
+# Every job is unmeasured until its first sample, so a share below this is not worth a note.
+NOTABLE_UNMEASURED_SHARE = 0.01
 
 
 def size(mib: int | None) -> str:
@@ -47,7 +51,7 @@ def result(job: JobLine | Member) -> str:
 
 
 def warning(job: JobLine) -> str | None:
-    """About a running job."""
+    """What is wrong with a running job, if anything."""
     return job.message or (f"GPU idle for {format_duration(job.idle_s)}" if job.idle_s else None)
 
 
@@ -84,7 +88,7 @@ def sensors(gpu: GpuView) -> list[str]:
 
 
 def gpu_list(job: JobLine) -> str:
-    """Three or more in a row are a range, since sixteen would fill a line."""
+    """Writes three or more consecutive GPUs as a range, since a list of sixteen would fill a line."""
     first, last = min(job.gpus, default=0), max(job.gpus, default=0)
     if len(job.gpus) == last - first + 1 > 2:
         return f"{first}-{last}"
@@ -92,12 +96,12 @@ def gpu_list(job: JobLine) -> str:
 
 
 def host(name: str) -> str:
-    """Cut in the middle, since a lab's names mostly differ at the end."""
+    """Shortens a long name in the middle, since a lab's host names mostly differ at the end."""
     return name if len(name) <= LONGEST_HOST else f"{name[:5]}…{name[6 - LONGEST_HOST :]}"
 
 
 def host_note(view: HostView) -> str:
-    """In place of the cards of a host that has none."""
+    """What is shown for a host that has no GPUs to list."""
     return view.silence or "no GPU"
 
 
@@ -106,14 +110,14 @@ def card(gpu: GpuView) -> str:
 
 
 def place(job: JobLine) -> str:
-    """Of a job that runs."""
+    """Where a running job is."""
     if not job.host:
         return gpu_list(job)
     return f"{host(job.host)}:{gpu_list(job)}" if job.gpus else host(job.host)
 
 
 def why(job: JobLine) -> str:
-    """Of a job that waits."""
+    """Why a job waits."""
     return f"on {host(job.host)}: {job.message}" if job.host else job.message or ""
 
 
@@ -139,3 +143,32 @@ def why_no_samples(job: JobLine) -> str:
     if not job.attempt:
         return "it never started" if job.ended_at else "it has not started"
     return "it ended before the first one" if job.ended_at else "the first one is not taken yet"
+
+
+def _hours(value: float) -> str:
+    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
+
+
+def report_cells(line: ReportLine) -> list[str]:
+    times = line.reserved_gpu_hours, line.used_gpu_hours, line.idle_gpu_hours, line.outside_gpu_hours
+    wait = "-" if line.mean_wait_s is None else format_duration(line.mean_wait_s)
+    return [*map(_hours, times), f"{line.started:,}", f"{line.failed:,}", wait]
+
+
+def missing_hosts(report: Report) -> str | None:
+    return f"No word from {', '.join(report.missing)}: the use there is left out." if report.missing else None
+
+
+def report_notes(report: Report) -> list[str]:
+    lines = [
+        "Reserved, Used, Idle and Outside are GPU-hours.",
+        "Reserved: half a card's memory for an hour is 0.5.",
+        "Used: an hour at 30% utilisation is 0.3.",
+        "Idle: reserved while the job did nothing on the card.",
+        "Outside: held by processes that the queue did not start.",
+    ]
+    total = report.total
+    if total.unmeasured_gpu_hours > NOTABLE_UNMEASURED_SHARE * total.reserved_gpu_hours:
+        unmeasured = _hours(total.unmeasured_gpu_hours)
+        lines.append(f"The driver gave no figure for {unmeasured} reserved GPU-hours: Used and Idle omit them.")
+    return lines

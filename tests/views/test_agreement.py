@@ -12,7 +12,7 @@ import pytest
 
 from gpuq.models.accounting import Report
 from gpuq.protocol import ReadReport
-from gpuq.ui import report_wording
+from gpuq.ui import wording
 from gpuq.units import MIB, format_size
 from tests.box import CAPACITY_MIB, GPUQ, simjob, until
 from tests.views.viewers import Dashboard, Terminal
@@ -78,7 +78,7 @@ def test_report_metrics_and_dashboard_count_what_the_ledger_timed(make_box):
     assert json.loads(box.gpuq("report", "--json").stdout)["people"] == [line.model_dump()]
     (row,) = csv.DictReader(io.StringIO(box.gpuq("report", "--csv").stdout))
     assert float(row["used_gpu_hours"]) == pytest.approx(line.used_gpu_hours, abs=1e-6)
-    cells = " ".join([ME, *report_wording.cells(line)])
+    cells = " ".join([ME, *wording.report_cells(line)])
     assert cells in " ".join(box.gpuq("report").stdout.split())
     assert cells in dashboard.words("/people")
     metrics = dashboard.metrics()

@@ -3,10 +3,11 @@
 import os
 import signal
 
-from tests.box import GPUQ, simjob
+from tests.box import GPUQ, simjob, until
 from tests.views.viewers import Terminal
 
 DOWN, ENTER = "\x1b[B", "\r"
+WHEEL_DOWN, CLICK_LAST_ROW = "\x1b[<65;10;23M", "\x1b[<0;10;23M\x1b[<0;10;23m"
 
 
 def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
@@ -34,6 +35,19 @@ def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
         top.type("q")
         assert top.exit_code() == 0
     assert b"\x1b]0;stolen" not in top.written
+
+
+def test_top_scrolls_with_the_mouse_and_reaches_jobs_that_it_did_not_list_at_first(make_box):
+    box = make_box([11264]).start()
+    box.gpuq("drain")
+    for number in range(40):
+        box.queue(["true"], name=f"waits-{number}")
+    with Terminal(box, GPUQ, "top") as top:
+        top.shows("waits-0 ")
+        until(lambda: top.type(WHEEL_DOWN) or "waits-39" in top.text, "the last job to scroll into view")
+        top.type(CLICK_LAST_ROW)
+        top.type(CLICK_LAST_ROW)
+        top.shows(r"Job \d+ +waits-3\d")
 
 
 def test_top_filters_by_user_and_cannot_touch_others_jobs(lab):

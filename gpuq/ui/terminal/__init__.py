@@ -1,1 +1,1 @@
-"""Tables and screens that commands print."""
+"""Tables, charts and screens that commands print."""

@@ -1,4 +1,4 @@
-"""Curves in characters."""
+"""Draws curves with text characters."""
 
 import functools
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ _JOB, _CARD, _LIMIT = "cyan", "bright_black", "yellow"
 
 
 def _eighths(value: float | None, top: float, height: int) -> int:
-    """Anything above zero shows."""
+    """A bar's height in eighths of a line. Any value above zero gets at least one."""
     return max(1, round(8 * height * min(1, value / top))) if value else 0
 
 
 def graph(values: Values, top: float, height: int) -> list[str]:
-    """In dots, two values a column, the top line first. Zero is one dot high, so that it differs from no reading."""
+    """Draws in Braille dots, two values to a column. Zero is one dot high, so that it differs from no reading."""
     levels = [0 if value is None else max(1, round(4 * height * min(1, value / top))) for value in values]
     return [
         "".join([_dots(left - 4 * row, right - 4 * row) for left, right in zip(levels[::2], levels[1::2], strict=True)])
@@ -43,7 +43,7 @@ def legend(with_limit: bool, ascii_only: bool = False) -> Text:
 
 
 def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text]:
-    """A title, `height` lines of curves, and the time."""
+    """Returns a title, `height` lines of curves, and the time axis."""
     blocks = _ASCII_BLOCKS if ascii_only else _BLOCKS
     shade, dash, axis = "o-|" if ascii_only else "░╌│"
     pairs = zip(chart.job, chart.card, strict=True)
@@ -61,10 +61,10 @@ def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text
     for row in reversed(range(height)):
         label = chart.top_label if row == height - 1 else "" if row else "0"
         cells = [cell(job, card, row) for job, card in levels]
-        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *_attempts(cells)))
+        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *_join_by_style(cells)))
     end = format_duration(chart.seconds)
     return [*lines, Text(f"{'':{AXIS_WIDTH}}0s{end:>{max(0, len(levels) - 2)}}", "dim")]
 
 
-def _attempts(cells: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+def _join_by_style(cells: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     return [("".join(glyph for glyph, _ in run), style) for style, run in groupby(cells, lambda cell: cell[1])]

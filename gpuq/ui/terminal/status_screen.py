@@ -11,7 +11,7 @@ from gpuq.ui.terminal.tables import GAP, STATE_STYLES, Cell, Line, Row, Screen, 
 from gpuq.units import format_duration, format_room
 
 BAR_WIDTH, NARROWEST_BAR = 22, 12
-# Each part differs in shape too, for NO_COLOR and pipes: meaning, style, glyph, and its ASCII stand-in.
+# The parts of a memory bar: meaning, style, glyph and ASCII glyph. The glyphs differ for output with no colour.
 _PARTS = (
     ("in use", "green", "█", "#"),
     ("reserved", "cyan", "▒", "="),
@@ -19,14 +19,14 @@ _PARTS = (
     ("free", "dim", "·", "."),
 )
 MAX_RUNNING, MAX_SWEEPS, MAX_ENDED, MAX_OUTSIDERS = 20, 8, 5, 3
-# A sweep's jobs are listed only while they leave the rest on the screen.
+# With more jobs running than this, sweeps' jobs are left out so that the others stay on the screen.
 MAX_WITH_MEMBERS = 6
 
 
 def status_lines(
     status: Status, everything: bool, screen: Screen, connected: bool = True, more: Sequence[Alike] = ()
 ) -> list[Line]:
-    """`more` are waiting jobs beyond the status's own."""
+    """`more` holds further waiting jobs, beyond those in `status`."""
     sections = list(_sections(status, more, everything, screen.width, screen.ascii_only))
     if connected and not status.jobs and not status.sweeps:
         sections.append([text(wording.NO_JOBS, "dim")])
@@ -111,7 +111,7 @@ def _more(number: int, what: str) -> list[Text]:
 
 
 def _host_width(status: Status) -> int:
-    """What the column of names takes from the others."""
+    """The width of the Host column, which is 0 with a single host."""
     return max((max(len(wording.host(host.name)), len("Host")) + GAP for host in status.hosts), default=0)
 
 
@@ -123,7 +123,7 @@ def _gpus(status: Status, width: int, ascii_only: bool) -> list[Text]:
 
     def rows_of(gpus: Sequence[GpuView]) -> list[Row]:
         mixed = len({gpu.name for gpu in gpus}) > 1
-        # Where hosts differ and a host's cards do not, its first card's name stands for the rest.
+        # If the lab has several models but this host has only one, name it on the host's first card alone.
         named = [mixed or (len(models) > 1 and not place) for place in range(len(gpus))]
         return [
             [gpu.index, _bar(gpu, glyphs, bar_width), *_figures(gpu), list(_occupants(gpu, with_name))]
@@ -133,7 +133,11 @@ def _gpus(status: Status, width: int, ascii_only: bool) -> list[Text]:
     title = next(iter(models))[:bar_width] if len(models) == 1 else "Memory"
     headings = [">GPU", title, ">Used", ">Free", ">Busy", "Held by"]
     if status.hosts:
-        rows = [row for host in status.hosts for row in _under(host, rows_of(_said_once(host, status.gpus_of(host))))]
+        rows = [
+            row
+            for host in status.hosts
+            for row in _host_rows(host, rows_of(_with_silence_on_first(host, status.gpus_of(host))))
+        ]
         lines = table(["Host", *headings], rows, width)
     else:
         lines = table(headings, rows_of(status.gpus), width)
@@ -141,13 +145,13 @@ def _gpus(status: Status, width: int, ascii_only: bool) -> list[Text]:
     return [*lines, Text(" " * (5 + host_width)) + legend]
 
 
-def _said_once(host: HostView, gpus: Sequence[GpuView]) -> Sequence[GpuView]:
+def _with_silence_on_first(host: HostView, gpus: Sequence[GpuView]) -> Sequence[GpuView]:
     if not host.silence:
         return gpus
     return [gpu.but(unavailable=None if place else host.silence) for place, gpu in enumerate(gpus)]
 
 
-def _under(host: HostView, rows: Sequence[Row]) -> list[Row]:
+def _host_rows(host: HostView, rows: Sequence[Row]) -> list[Row]:
     name = text(wording.host(host.name), "bold red" if host.silence else "bold" if host.here else "")
     rows = rows or [["-", "", "", "", "", text(wording.host_note(host), "bold red" if host.silence else "dim")]]
     return [[name, *rows[0]], *(["", *row] for row in rows[1:])]

@@ -43,15 +43,15 @@ class Screen:
             segments = (segment for line in lines for segment in (*self._render(line), Segment.line()))
             self.console.print(Segments(segments), crop=False)
         else:
-            print(self._spell("\n".join([*map(str, lines), ""])), end="")
+            print(self._for_encoding("\n".join([*map(str, lines), ""])), end="")
 
     def _render(self, line: Line) -> Iterator[Segment]:
         if isinstance(line, str):
-            return iter([Segment(self._spell(line))])
+            return iter([Segment(self._for_encoding(line))])
         segments = Segment.apply_style(line.render(self.console), self.console.get_style(line.style or "none"))
-        return (segment._replace(text=self._spell(segment.text)) for segment in segments)
+        return (segment._replace(text=self._for_encoding(segment.text)) for segment in segments)
 
-    def _spell(self, words: str) -> str:
+    def _for_encoding(self, words: str) -> str:
         return words.replace("…", "~") if self.ascii_only else words
 
 
@@ -73,19 +73,19 @@ def fit(line: Text, width: int) -> Text:
 
 
 def wrap(line: Text, width: int) -> list[Text]:
-    """For a line in one style."""
+    """Wraps a line that has a single style."""
     if line.cell_len <= width:
         return [line]
     return [Text(part, line.style) for part in textwrap.wrap(line.plain, max(10, width), break_on_hyphens=False)]
 
 
 def table(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Text]:
-    """A heading that starts with > is set to the right. Only the last column wraps, and only given a width."""
+    """A heading that starts with > is aligned right. Only the last column wraps, and only given a width."""
     return [line if isinstance(line, Text) else Text(line) for line in table_lines(headings, rows, width)]
 
 
 def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Line]:
-    """The same, but a line with no style may stay a string, which halves the time of a long list."""
+    """Like `table`, but a line with no style may stay a string, which halves the time for a long list."""
     *columns, lasts = zip((heading.removeprefix(">") for heading in headings), *rows, strict=True)
     padded = [_pad(column, heading.startswith(">")) for column, heading in zip(columns, headings, strict=False)]
     if headings[-1].startswith(">"):
@@ -93,7 +93,7 @@ def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None 
     widths = [cell_len(str(column[0])) + GAP for column in padded]
 
     def ending(cell: Cell | list[Text]) -> list[Line]:
-        """The rest of its row's line, and the lines under that."""
+        """Lays out a row's last cell: the end of the row's line, then any lines that wrap below it."""
         parts = cell if isinstance(cell, list) else [cell if isinstance(cell, Text) else text(cell)]
         margin = indent = sum(widths)
         if width and any(part.cell_len > width - indent for part in parts):
@@ -102,7 +102,7 @@ def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None 
         lines = [*(parts[:1] or [Text()]), *(Text.assemble(" " * margin, part) for part in parts[1:])]
         return [line if line.style or line.spans else line.plain for line in lines]
 
-    # A long list has no colours, and says the same few things again and again.
+    # A long list has no styles and repeats a few reasons, so it is joined as strings and its last cells are cached.
     plain = not any(Text in map(type, column) for column in padded)
     endings = map(ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending), lasts)
     lines, gap = list[Line](), " " * GAP

@@ -1,1 +1,1 @@
-"""`gpuq top`, and the charts that other commands draw in a terminal too."""
+"""`gpuq top`."""

@@ -28,13 +28,13 @@ def job_colour(job_id: int) -> str:
     return _JOB_COLOURS[job_id % len(_JOB_COLOURS)]
 
 
-def ends(left: Text, right: Text, width: int) -> Text:
+def left_and_right(left: Text, right: Text, width: int) -> Text:
     return Text.assemble(fit(left, width - right.cell_len - 1), " ", right)
 
 
 def draw_cards(live_view: LiveView, width: int, height: int) -> list[Text]:
     status = live_view.status
-    gpus, bare = status.gpus, [_bare_host(host) for host in status.hosts if not status.gpus_of(host)]
+    gpus, bare = status.gpus, [_host_without_gpus(host) for host in status.hosts if not status.gpus_of(host)]
     bare = [fit(Text("   ").join(bare), width)] if bare else []
     if not gpus:
         return bare
@@ -43,11 +43,13 @@ def draw_cards(live_view: LiveView, width: int, height: int) -> list[Text]:
     if status.hosts and math.ceil(len(gpus) / columns) > room:
         return [*_by_host(status, width, height - 1), Text.assemble(MARGIN, LEGEND)]
     label_width = max(2, *(len(wording.card(gpu)) for gpu in gpus))
-    blocks = [_card(live_view, gpu, _label(gpu, label_width), _each(width, columns), lines_each) for gpu in gpus]
+    blocks = [
+        _card(live_view, gpu, _label(gpu, label_width), _column_width(width, columns), lines_each) for gpu in gpus
+    ]
     return [*_in_columns(blocks, columns), *bare, Text.assemble(MARGIN, LEGEND)]
 
 
-def _each(width: int, columns: int) -> int:
+def _column_width(width: int, columns: int) -> int:
     return (width - GUTTER * (columns - 1)) // columns
 
 
@@ -56,7 +58,7 @@ def _in_columns(blocks: Sequence[list[Text]], columns: int) -> list[Text]:
     return [gutter.join(parts) for row in range(rows) for parts in zip(*blocks[row::rows], strict=True)]
 
 
-def _bare_host(host: HostView) -> Text:
+def _host_without_gpus(host: HostView) -> Text:
     style = "bold red" if host.silence else "dim"
     return Text.assemble(text(wording.host(host.name), "bold"), (f" {wording.host_note(host)}", style))
 
@@ -64,7 +66,7 @@ def _bare_host(host: HostView) -> Text:
 def _by_host(status: Status, width: int, height: int) -> list[Text]:
     """A line for each host, when there are too many cards for a line each."""
     columns = min(math.ceil(len(status.hosts) / max(1, height)), max(1, width // NARROWEST))
-    name_width, each = max(len(wording.host(host.name)) for host in status.hosts), _each(width, columns)
+    name_width, each = max(len(wording.host(host.name)) for host in status.hosts), _column_width(width, columns)
     lines = []
     for host in status.hosts:
         name = text(f"{wording.host(host.name):>{name_width}} ", "bold red" if host.silence else "bold")
@@ -79,7 +81,7 @@ def _by_host(status: Status, width: int, height: int) -> list[Text]:
 
 
 def _layout(gpus: int, width: int, height: int) -> tuple[int, int]:
-    """Columns of cards, and lines for each card."""
+    """Returns the number of columns, and the number of lines for each card."""
     most = max(1, min(gpus, (width + GUTTER) // (NARROWEST + GUTTER - 1)))
     roomy = max(1, min(gpus, (width + GUTTER) // (NARROWEST_ROOMY + GUTTER)))
     for least_lines, choices in ((5, roomy), (2, roomy), (1, most)):
@@ -96,13 +98,13 @@ def _card(live_view: LiveView, gpu: GpuView, label: Text, width: int, height: in
     inner = width - len(MARGIN)
     bar = Text.assemble(MARGIN, _bar(gpu, inner - 11), _free(gpu))
     if height < 4:
-        title = Text.assemble(label, ends(text(wording.model(gpu), "bold"), sensors, 22), "  ")
+        title = Text.assemble(label, left_and_right(text(wording.model(gpu), "bold"), sensors, 22), "  ")
         lines = [Text.assemble(title, *_graphs(live_view, gpu, width - title.cell_len, 1)), bar]
     else:
         title = Text.assemble(label, text(wording.model(gpu), "bold"), "  ", sensors)
         holders = text("; ".join(wording.outsiders(gpu)), _OUTSIDE, longest=max(1, width - title.cell_len - 2))
         graphs = _graphs(live_view, gpu, inner, max(2, height - 3))
-        lines = [ends(title, holders, width), *(Text.assemble(MARGIN, line) for line in graphs), bar]
+        lines = [left_and_right(title, holders, width), *(Text.assemble(MARGIN, line) for line in graphs), bar]
     return [fit(line, width) for line in (*lines, *[Text()] * (height - len(lines)))]
 
 
@@ -147,7 +149,7 @@ def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
     bar = Text()
     parts = memory_map(gpu)
     for place, part in enumerate(parts, 1):
-        # Every part shows, however small, while there are cells for all.
+        # Every part gets at least one cell, as long as there are enough cells.
         end = min(max(round(part.end * width), bar.cell_len + 1), width - min(len(parts) - place, width // 2))
         if end > bar.cell_len:
             bar.append_text(_part(part, end - bar.cell_len))

@@ -18,13 +18,13 @@ from gpuq.ui.terminal.tables import fit, text
 TAIL_BYTES = 64 * 1024
 LONGEST_LINE = 400
 LEAST_LOG_LINES = 5
-# The first to go when the screen is small.
+# These facts are left out when the screen is small.
 _MINOR = {"Folder", "Submitted", "Placed", "Log", "Host use", "Asked"}
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def log_tail(shown: Shown) -> list[Text]:
-    """As plain text, whatever the job wrote. Of a line that a progress bar redraws, only the last drawing."""
+    """Returns the log's last lines as plain text. Where a progress bar redraws a line, only its last state is kept."""
     try:
         job = readable_job(shown)
         file = open_log(job) if job.attempt else None
@@ -42,9 +42,9 @@ def log_tail(shown: Shown) -> list[Text]:
     return [text(line.rstrip("\r").rpartition("\r")[2][:LONGEST_LINE].expandtabs()) for line in lines]
 
 
-def draw_detail(detail: Detail, log: Sequence[Text], card: int, width: int, height: int) -> list[Text]:
-    """`card` counts through the job's GPUs, for when not all of them fit."""
-    curves = _curves(detail.samples, card, width, height * 2 // 5) if detail.samples else []
+def draw_detail(detail: Detail, log: Sequence[Text], first_gpu: int, width: int, height: int) -> list[Text]:
+    """When not all of the job's GPUs fit, the curves start at the one in position `first_gpu`."""
+    curves = _curves(detail.samples, first_gpu, width, height * 2 // 5) if detail.samples else []
     room = height - len(curves) - LEAST_LOG_LINES - 1
     facts = [(label, place, line) for label, lines in detail.facts for place, line in enumerate(lines)]
     if len(facts) > room:
@@ -54,7 +54,7 @@ def draw_detail(detail: Detail, log: Sequence[Text], card: int, width: int, heig
     return [*lines, *log[-max(1, height - len(lines)) :]]
 
 
-def _curves(samples: Samples, card: int, width: int, height: int) -> list[Text]:
+def _curves(samples: Samples, first_gpu: int, width: int, height: int) -> list[Text]:
     half = width // 2
     pairs = charts(samples, max(4, half - AXIS_WIDTH - 1))
     if not pairs:
@@ -63,7 +63,7 @@ def _curves(samples: Samples, card: int, width: int, height: int) -> list[Text]:
     chart_height = max(2, min(10, (height - 1) // shown - 2))
     lines = []
     for place in range(shown):
-        memory, busy = (draw_chart(chart, chart_height) for chart in pairs[(card + place) % len(pairs)])
+        memory, busy = (draw_chart(chart, chart_height) for chart in pairs[(first_gpu + place) % len(pairs)])
         lines += [Text.assemble(fit(left, half - 1), " ", right) for left, right in zip(memory, busy, strict=True)]
     more = ("  g next GPU" if shown < len(pairs) else "", "bold")
     return [*lines, Text.assemble(" " * AXIS_WIDTH, legend(samples.job.reserved_mib is not None), more)]

@@ -10,8 +10,8 @@ from gpuq.models.states import State
 from gpuq.models.views import JobLine, Status, SweepView
 from gpuq.text import count
 from gpuq.ui import wording
-from gpuq.ui.terminal.tables import STATE_STYLES, Cell, table, text, wrap
-from gpuq.ui.top.cards import draw_cards, ends, job_colour
+from gpuq.ui.terminal.tables import STATE_STYLES, Cell, cut, table, text, wrap
+from gpuq.ui.top.cards import draw_cards, job_colour, left_and_right
 from gpuq.units import format_duration
 
 Entry = JobLine | SweepView
@@ -31,7 +31,7 @@ def draw_header(live_view: LiveView, user: str | None, width: int) -> Text:
     cpu = f"{wording.host(here.name)}: CPU " if here else "CPU "
     ram = f"{wording.size(live_view.ram_used_mib)} of {wording.size(live_view.ram_total_mib)}"
     right = Text.assemble((cpu, "dim"), wording.percent(live_view.cpu_percent), ("  RAM ", "dim"), ram)
-    return ends(left, right, width)
+    return left_and_right(left, right, width)
 
 
 def draw_machine(live_view: LiveView, width: int, height: int) -> list[Text]:
@@ -72,8 +72,8 @@ def draw_jobs(listed: Sequence[Entry], now: float, width: int) -> list[Text]:
     rows = [
         [
             _id(entry),
-            text(entry.user, longest=10),
-            text(entry.name, longest=name_width),
+            cut(entry.user, 10),
+            cut(entry.name, name_width),
             _time(entry, now),
             _state(entry, place_width),
         ]

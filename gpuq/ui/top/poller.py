@@ -1,4 +1,4 @@
-"""All of `top`'s talk with the daemon, in a thread, so that a silent daemon never freezes the keys."""
+"""Makes all of `top`'s requests in a thread, so that a daemon that does not answer never freezes the keys."""
 
 import queue
 import threading
@@ -39,7 +39,7 @@ class Poller(threading.Thread):
         self.on_update: Callable[[Update], object] = lambda _: None
 
     def ask(self, request: Record | None = None) -> None:
-        """Sends a request, if any, and then looks again at once."""
+        """Sends a request, if any, and then refreshes at once."""
         self._requests.put(request)
 
     def follow(self, any_id: int | None) -> None:

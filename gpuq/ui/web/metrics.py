@@ -54,7 +54,7 @@ class _Queue(Collector):
             with suppress(GpuqError):
                 totals = self._source.totals()
         yield GaugeMetricFamily("gpuq_up", "1 if the daemon answers.", value=totals is not None)
-        # Of this host alone, since Prometheus scrapes each host and adds them up.
+        # Report this host alone, since Prometheus scrapes each host and adds them up.
         status, here = live_view.status, live_view.status.here
         yield from _of_gpus(status.gpus_of(here))
         if totals:

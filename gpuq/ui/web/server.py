@@ -1,24 +1,52 @@
-"""The dashboard's socket."""
+"""Serves the dashboard's pages. Jinja escapes all text from users, and the content policy is a second defence."""
 
 import gc
+import ipaddress
 import logging
 import os
+import re
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
+from urllib.parse import urlsplit
 
 import waitress
+from flask import Flask, Response, abort, render_template, request
+from markupsafe import Markup
+from werkzeug.exceptions import HTTPException
 
-from gpuq.errors import Refused
+from gpuq import text, units
+from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.ui.web.pages import create_app
+from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES
+from gpuq.ui import wording
+from gpuq.ui.curves import Values, charts, outline
+from gpuq.ui.memory_map import memory_map
+from gpuq.ui.web import timeline
+from gpuq.ui.web.metrics import exposition
+from gpuq.ui.web.source import Cache, Source
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; object-src 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+# prometheus_client has a name for this only in its newest releases.
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Each timeline's length, and the time between the ticks on its axis, in seconds.
+TIMELINES = {"hour": (3600, 600), "day": (86400, 4 * 3600), "week": (7 * 86400, 86400)}
+PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400, "year": 365 * 86400}
+COLOURS = 10
+CURVE_COLUMNS = 300
+LIVE_S, SLOW_S = 1, 10
 
 
 def serve(home: Home, address: str, port: int, extra_names: Sequence[str]) -> None:
-    """Until interrupted."""
+    """Runs until interrupted."""
     address = address.strip().strip("[]")
     listener = _listen(address, port)
     app = create_app(home, {address, *extra_names, *_own_names()})
-    # A burst of viewers waits its turn, which waitress would log a line at a time.
+    # Waitress would log a line for each request that has to wait for a thread.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     gc.freeze()
     host = f"[{address}]" if ":" in address else address
@@ -43,3 +71,139 @@ def _listen(address: str, port: int) -> socket.socket:
 def _own_names() -> set[str]:
     name = socket.gethostname()
     return {"localhost", name, name.partition(".")[0]}
+
+
+def create_app(home: Home, names: Collection[str]) -> Flask:
+    app = Flask(__name__)
+    _prepare_templates(app)
+    _guard(app, {name.strip().lower().removesuffix(".") for name in names})
+    # A cache builds one page at a time. Pages of history can be slow or wait for Redis, so they get a second cache.
+    source, present, past = Source(home), Cache(), Cache()
+
+    @app.get("/")
+    def now() -> str:
+        return present.get("now", LIVE_S, lambda: _now(source))
+
+    @app.get("/timeline")
+    def who_had_which() -> str:
+        span = _choice(TIMELINES, "day")
+        return past.get(("timeline", span), SLOW_S, lambda: _timeline(source, span))
+
+    @app.get("/people")
+    def people() -> str:
+        span = _choice(PERIODS, "week")
+        return past.get(("people", span), LIVE_S, lambda: _people(source, span))
+
+    @app.get(f"/jobs/<int(min=1, max={2**53 - 1}):any_id>")
+    def job(any_id: int) -> str:
+        return past.get(any_id, LIVE_S, lambda: _job(source, any_id))
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(present.get("metrics", LIVE_S, lambda: exposition(source)), content_type=METRICS_TYPE)
+
+    @app.errorhandler(GpuqError)
+    def unanswered(error: GpuqError) -> tuple[str, int]:
+        return render_template("problem.html", problem=str(error)), 404 if isinstance(error, Refused) else 503
+
+    @app.errorhandler(404)
+    def no_such_page(error: HTTPException) -> tuple[str, int]:
+        return render_template("problem.html", problem="There is no such page: choose one from above."), 404
+
+    return app
+
+
+def _guard(app: Flask, names: Collection[str]) -> None:
+    @app.before_request
+    def check_host() -> Response | None:
+        if _is_ours(request.headers.get("Host", ""), names):
+            return None
+        advice = "This dashboard does not answer to that name: start it with `gpuq web --allow-host NAME`.\n"
+        return Response(advice, 403, mimetype="text/plain")
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        return response
+
+
+def _is_ours(header: str, names: Collection[str]) -> bool:
+    """Guards against DNS rebinding, in which another site points its name at this machine. An IP address is safe."""
+    try:
+        host = (urlsplit(f"//{header}").hostname or "").removesuffix(".")
+        return bool(host) and (host in names or ipaddress.ip_address(host) is not None)
+    except ValueError:
+        return False
+
+
+def _choice(choices: Collection[str], default: str) -> str:
+    chosen = request.args.get("last", default)
+    return chosen if chosen in choices else abort(404)
+
+
+def _now(source: Source) -> str:
+    live_view = source.live_view()
+    # Show only the time that has samples: on the full scale, a new daemon's curves would be too thin to see.
+    known_s = live_view.status.now - live_view.gpu_samples[0].at if live_view.gpu_samples else 0
+    span_s = min(KEPT_GPU_SAMPLES * GPU_SAMPLE_EVERY_S, 60 * max(1, known_s // 60))
+    columns = int(span_s / GPU_SAMPLE_EVERY_S)
+    return render_template("now.html", live_view=live_view, columns=columns, span=units.format_duration(span_s))
+
+
+def _timeline(source: Source, span: str) -> str:
+    length_s, every_s = TIMELINES[span]
+    intervals, until = source.intervals(length_s), time.time()
+    cards = timeline.lanes(intervals, until - length_s, until)
+    status = source.live_view().status
+    for gpu in status.gpus_of(status.here):
+        cards.setdefault(gpu.index, [])
+    ticks = timeline.ticks(until - length_s, until, every_s)
+    drawing = {"cards": sorted(cards.items()), "ticks": ticks, "here": status.here}
+    return render_template("timeline.html", span=span, spans=TIMELINES, **drawing)
+
+
+def _people(source: Source, span: str) -> str:
+    report = source.report(PERIODS[span])
+    most = max(
+        (max(line.reserved_gpu_hours + line.outside_gpu_hours, line.used_gpu_hours) for line in report.people),
+        default=0,
+    )
+    return render_template("people.html", span=span, spans=PERIODS, report=report, most=most or 1)
+
+
+def _job(source: Source, any_id: int) -> str:
+    detail = source.detail(any_id)
+    return render_template("job.html", detail=detail, pairs=detail.samples and charts(detail.samples, CURVE_COLUMNS))
+
+
+def _prepare_templates(app: Flask) -> None:
+    templates = app.jinja_env
+    templates.trim_blocks = templates.lstrip_blocks = True
+    # Control and direction characters are spelt out, as in a terminal. A macro's Markup is left alone.
+    templates.finalize = lambda value: text.printable(value) if type(value) is str else value
+    templates.filters |= {"colour": _palette(), "percent": lambda share: f"{100 * share:.2f}%", "points": _points}
+    templates.filters["prose"] = _prose
+    templates.globals |= {
+        "host": socket.gethostname(),
+        "memory_map": memory_map,
+        "units": units,
+        "wording": wording,
+    }
+    for name in templates.list_templates():
+        templates.get_template(name)  # so that the first viewer does not wait for it to compile
+
+
+def _palette() -> Callable[[str], str]:
+    """Gives users colours in the order they are first seen. A hash would too often give two users the same."""
+    seen: dict[str, int] = {}
+    return lambda user: f"c{seen.setdefault(user, len(seen)) % COLOURS}"
+
+
+def _prose(sentence: str) -> Markup:
+    """Turns the backticks around commands in a message into <code>."""
+    pieces = re.split("`([^`]+)`", text.printable(sentence))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+def _points(values: Values, top: float) -> str:
+    return " ".join(f"{1000 * x:.0f},{100 * y:.0f}" for x, y in outline(values, top or 1))

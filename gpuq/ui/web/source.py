@@ -1,4 +1,4 @@
-"""The dashboard's questions to the daemon. Each is asked as the public, whoever runs the dashboard."""
+"""The dashboard's requests to the daemon. They ask only for what any user may see, whoever runs the dashboard."""
 
 import threading
 import time
@@ -13,11 +13,11 @@ from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals
 from gpuq.ui.job_feed import Detail, JobFeed
 
 LISTED_WAITING, LISTED_ENDED = 20, 8
-KEPT = 64
+MAX_CACHED = 64
 
 
-class Memo:
-    """Recent answers, so that twenty viewers cost the daemon what one does."""
+class Cache:
+    """Keeps recent answers, so that twenty viewers cost the daemon what one does."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -30,7 +30,7 @@ class Memo:
                 value = make()
                 entry = time.monotonic() + fresh_s, value
             self._entries[key] = entry
-            if len(self._entries) > KEPT:
+            if len(self._entries) > MAX_CACHED:
                 del self._entries[next(iter(self._entries))]
             found: Value = entry[1]
             return found
@@ -39,7 +39,7 @@ class Memo:
 class Source:
     def __init__(self, home: Home) -> None:
         self._home, self._feed = home, Feed(home)
-        self._live_views, self._jobs = Memo(), Memo()
+        self._live_views, self._jobs = Cache(), Cache()
 
     def live_view(self) -> LiveView:
         look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, public=True)

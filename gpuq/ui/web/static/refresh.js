@@ -6,7 +6,7 @@ function schedule() {
   if (seconds) setTimeout(refresh, 1000 * seconds);
 }
 
-// A swap would drop a selection, or the keyboard's place.
+// Replacing the body would lose the user's text selection or keyboard focus.
 function inUse() {
   return !getSelection().isCollapsed || document.querySelector("main :focus-visible");
 }
