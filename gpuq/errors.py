@@ -1,4 +1,4 @@
-"""Errors that people read: each is one sentence with the cause and the way out."""
+"""Errors that people read: each is one sentence with the cause and what to do."""
 
 
 class GpuqError(Exception):
@@ -14,7 +14,7 @@ class Refused(GpuqError):
 
 
 class NoRoom(GpuqError):
-    """What was asked for is not free now."""
+    """The requested resources are not free now."""
 
 
 class Unavailable(GpuqError):

@@ -39,7 +39,7 @@ def frame(label: str, body: bytes = b"") -> bytes:
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int, int]:
-    """The pid, uid and gid at the other end, by the kernel's word."""
+    """The pid, uid and gid of the process at the other end, as the kernel reports them."""
     layout = struct.Struct("iII")
     return layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
 
@@ -51,7 +51,7 @@ class Message(Record):
 
 class Submit(JobOptions):
     resources: Resources
-    whole: bool = False  # --mem whole, whatever the default is
+    whole: bool = False  # --mem whole, which overrides the default_mem setting
     command: Command
     environment: dict[str, str]
     grid: Grid | None = None
@@ -59,13 +59,24 @@ class Submit(JobOptions):
     held: bool = False
     dry_run: bool = False
 
+    @classmethod
+    def from_spec(cls, spec: JobSpec, command: Command, environment: dict[str, str]) -> Submit:
+        return cls(
+            **spec.given(JobOptions),
+            resources=Resources().amended(spec),
+            whole=spec.mem == "whole",
+            max_running=spec.max_running,
+            command=command,
+            environment=environment,
+        )
+
 
 class Submitted(Record):
     id: int | None = None  # None after a dry run
     state: State | None = None
     size: int | None = None  # of a sweep
     gpus: tuple[int, ...] | None = None  # if it has started
-    host: str | None = None  # in a lab with several, once it has one
+    host: str | None = None  # in a lab with several hosts, once one has taken the job
     message: str | None = None  # what it waits for, or how it ended
     log: str | None = None
     snapshot: str | None = None
@@ -158,25 +169,25 @@ class ReadTotals(Record):
 
 
 class ReadIntervals(Record):
-    """Answered with pages of `Stints`."""
+    """Answered with pages of `AllocationIntervals`."""
 
     last_s: Seconds
 
 
 class ReadGpuSamples(Record):
-    """Answered with `Pulses`."""
+    """Answered with `GpuSamples`."""
 
     after: float = 0
 
 
 class Attach(Record):
-    """From the holder of an attached job that has started. Answered with its `Launch`."""
+    """Sent by the client of an attached job once the job has started. Answered with its `LaunchFile`."""
 
     id: Id
 
 
 class Detach(Record):
-    """From the holder of an attached job, when its part is over. Answered with a `Shown`."""
+    """Sent by the client of an attached job when its command ends or it releases the GPUs. Answered with a `Shown`."""
 
     id: Id
     code: Annotated[int, Field(ge=-64, le=255)] = 0  # negative after a signal
@@ -189,7 +200,7 @@ class Check(Record):
 
 
 class Drain(Record):
-    gpus: Annotated[tuple[int, ...], Field(max_length=64)] = ()  # none for the whole machine
+    gpus: Annotated[tuple[int, ...], Field(max_length=64)] = ()  # empty for the whole machine
     reason: Name | None = None
 
 

@@ -32,7 +32,7 @@ def parse_size(text: str, option: str = "--mem") -> int:
     """MiB, rounded up. Every unit is binary, as in nvidia-smi: 8G, 8GB and 8GiB are the same."""
     word = text.strip().lower()
     if re.fullmatch(_NUMBER, word):
-        # No job fits in under 100M, though a setting can be that small.
+        # No job fits in under 100M, so megabytes are suggested only for larger numbers, or for a setting.
         or_less = "" if option.startswith("--") and float(word) < 100 else f" or {word}M for megabytes"
         raise Refused(f"{option} {word} has no unit: write {word}G for gigabytes{or_less}.")
     match = re.fullmatch(rf"{_NUMBER}\s*([kmgt])(?:i?b|i)?", word)
@@ -70,7 +70,7 @@ def parse_duration(text: str, option: str = "--time") -> float:
 
 def parse_integer(text: str, option: str) -> int:
     if not re.fullmatch("[-+]?[0-9]{1,18}", text.strip()):
-        raise Refused(f"{option} {text!r} is not a whole number: write it like 2.")
+        raise Refused(f"{option} is not valid: write a whole number such as 2, in place of {text!r}.")
     return int(text)
 
 

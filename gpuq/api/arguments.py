@@ -1,4 +1,4 @@
-"""Python's spelling of the command line's options."""
+"""Converts and checks the arguments of the Python API."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,39 +11,52 @@ from pydantic import ValidationError
 
 from gpuq.errors import Refused
 from gpuq.models.base import Record, first_problem
-from gpuq.protocol import Amendment
+from gpuq.models.spec import JobSpec, Option, Use, options_for, parse_spec
 from gpuq.submission.command import current_folder
-from gpuq.submission.resources import amendment
 
 Word = str | os.PathLike[str] | int | float
 
 
-class Placement(TypedDict, total=False):
+# These two only give editors and type checkers the options' Python types. At run time, models/spec.py decides.
+class CheckOptions(TypedDict, total=False):
     gpus: int
     gpu_type: str | None
     gpu_ids: Iterable[int] | int | None
+
+
+class ReserveOptions(CheckOptions, total=False):
     time: str | timedelta | None
+    name: str | None
 
 
-def parse_placement(mem: str | None, given: Placement, ram: str | None = None, host: str | None = None) -> Amendment:
-    """Numbers pass through as text, so that `mem=8` gets the message about its missing unit."""
-    time, gpu_ids = given.get("time"), given.get("gpu_ids")
-    if isinstance(time, timedelta):
-        time = f"{time.total_seconds():f}s"
-    with refusing_invalid():
-        return amendment(
-            mem=None if mem is None else str(mem),
-            gpus=given.get("gpus"),
-            time=None if time is None else str(time),
-            ram=None if ram is None else str(ram),
-            host=host,
-            gpu_type=given.get("gpu_type"),
-            gpu_ids=None if gpu_ids is None else ",".join(map(str, one_or_many(gpu_ids))),
-        )
+def parse_options(use: Use, given: Mapping[str, object], also: Iterable[str] = ()) -> JobSpec:
+    """`also` names the other keywords that the calling function takes."""
+    options = {option.keyword: option for option in options_for(use).values()}
+    if unknown := given.keys() - (known := {*options, *also}):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}: the options are {', '.join(sorted(known))}")
+    values = {name: _as_typed(given[name], option) for name, option in options.items() if given.get(name) is not None}
+    if isinstance(notify := given.get("notify"), str):
+        values["notify_on"] = notify
+    return parse_spec(values)
+
+
+def _as_typed(value: object, option: Option) -> object:
+    """Turns a value into what would be typed on the command line, so that `mem=8` is told of its missing unit."""
+    if option.metavar is None:
+        return bool(value) or None
+    if option.metavar == "N":
+        return value
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if option.takes_ids:
+        return ",".join(str(getattr(each, "id", each)) for each in one_or_many(value)) or None
+    if option.metavar == "LIST":
+        return ",".join(map(str, one_or_many(value)))
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
 
 
 def one_or_many[Item](given: Iterable[Item] | Item) -> Iterable[Item]:
-    """A string is one thing, and not its characters."""
+    """A string counts as one item."""
     return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
@@ -79,8 +92,3 @@ def refusing_invalid() -> Iterator[None]:
 def build[Built: Record](kind: type[Built], **fields: object) -> Built:
     with refusing_invalid():
         return kind(**fields)
-
-
-def only_known(given: Iterable[str], known: Iterable[str]) -> None:
-    if unknown := sorted(set(given) - set(known)):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}: the options are {', '.join(sorted(known))}")

@@ -1,12 +1,19 @@
 """Looking at the GPUs. None of this needs a daemon or creates a CUDA context."""
 
 import functools
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Unpack
 
 from gpuq.errors import NoRoom
 from gpuq.host.nvml import Driver
 from gpuq.units import parse_size
+
+# Only `require` needs these, which load pydantic.
+lazy from gpuq.api.arguments import CheckOptions, parse_options
+lazy from gpuq.client.availability import check_now
+lazy from gpuq.home import Home
+lazy from gpuq.models.request import Resources
+lazy from gpuq.models.spec import Use
 
 
 @dataclass(frozen=True)
@@ -44,18 +51,10 @@ def freest_gpu(mem: str | None = None) -> GpuMemory | None:
     return max((gpu for gpu in gpu_memory() if gpu.free_mib >= least_mib), key=lambda gpu: gpu.free_mib, default=None)
 
 
-def require(
-    mem: str | None = None, *, gpus: int = 1, gpu_type: str | None = None, gpu_ids: Iterable[int] | int | None = None
-) -> tuple[int, ...]:
-    """Like `gpuq check`: the GPUs on which that much is free now, or NoRoom. It reserves nothing."""
-    # These load pydantic, which the two functions above can do without.
-    from gpuq.api.arguments import parse_placement
-    from gpuq.client.availability import check_now
-    from gpuq.home import Home
-    from gpuq.models.request import Resources
-
-    asked = parse_placement(mem, {"gpus": gpus, "gpu_type": gpu_type, "gpu_ids": gpu_ids})
-    fit = check_now(Resources().amended(asked), Home.find())
+def require(mem: str | None = None, **options: Unpack[CheckOptions]) -> tuple[int, ...]:
+    """Like `gpuq check`: returns the GPUs on which that much is free now, or raises NoRoom. It reserves nothing."""
+    spec = parse_options(Use.CHECK, {"mem": mem, **options})
+    fit = check_now(Resources().amended(spec), Home.find())
     if not fit.fits:
         raise NoRoom(fit.message)
     return fit.gpus

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from gpuq.api.arguments import (
-    Placement,
+    ReserveOptions,
     Word,
     build,
     one_or_many,
-    only_known,
     parse_environment,
     parse_folder,
-    parse_placement,
+    parse_options,
     refusing_invalid,
 )
 from gpuq.client.connection import Client, ask
@@ -24,12 +23,12 @@ from gpuq.client.logs import open_log, read, readable_job
 from gpuq.client.waiting import follow
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
-from gpuq.protocol import Amendment, Cancel, Message, ReadSamples, Show
-from gpuq.submission.order import Order
-from gpuq.submission.resources import parse_occasions
-from gpuq.submission.submit import place
+from gpuq.protocol import Cancel, Message, ReadSamples, Show
+from gpuq.submission.draft import Draft
+from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
 
 
@@ -98,21 +97,20 @@ class Sweep(_Handle):
         return shown.sweep
 
 
-Needed = Iterable[Job | Sweep | int] | Job | Sweep | int | None
+Dependencies = Iterable[Job | Sweep | int] | Job | Sweep | int | None
 
 
-class Options(Placement, total=False):
-    """As for `gpuq submit`."""
+class Options(ReserveOptions, total=False):
+    """The Python types of `gpuq submit`'s options, for editors and type checkers."""
 
     mem: str | None  # on each GPU, such as "8G"; or "auto"; by default, whole GPUs
     ram: str | None
     host: str | None
-    name: str | None
     output: str | os.PathLike[str] | None
     priority: int
     retries: int
-    after: Needed
-    after_any: Needed
+    after: Dependencies
+    after_any: Dependencies
     snapshot: bool
     notify: bool | str  # or some of "end,fail,idle"
     env: Mapping[str, Word] | None  # added to this process's environment
@@ -148,34 +146,21 @@ def _submit(
 ) -> int:
     if "sweep" in options:
         raise Refused('There is no option sweep: call gpuq.sweep(command, {"lr": [0.1, 0.01]}).')
-    only_known(options, Options.__optional_keys__)
+    spec = parse_options(Use.PYTHON, options, also=("env", "cwd"))
     if isinstance(command, str | bytes | os.PathLike) or not command:
         raise Refused('The command must be a list of words: write it like ["python", "train.py"].')
-    asked = parse_placement(options.get("mem"), options, options.get("ram"), options.get("host"))
-    rest = {name: options.get(name) for name in ("name", "priority", "retries")}
-    notify = options.get("notify", False)
-    here = parse_folder(options.get("cwd"))
-    moved = {"PWD": here} if options.get("cwd") else {}
-    order = Order(
-        argv=tuple(map(str, command)),
-        asked=build(Amendment, **asked.model_dump() | rest | {"max_running": max_running}),
-        environment=dict(os.environ) | moved | parse_environment(options.get("env")),
-        here=here,
-        output=None if (path := options.get("output")) is None else os.fspath(path),
-        after=_ids(options.get("after")),
-        after_any=_ids(options.get("after_any")),
-        parameters=parameters,
-        snapshot=options.get("snapshot", False),
-        notify=parse_occasions(bool(notify), notify if isinstance(notify, str) else None),
-    )
+    folder = parse_folder(options.get("cwd"))
+    pwd = {"PWD": folder} if options.get("cwd") else {}
     with refusing_invalid():
-        submitted, _ = place(order)
-    for text in order.remarks:
+        draft = Draft(
+            argv=tuple(map(str, command)),
+            spec=spec.but(max_running=max_running),
+            environment=dict(os.environ) | pwd | parse_environment(options.get("env")),
+            submit_folder=folder,
+            parameters=parameters,
+        )
+        submitted, _ = submit_draft(draft)
+    for text in draft.warnings:
         warnings.warn(text, stacklevel=3)
     assert submitted.id
     return submitted.id
-
-
-def _ids(needed: Needed) -> tuple[int, ...]:
-    listed: Iterable[Job | Sweep | int] = () if needed is None else one_or_many(needed)
-    return tuple(each.id if isinstance(each, _Handle) else each for each in listed)

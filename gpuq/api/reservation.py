@@ -6,12 +6,12 @@ import sys
 from contextlib import suppress
 from typing import Self, Unpack
 
-from gpuq.api.arguments import Placement, build, only_known, parse_placement
+from gpuq.api.arguments import ReserveOptions, parse_options
 from gpuq.caps import in_process
 from gpuq.client.attachment import Attachment
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.models.request import Resources
+from gpuq.models.spec import Use
 from gpuq.protocol import Submit
 from gpuq.submission.command import capture
 from gpuq.text import name_gpus
@@ -51,16 +51,15 @@ class Reservation:
         return f"<gpuq job {self.id}: {name_gpus(self.gpus) if self._attachment else 'released'}>"
 
 
-def reserve(
-    mem: str | None = None, *, name: str | None = None, wait: bool = True, **options: Unpack[Placement]
-) -> Reservation:
+def reserve(mem: str | None = None, *, wait: bool = True, **options: Unpack[ReserveOptions]) -> Reservation:
     """Waits for a place in the queue, then gives this process the GPUs and caps that a job would get.
 
     Call it before the first use of CUDA. With `wait=False` it raises NoRoom instead of waiting.
     """
-    only_known(options, Placement.__optional_keys__)
-    resources = Resources().amended(parse_placement(mem, options))
-    if resources.auto_mem:
+    if "ipykernel" in sys.modules:
+        options["name"] = options.get("name") or "notebook"
+    spec = parse_options(Use.RESERVE, {"mem": mem, **options})
+    if spec.mem == "auto":
         raise Refused('A running process cannot be started again with more memory: give a size, such as mem="4G".')
     if held := os.environ.get("GPUQ_JOB_ID"):
         raise Refused(f"This process already runs as job {held}: use its GPUs, or release that reservation first.")
@@ -69,10 +68,7 @@ def reserve(
             "CUDA has already chosen this process's GPUs: restart the kernel, and call gpuq.reserve before using one."
         )
     command = capture(sys.orig_argv or ["python"], None, Home.find()).but(attached="process")
-    if "ipykernel" in sys.modules:
-        name = name or "notebook"
-    request = build(Submit, resources=resources, command=command, environment={}, name=name)
-    return Reservation(Attachment(request, wait, _say_why))
+    return Reservation(Attachment(Submit.from_spec(spec, command, environment={}), wait, _say_why))
 
 
 def _say_why(job_id: int, why: str) -> None:

@@ -8,8 +8,8 @@ from gpuq.cli import options
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
+from gpuq.models.spec import JobSpec, Use
 from gpuq.protocol import Amendment, Cancel, Edit, Hold, Message, Release
-from gpuq.submission.resources import amendment
 from gpuq.units import parse_ids
 
 
@@ -41,19 +41,10 @@ def release(jobs: options.JobIds) -> None:
     say(ask(Release(ids=parse_ids(jobs)), Message).text)
 
 
+@options.job_options(Use.EDIT)
 def edit(
+    spec: JobSpec,
     job: options.JobId,
-    mem: options.Mem = None,
-    gpus: options.Gpus = None,
-    time: options.Time = None,
-    ram: options.Ram = None,
-    gpu_type: options.GpuType = None,
-    gpu_ids: options.GpuIds = None,
-    host: options.Host = None,
-    name: options.Name = None,
-    priority: options.Priority = None,
-    retries: options.Retries = None,
-    max_running: options.MaxRunning = None,
     front: Annotated[bool, Option("--front", help="Put it before everyone's jobs; for administrators.")] = False,
 ) -> None:
     """Change a waiting job, which keeps its place, or a running job's time limit.
@@ -62,14 +53,6 @@ def edit(
     gpuq edit 12 --mem 4G
     gpuq edit 7 --time 3d
     """
-    rest = {
-        "name": name,
-        "priority": priority,
-        "retries": retries,
-        "max_running": max_running,
-        "front": front or None,
-    }
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
-    if asked == Amendment():
+    if not spec.given() and not front:
         raise Refused(f"Say what to change: for example, `gpuq edit {job} --mem 4G`.")
-    say(ask(Edit(id=job, amendment=asked), Message).text)
+    say(ask(Edit(id=job, amendment=Amendment(**spec.given(), front=front or None)), Message).text)

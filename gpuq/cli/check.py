@@ -9,14 +9,12 @@ from gpuq.cli.output import print_json, remark, say
 from gpuq.client.availability import check_now
 from gpuq.home import Home
 from gpuq.models.request import Resources
-from gpuq.submission.resources import amendment
+from gpuq.models.spec import JobSpec, Use
 
 
+@options.job_options(Use.CHECK, mem="GPU memory on each GPU; by default, all.")
 def check(
-    mem: options.CheckedMem = None,
-    gpus: options.Gpus = None,
-    gpu_type: options.GpuType = None,
-    gpu_ids: options.GpuIds = None,
+    spec: JobSpec,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the GPUs' indices.")] = False,
     json: options.Json = False,
 ) -> int:
@@ -25,8 +23,7 @@ def check(
     \b
     gpuq check --mem 8G || exit
     """
-    resources = Resources().amended(amendment(mem, gpus, gpu_type=gpu_type, gpu_ids=gpu_ids))
-    fit = check_now(resources, Home.find())
+    fit = check_now(Resources().amended(spec), Home.find())
     if json:
         print_json(fit)
     elif fit.fits:

@@ -8,9 +8,13 @@ from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.protocol import Drain, Message, Resume, Retire
-from gpuq.submission.resources import parse_numbers
+from gpuq.units import parse_numbers
 
 Indices = Annotated[list[str] | None, Argument(metavar="[GPU]...", help="By default, the whole machine.")]
+
+
+def _indices(words: list[str] | None) -> tuple[int, ...]:
+    return parse_numbers(",".join(words), "GPU") if words else ()
 
 
 def drain(
@@ -23,7 +27,7 @@ def drain(
     gpuq drain --reason "driver upgrade at noon"
     gpuq drain 2 --reason "new fan"
     """
-    say(ask(Drain(gpus=parse_numbers(gpus or (), "GPU"), reason=reason or None), Message).text)
+    say(ask(Drain(gpus=_indices(gpus), reason=reason or None), Message).text)
 
 
 def resume(gpus: Indices = None) -> None:
@@ -32,7 +36,7 @@ def resume(gpus: Indices = None) -> None:
     With no GPU it lifts the drain of the whole machine, and GPUs that were drained by number stay drained.
     If the machine is not drained, it lifts theirs.
     """
-    say(ask(Resume(gpus=parse_numbers(gpus or (), "GPU")), Message).text)
+    say(ask(Resume(gpus=_indices(gpus)), Message).text)
 
 
 def retire(host: Annotated[str, Argument(metavar="HOST")]) -> None:

@@ -2,22 +2,21 @@
 
 import os
 import pwd
-import re
+from collections.abc import Callable
 from contextlib import suppress
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 from gpuq.cli.output import remark
-from gpuq.errors import Refused
+from gpuq.models.spec import MANY_JOBS, Use, options_for, parse_spec
+from gpuq.models.spec import Option as JobOption
 from gpuq.units import parse_id
-
-_RESOURCES, MANY = "Resources", "Many jobs"
+lazy from gpuq.client.completion import own_ids
 
 
 def _own_ids(ctx: Context) -> list[tuple[str, str]]:
-    from gpuq.client.completion import own_ids
-
     return own_ids(ctx.info_name)
 
 
@@ -25,76 +24,53 @@ def _ids(metavar: str, help: str, **more: Any) -> Any:
     return Argument(metavar=metavar, help=help, autocompletion=_own_ids, **more)
 
 
-def _gpu_count(text: str) -> int:
-    if re.fullmatch(r"[0-9]+(,[0-9]+)+", word := text.strip()):
-        raise Refused(f"--gpus is how many GPUs: write --gpus {word.count(',') + 1} --gpu-ids {word} for those.")
-    if not re.fullmatch("[0-9]{1,9}", word):
-        raise Refused(f"--gpus {text!r} is not a number of GPUs: write it like 2, or 0 for none.")
-    return int(word)
-
-
 def _user_name(text: str) -> str:
     name = text.strip()
     for spelling in (name, name.lower()):
         with suppress(KeyError, ValueError):
             return pwd.getpwnam(spelling).pw_name
-    if "_GPUQ_COMPLETE" not in os.environ:  # the Tab key has the line parsed too
-        remark(f"gpuq: this machine has no user {name!r}.")  # the history or another host still may
+    if "_GPUQ_COMPLETE" not in os.environ:  # shell completion also runs this parser
+        remark(f"gpuq: this machine has no user {name!r}.")  # the history or another host may know it
     return name
 
 
-def needed_ids(help: str) -> Any:
-    return Option(metavar="ID", help=help, autocompletion=_own_ids)
+def job_options[Result](use: Use, **help_texts: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """Gives a command the options that models/spec.py declares for it. It receives them parsed, as `spec`."""
+    options = sorted(options_for(use).values(), key=lambda option: option.flag != "--mem")  # the most used goes first
+
+    def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
+        def with_spec(**values: Any) -> Result:
+            typed = {option.keyword: values.pop(option.keyword) for option in options}
+            joined = {name: ",".join(value) for name, value in typed.items() if isinstance(value, list)}
+            return command(spec=parse_spec(typed | joined), **values)
+
+        added = {option: _parameter(option, help_texts.get(option.keyword, option.help)) for option in options}
+        own = [each for each in signature(command).parameters.values() if each.name != "spec"]
+        # --max-running is listed after the command's own options, which make the sweep that it limits.
+        last = [added.pop(option) for option in options if option.panel == MANY_JOBS]
+        parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in (*added.values(), *own, *last)]
+        vars(with_spec)["__signature__"] = Signature(parameters)  # typer finds the options there
+        with_spec.__doc__ = command.__doc__
+        return with_spec
+
+    return decorate
 
 
-Mem = Annotated[
-    str | None,
-    Option(
-        "--mem",
-        metavar="SIZE",
-        help="GPU memory on each GPU, such as 8G; auto, to learn it; or whole.",
-        rich_help_panel=_RESOURCES,
-    ),
-]
-CheckedMem = Annotated[
-    str | None,
-    Option("--mem", metavar="SIZE", help="GPU memory on each GPU; by default, all.", rich_help_panel=_RESOURCES),
-]
-Gpus = Annotated[
-    int | None,
-    Option("--gpus", parser=_gpu_count, metavar="N", help="How many GPUs; 0 for none.", rich_help_panel=_RESOURCES),
-]
-Time = Annotated[
-    str | None,
-    Option("--time", metavar="TIME", help="Time limit, such as 2h or 3d.", rich_help_panel=_RESOURCES),
-]
-Ram = Annotated[
-    str | None,
-    Option("--ram", metavar="SIZE", help="Host memory limit, such as 32G.", rich_help_panel=_RESOURCES),
-]
-GpuType = Annotated[
-    str | None,
-    Option("--gpu-type", metavar="TEXT", help="Only GPUs with this in their name.", rich_help_panel=_RESOURCES),
-]
-GpuIds = Annotated[
-    str | None,
-    Option("--gpu-ids", metavar="LIST", help="Choose among these GPUs, such as 0,2.", rich_help_panel=_RESOURCES),
-]
-# A lab with one machine need not know of it.
-Host = Annotated[str | None, Option("--host", hidden=True)]
-Name = Annotated[str | None, Option("--name", metavar="TEXT", help="Shown to everyone; by default, the script's.")]
-Priority = Annotated[
-    int | None,
-    Option("--priority", min=-1000, max=1000, metavar="N", help="Higher goes first, among your own jobs."),
-]
-Retries = Annotated[
-    int | None,
-    Option("--retries", min=0, max=100, metavar="N", help="Run it again up to N times if it fails."),
-]
-MaxRunning = Annotated[
-    int | None,
-    Option("--max-running", min=1, metavar="N", help="Run at most N of a sweep's jobs at once.", rich_help_panel=MANY),
-]
+def _parameter(option: JobOption, help: str | None) -> Parameter:
+    kind = list[str] if option.takes_ids else str if option.metavar else bool
+    declaration = Option(
+        option.flag,
+        metavar=option.metavar,
+        help=help,
+        hidden=not help,
+        rich_help_panel=option.panel,
+        autocompletion=_own_ids if option.takes_ids else None,
+    )
+    return Parameter(
+        option.keyword, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, declaration]
+    )
+
+
 User = Annotated[
     str | None,
     Option("--user", "-u", metavar="NAME", parser=_user_name, help="Only this person's."),

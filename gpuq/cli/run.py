@@ -12,26 +12,21 @@ from gpuq.client.attachment import Attachment
 from gpuq.errors import GpuqError
 from gpuq.execution.foreground import die_likewise, run_in_foreground
 from gpuq.home import Home
-from gpuq.models.request import Resources
+from gpuq.models.spec import JobSpec, Use
 from gpuq.models.states import Reason
 from gpuq.models.views import JobView
 from gpuq.protocol import Submit
 from gpuq.submission.command import capture, check_programs
-from gpuq.submission.resources import amendment
 from gpuq.text import name_gpus
 from gpuq.ui import wording
 
 NOT_RUN = 126
 
 
+@options.job_options(Use.RUN)
 def run(
+    spec: JobSpec,
     command: Annotated[list[str], Argument(metavar="COMMAND...", help="What to run.")],
-    mem: options.Mem = None,
-    gpus: options.Gpus = None,
-    time: options.Time = None,
-    gpu_type: options.GpuType = None,
-    gpu_ids: options.GpuIds = None,
-    name: options.Name = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Fail at once if there is no room.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Say nothing, unless gpuq stops the command.")] = False,
 ) -> int:
@@ -42,33 +37,28 @@ def run(
     gpuq run --mem 8G --time 4h jupyter lab
     """
     check_programs(command)
-    request = Submit(
-        resources=Resources().amended(amendment(mem, gpus, time, gpu_type=gpu_type, gpu_ids=gpu_ids)),
-        command=capture(command, None, Home.find()).but(attached="terminal"),
-        environment={},
-        name=name,
-    )
+    request = Submit.from_spec(spec, capture(command, None, Home.find()).but(attached="terminal"), environment={})
 
     def on_waiting(job_id: int, why: str) -> None:
         if not quiet:
             remark(f"gpuq: job {job_id} waits: {why}")
 
     attachment = Attachment(request, not no_wait, on_waiting)
-    chatty = sys.stderr.isatty() and not quiet
-    if chatty:
+    verbose = sys.stderr.isatty() and not quiet
+    if verbose:
         remark(f"gpuq: job {attachment.id} runs here, on {name_gpus(attachment.gpus)}")
     code = NOT_RUN
     try:
         code = run_in_foreground(command, attachment.environment)
     finally:
         with suppress(OSError):  # the terminal may have hung up
-            _report(attachment, code, chatty)
+            _report(attachment, code, verbose)
     if code < 0:
         die_likewise(-code)
     return code
 
 
-def _report(attachment: Attachment, code: int, chatty: bool) -> None:
+def _report(attachment: Attachment, code: int, verbose: bool) -> None:
     try:
         job = attachment.detach(code)
     except GpuqError as error:
@@ -76,7 +66,7 @@ def _report(attachment: Attachment, code: int, chatty: bool) -> None:
         return
     if job.reason not in (None, Reason.ERROR):
         remark(f"gpuq: job {job.id}: {job.message}")
-    elif chatty:
+    elif verbose:
         remark(f"gpuq: job {job.id} {_ending(job)}")
 
 

@@ -11,51 +11,35 @@ from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
+from gpuq.models.spec import MANY_JOBS, JobSpec, Use
 from gpuq.models.states import State
-from gpuq.protocol import Rerun, Submitted
-from gpuq.submission.order import Order
-from gpuq.submission.resources import amendment, parse_occasions
-from gpuq.submission.submit import keep_snapshot, place
+from gpuq.protocol import Amendment, Rerun, Submitted
+from gpuq.submission.draft import Draft
+from gpuq.submission.submit import keep_snapshot, submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
-from gpuq.units import parse_ids
 
 
+@options.job_options(Use.SUBMIT)
 def submit(
+    spec: JobSpec,
     command: Annotated[list[str] | None, Argument(metavar="COMMAND...", help="What to run, or a Slurm script.")] = None,
-    mem: options.Mem = None,
-    gpus: options.Gpus = None,
-    time: options.Time = None,
-    ram: options.Ram = None,
-    gpu_type: options.GpuType = None,
-    gpu_ids: options.GpuIds = None,
-    host: options.Host = None,
-    name: options.Name = None,
-    output: Annotated[str | None, Option(metavar="FILE", help="Write the log here; {id} is filled in.")] = None,
-    priority: options.Priority = None,
-    retries: options.Retries = None,
-    after: Annotated[list[str] | None, options.needed_ids("Start once these have succeeded.")] = None,
-    after_any: Annotated[list[str] | None, options.needed_ids("Start once these have ended.")] = None,
     sweep: Annotated[
         list[str] | None,
         Option(
             metavar="NAME=VALUES",
             help="A job for each value of {NAME}: 0.1,0.01 or 1..5.",
-            rich_help_panel=options.MANY,
+            rich_help_panel=MANY_JOBS,
         ),
     ] = None,
     array: Annotated[
         str | None,
-        Option(metavar="RANGE", help="A job for each {index}, such as 0-99.", rich_help_panel=options.MANY),
+        Option(metavar="RANGE", help="A job for each {index}, such as 0-99.", rich_help_panel=MANY_JOBS),
     ] = None,
     file: Annotated[
         str | None,
-        Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=options.MANY),
+        Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=MANY_JOBS),
     ] = None,
-    max_running: options.MaxRunning = None,
-    snapshot: Annotated[bool, Option("--snapshot", help="Run the code in this folder as it is now.")] = False,
-    notify: Annotated[bool, Option("--notify", help="Tell me when it ends, fails or leaves its GPU idle.")] = False,
-    notify_on: Annotated[str | None, Option(metavar="LIST", help="Tell me of only these: end, fail, idle.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")] = False,
     quiet: options.QuietId = False,
     json: options.Json = False,
@@ -73,30 +57,23 @@ def submit(
     """
     if bool(command) == (file is not None):
         raise Refused("Give either a command or --file: for example, gpuq submit --mem 8G python train.py")
-    rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
     commands = () if file is None else _read_file(file)
-    order = Order(
+    draft = Draft(
         argv=tuple(command or commands[0]),
-        asked=asked,
+        spec=spec,
         environment=dict(os.environ),
-        output=output,
-        after=parse_ids(after or (), 10_000),
-        after_any=parse_ids(after_any or (), 10_000),
         parameters=parse_sweeps(sweep or ()),
         array=None if array is None else parse_array(array),
         commands=commands,
-        snapshot=snapshot,
-        notify=parse_occasions(notify, notify_on),
         dry_run=dry_run,
     )
-    submitted, grid = place(order)
-    for text in order.remarks:
+    submitted, grid = submit_draft(draft)
+    for text in draft.warnings:
         remark(f"gpuq: {text}")
     if not dry_run:
         _report(submitted, quiet, json)
         return
-    would_run = [grid.argv_at(position, order.argv) for position in range(grid.size)] if grid else [order.argv]
+    would_run = [grid.argv_at(position, draft.argv) for position in range(grid.size)] if grid else [draft.argv]
     if json:
         print_json(submitted, commands=would_run)
         return
@@ -113,20 +90,11 @@ def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
         raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
 
 
+@options.job_options(Use.RERUN)
 def rerun(
+    spec: JobSpec,
     job: options.JobId,
     failed: Annotated[bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")] = False,
-    mem: options.Mem = None,
-    gpus: options.Gpus = None,
-    time: options.Time = None,
-    ram: options.Ram = None,
-    gpu_type: options.GpuType = None,
-    gpu_ids: options.GpuIds = None,
-    host: options.Host = None,
-    name: options.Name = None,
-    priority: options.Priority = None,
-    retries: options.Retries = None,
-    max_running: options.MaxRunning = None,
     quiet: options.QuietId = False,
     json: options.Json = False,
 ) -> None:
@@ -136,9 +104,7 @@ def rerun(
     gpuq rerun 12 --mem 10G
     gpuq rerun 40 --failed
     """
-    rest = {"name": name, "priority": priority, "retries": retries, "max_running": max_running}
-    asked = amendment(mem, gpus, time, ram, gpu_type, gpu_ids, host, **rest)
-    request = Rerun(id=job, amendment=asked, failed_only=failed, environment=dict(os.environ))
+    request = Rerun(id=job, amendment=Amendment(**spec.given()), failed_only=failed, environment=dict(os.environ))
     submitted = ask(request, Submitted)
     keep_snapshot(submitted)
     _report(submitted, quiet, json)

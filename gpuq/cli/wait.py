@@ -9,6 +9,8 @@ from itertools import chain
 from typing import Annotated
 
 from typer import Option
+lazy from rich.console import Console
+lazy from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gpuq.cli import options
 from gpuq.cli.output import leaving_it_running, print_json, remark, say
@@ -19,7 +21,7 @@ from gpuq.models.views import Shown
 from gpuq.ui import wording
 from gpuq.units import parse_duration, parse_ids
 
-TIMED_OUT = 124  # as timeout(1) has it
+TIMED_OUT = 124  # the exit code that timeout(1) uses
 
 
 def wait(
@@ -62,9 +64,6 @@ def _last(updates: Iterator[Shown], quiet: bool) -> Shown:
 
 
 def _with_progress_bar(updates: Iterator[Shown]) -> Iterator[Shown]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("")

@@ -1,4 +1,4 @@
-"""What is free now: by the daemon's word, which counts reservations, or else by the driver's."""
+"""Finds what is free now. It asks the daemon, which counts reservations, or the driver if no daemon runs."""
 
 import os
 import time
@@ -10,6 +10,10 @@ from gpuq.home import Home
 from gpuq.models.request import Resources
 from gpuq.models.views import Fit
 from gpuq.protocol import Check
+lazy from gpuq.config import read_settings
+lazy from gpuq.host.accounts import user_name
+lazy from gpuq.host.without_daemon import read_without_daemon
+lazy from gpuq.scheduler.fit import fit
 
 
 def check_now(resources: Resources, home: Home) -> Fit:
@@ -17,11 +21,6 @@ def check_now(resources: Resources, home: Home) -> Fit:
         raise Refused("A check needs a size and at least one GPU: write it like `gpuq check --mem 8G`.")
     with suppress(NotRunning), Client(home) as client:
         return client.call(Check(resources=resources), Fit)
-
-    from gpuq.config import read_settings
-    from gpuq.host.accounts import user_name
-    from gpuq.host.without_daemon import read_without_daemon
-    from gpuq.scheduler.fit import fit
 
     snapshot, reading = read_without_daemon(read_settings(home.config))
     return fit(resources, user_name(os.getuid()), (), snapshot, time.time(), reading.problem)

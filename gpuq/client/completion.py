@@ -11,8 +11,8 @@ from gpuq.models.states import State
 from gpuq.models.views import JobLine, Status, SweepView
 from gpuq.protocol import Look
 
-PATIENCE_S = 1
-MOST = 50
+TIMEOUT_S = 1
+MAX_SUGGESTED = 50
 _APPLIES: dict[str | None, Callable[[State], bool]] = {
     **dict.fromkeys(("cancel", "edit"), lambda state: not state.ended),
     "hold": lambda state: state is State.QUEUED,
@@ -25,8 +25,8 @@ def own_ids(command: str | None) -> list[tuple[str, str]]:
     """Those of the caller's jobs that the command can act on, newest first, each with its state."""
     try:
         with Client(Home.find()) as client:
-            client.socket.settimeout(PATIENCE_S)
-            status = client.call(Look(waiting=MOST, ended=MOST, user=user_name(os.getuid())), Status)
+            client.socket.settimeout(TIMEOUT_S)
+            status = client.call(Look(waiting=MAX_SUGGESTED, ended=MAX_SUGGESTED, user=user_name(os.getuid())), Status)
     except GpuqError:
         return []
     subjects: list[JobLine | SweepView] = [*status.jobs, *status.sweeps]

@@ -1,9 +1,10 @@
-"""A connection to the daemon, started first if it is the caller's own."""
+"""A connection to the daemon. A personal daemon is started if it is not running."""
 
 import os
 import socket
 import sys
 from collections.abc import Iterator
+lazy import subprocess
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home, short_path
@@ -57,7 +58,7 @@ class Client:
         try:
             return cls(home)
         except NotRunning:
-            # Started from inside a job, it would be that job's descendant, and be ended with it.
+            # A daemon started from inside a job would be that job's descendant, and be killed with it.
             if home.is_lab or "GPUQ_JOB_ID" in os.environ:
                 raise
         start_daemon(home, lab=False)
@@ -79,12 +80,12 @@ class Client:
             yield part
 
     def send(self, request: Record) -> None:
-        # Without its defaults, so that an earlier daemon refuses a new option only when it is used.
+        # Defaults are left out, so that an older daemon refuses a new option only when it is used.
         body = request.encode(defaults=False)
         try:
             self.socket.sendall(frame(type(request).__name__, body), socket.MSG_NOSIGNAL)
         except ConnectionError:
-            pass  # A daemon that hung up has left its reason to be read.
+            pass  # The daemon wrote its reason before it hung up, and `receive` will read it.
         except TimeoutError:
             raise self._silent() from None
 
@@ -132,8 +133,6 @@ def daemon_command(home: Home, lab: bool) -> list[str]:
 
 def start_daemon(home: Home, lab: bool) -> None:
     """Returns once a daemon serves `home`, whoever started it."""
-    import subprocess  # most commands find the daemon running
-
     command = daemon_command(home, lab)
     started = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd="/", start_new_session=True

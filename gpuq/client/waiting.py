@@ -16,7 +16,7 @@ RECONNECT_S = 0.2
 
 
 def follow(any_id: int | None, home: Home, timeout_s: float = math.inf) -> Generator[Shown]:
-    """Yields how it stands now and after each change. The last has ended."""
+    """Yields the state of the job or sweep now and after each change, until it has ended."""
     may_start, seen, deadline = True, False, time.monotonic() + timeout_s
     while True:
         try:
@@ -42,7 +42,7 @@ def follow(any_id: int | None, home: Home, timeout_s: float = math.inf) -> Gener
 
 
 def exit_code(shown: Shown) -> int:
-    """The job's own. Where it has none, or was stopped and still exited with 0, it is 1."""
+    """The job's exit code, or 1 if it did not succeed and has no code other than 0."""
     if shown.subject.state is State.SUCCEEDED:
         return 0
     return (shown.job and shown.job.exit_code) or 1

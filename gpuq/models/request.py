@@ -1,4 +1,4 @@
-"""What a submitter asks for."""
+"""The parts of a submitted job: its resources, its command, a sweep's grid and its account."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class Resources(ResourceOptions):
 
 
 class Watched(Record):
-    """A file of the job's code, whose change is worth a note."""
+    """A file of the job's code. The job gets a note if the file changes before it starts."""
 
     path: str
     checksum: int | None = None  # None after `rerun`, which goes by the file's date instead
@@ -42,7 +42,7 @@ class Watched(Record):
 
 class ScriptCopy(Record):
     path: str
-    at: Annotated[int, Field(ge=0, le=2)]  # the word of argv that it stands in for
+    at: Annotated[int, Field(ge=0, le=2)]  # the index in argv of the word that the copy replaces
 
 
 class EarlySignal(Record):
@@ -50,16 +50,16 @@ class EarlySignal(Record):
 
     number: Annotated[int, Field(ge=1, le=64)]
     before_s: Annotated[int, Field(ge=0, le=65535)]
-    to_shell: bool  # or else to what `srun` started
+    to_shell: bool  # if False, the signal goes to what `srun` started
 
 
 class Batch(Record):
-    """Of a script with #SBATCH lines. Its `error`, and the command's `output`, are Slurm's patterns."""
+    """The settings of a script with #SBATCH lines. `error` and the command's `output` are Slurm file patterns."""
 
     error: str | None = None
     append: bool = False
     signal: EarlySignal | None = None
-    variables: dict[str, str] = Field(default_factory=dict, max_length=16)  # those known at submit
+    variables: dict[str, str] = Field(default_factory=dict, max_length=16)  # the SLURM_* known at submit
 
 
 class Command(Record):
@@ -68,7 +68,7 @@ class Command(Record):
     argv: Annotated[tuple[str, ...], Field(min_length=1)]
     folder: str
     umask: Annotated[int, Field(ge=0, le=0o777)]
-    limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # RLIMIT_*, by the daemon
+    limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # the daemon sets these
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
     # No worker runs these: the client starts the command in its own terminal, or is itself the job.
@@ -81,7 +81,7 @@ class Command(Record):
 
 
 def sweep_variable(parameter: str) -> str:
-    """Where a member of a sweep finds that parameter's value."""
+    """The environment variable that gives a sweep's job the value of that parameter."""
     return f"GPUQ_SWEEP_{parameter.upper()}"
 
 
@@ -118,12 +118,12 @@ class Grid(Record):
 
     @staticmethod
     def fill(text: str, values: Mapping[str, str]) -> str:
-        """One pass, so a value is never read as a placeholder. Braces that name no parameter stay."""
+        """Replaces placeholders in one pass, so a value is never read as one. Other braces stay."""
         return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
 
 
 class Account(Record):
-    """Who a job runs as, by the kernel's word."""
+    """The user that a job runs as, taken from the socket's peer credentials."""
 
     name: str
     uid: int

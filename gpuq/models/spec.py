@@ -5,14 +5,14 @@ where the daemon stores it. A field's default means that the option was not give
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Flag, auto
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from gpuq.errors import Refused
-from gpuq.models.base import Record
+from gpuq.models.base import Record, first_problem
 from gpuq.units import MAX_MIB, MAX_SECONDS, parse_duration, parse_ids, parse_integer, parse_numbers, parse_size
 
 MAX_DEPENDENCIES = 10_000
@@ -209,11 +209,18 @@ class JobSpec(JobOptions, ResourceOptions):
             RESOURCES,
         ),
     ] = None
-    # Belongs to a sweep, and not to its jobs.
+    # Stored on a sweep, and not on its jobs. In Python, only gpuq.sweep takes it.
     max_running: Annotated[
         int | None,
         Field(ge=1),
-        Option("--max-running", "N", "Run at most N of a sweep's jobs at once.", parse=parse_integer, panel=MANY_JOBS),
+        Option(
+            "--max-running",
+            "N",
+            "Run at most N of a sweep's jobs at once.",
+            Use.QUEUED & ~Use.PYTHON,
+            parse_integer,
+            MANY_JOBS,
+        ),
     ] = None
     # The client turns these into parts of the job's command.
     output: Annotated[
@@ -238,10 +245,28 @@ class JobSpec(JobOptions, ResourceOptions):
             "--notify-on",
             "LIST",
             "Tell me of only these: end, fail, idle.",
-            Use.SUBMIT | Use.SCRIPT | Use.PYTHON,
+            Use.SUBMIT | Use.SCRIPT,
             _parse_occasions,
         ),
     ] = None
+
+    @property
+    def occasions(self) -> tuple[Occasion, ...]:
+        """When the job's owner wants a notification."""
+        return self.notify_on or (OCCASIONS if self.notify else ())
+
+
+def parse_spec(values: Mapping[str, object]) -> JobSpec:
+    """Takes values by keyword, such as {"ram": "32G"}. Text goes through the option's parser, and None is skipped."""
+    fields = {
+        field: option.parse(value, option.flag) if isinstance(value, str) else value
+        for field, option in options_for(~Use(0)).items()
+        if (value := values.get(option.keyword)) is not None
+    }
+    try:
+        return JobSpec.model_validate(fields)
+    except ValidationError as error:
+        raise Refused(first_problem(error)) from None
 
 
 def options_for(use: Use) -> dict[str, Option]:

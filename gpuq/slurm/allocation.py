@@ -30,12 +30,12 @@ class Allocation:
 
 
 def allocate(directives: Mapping[str, Directive], gpus_instead: int | None = None) -> Allocation:
-    """`gpus_instead` overrides the script's count, also in what is asked for each GPU."""
+    """`gpus_instead` overrides the script's number of GPUs, also when per-GPU options are multiplied out."""
 
     def count(name: str) -> int | None:
         if name not in directives:
             return None
-        with directives[name].blamed() as text:
+        with directives[name].parsing() as text:
             # A range of nodes starts with the fewest that will do.
             return parse_count(text.partition("-")[0] if name == "nodes" else text, name)
 
@@ -50,18 +50,18 @@ def allocate(directives: Mapping[str, Directive], gpus_instead: int | None = Non
         found.tasks = tasks_per_gpu * (found.gpus or 1)
     gpus = (found.gpus or 0) if gpus_instead is None else gpus_instead
     found.cpus = (count("cpus-per-gpu") or 0) * gpus or found.tasks * (found.cpus_per_task or 1)
-    # Where sbatch would refuse two of these, the later holds.
+    # sbatch refuses two of these together. Here the later one wins.
     for directive in (directive for name, directive in directives.items() if name in _RAM_OPTIONS):
         times = {"mem": 1, "mem-per-cpu": found.cpus, "mem-per-gpu": gpus}[directive.name]
-        with directive.blamed() as text:
+        with directive.parsing() as text:
             found.ram_mib, found.ram_from = times * parse_ram(text, directive.name) or None, directive
     return found
 
 
 def _count_gpus(found: Allocation, directives: Mapping[str, Directive]) -> None:
-    """On one node all these forms bound the same figure from below."""
+    """On one node, each of these options is a minimum for the same number, so the largest wins."""
     for directive in (directives[name] for name in _GPU_OPTIONS if name in directives):
-        with directive.blamed() as text:
+        with directive.parsing() as text:
             if directive.name == "gres":
                 kinds, others = parse_gres(text)
                 found.other_gres = tuple(others)

@@ -2,17 +2,83 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpuq.errors import Refused
-from gpuq.slurm.options import ALIASES, GPUQ, SBATCH, Dialect
+from gpuq.models.spec import Use, options_for
 
 _DIRECTIVE = re.compile(r"#(SBATCH|GPUQ)(?=\s|-|$)(.*)")
 _NEAR_MISS = re.compile(r"\s*#(?:S[BATCH]{4,6}|GPUQ)\s+-", re.IGNORECASE)
 _OPENS_TEXT = re.compile(r"""[^#]*(?:<<|"{3}|'{3})""")
 _PIECE = re.compile(r"""(?P<space>\s+)|(?P<comment>#.*)|\\(?P<escaped>.?)|(?P<quoted>"[^"]*"|'[^']*')|[^\s"'#\\]+|.""")
+
+
+class Dialect(NamedTuple):
+    """The options that one kind of directive can name."""
+
+    valued: frozenset[str]
+    flags: frozenset[str]  # a value, if any, must follow an equals sign
+    short: Mapping[str, str]
+    has_site_options: bool
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+SBATCH = Dialect(
+    valued=_names("""
+        account acctg-freq array batch bb bbf begin chdir cluster cluster-constraint clusters comment constraint
+        container container-image core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot
+        dependency distribution error exclude export export-file extra-node-info gid gpu-bind gpu-freq gpus
+        gpus-per-node gpus-per-socket gpus-per-task gres gres-flags hint input job-name kill-on-invalid-dep licenses
+        mail-type mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist nodes
+        ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition power prefer
+        priority profile qos reservation signal sockets-per-node switches tasks-per-node thread-spec threads-per-core
+        time time-min tmp uid wait-all-nodes wckey workdir wrap
+    """),
+    flags=_names("""
+        contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe parsable
+        propagate quiet reboot requeue spread-job test-only use-min-nodes verbose wait
+    """),
+    short=dict(
+        pair.split("=")
+        for pair in _names("""
+            A=account a=array B=extra-node-info b=begin C=constraint c=cpus-per-task D=chdir d=dependency e=error
+            F=nodefile G=gpus H=hold i=input J=job-name k=no-kill L=licenses M=clusters m=distribution N=nodes n=ntasks
+            O=overcommit o=output p=partition Q=quiet q=qos S=core-spec s=oversubscribe t=time v=verbose W=wait
+            w=nodelist x=exclude
+        """)
+    ),
+    has_site_options=True,
+)
+GPUQ = Dialect(
+    valued=frozenset(option.name for option in options_for(Use.SCRIPT).values() if option.metavar),
+    flags=frozenset(option.name for option in options_for(Use.SCRIPT).values() if not option.metavar),
+    short={},
+    has_site_options=False,
+)
+ALIASES = {"container-image": "container", "tasks-per-node": "ntasks-per-node", "workdir": "chdir"}
+# These environment variables override the script, as they do for sbatch.
+VARIABLES = {
+    "SBATCH_ARRAY_INX": "array",
+    "SBATCH_ERROR": "error",
+    "SBATCH_EXPORT": "export",
+    "SBATCH_GPUS": "gpus",
+    "SBATCH_GPUS_PER_NODE": "gpus-per-node",
+    "SBATCH_GPUS_PER_TASK": "gpus-per-task",
+    "SBATCH_GRES": "gres",
+    "SBATCH_JOB_NAME": "job-name",
+    "SBATCH_MEM_PER_CPU": "mem-per-cpu",
+    "SBATCH_MEM_PER_GPU": "mem-per-gpu",
+    "SBATCH_MEM_PER_NODE": "mem",
+    "SBATCH_OUTPUT": "output",
+    "SBATCH_SIGNAL": "signal",
+    "SBATCH_TIMELIMIT": "time",
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +88,8 @@ class Directive:
     place: str  # such as "job.sh, line 4"
 
     @contextmanager
-    def blamed(self) -> Iterator[str]:
-        """Gives the value, and puts the place before any refusal of it."""
+    def parsing(self) -> Iterator[str]:
+        """Yields the value. A refusal raised in the block gets the directive's file and line."""
         with _at(self.place):
             yield self.value
 
@@ -33,7 +99,7 @@ class Directive:
 
 @dataclass
 class Header:
-    """Of two directives with one name, the later holds."""
+    """What the top of a script says. If an option is given twice, the later line wins."""
 
     interpreter: tuple[str, ...] = ()
     sbatch: dict[str, Directive] = field(default_factory=dict)
@@ -62,14 +128,14 @@ def read_header(text: str, script: str) -> Header:
             found, dialect = (header.sbatch, SBATCH) if match[1] == "SBATCH" else (header.gpuq, GPUQ)
             with _at(place := f"{script}, line {number}"):
                 for name, value in _options(split_words(match[2]), dialect):
-                    found.pop(name, None)  # so that the order is that of the lines which hold
+                    found.pop(name, None)  # keeps the dict in the order of the winning lines
                     found[name] = Directive(name, value, place)
         elif _OPENS_TEXT.match(line):
-            break  # any directives below are of a script that this one writes
+            break  # any directives below belong to a script that this one writes
         elif in_body:
             continue
         elif line.startswith("#!") and not header.interpreter:
-            # As the kernel splits it.
+            # The kernel passes everything after the interpreter as one argument.
             header.interpreter = tuple(line[2:].strip().split(maxsplit=1))
         elif _NEAR_MISS.match(line):
             header.for_slurm |= "GPUQ" not in line.upper()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 from gpuq.models.job import Job
 
-STAND_INS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bin")
+SHIMS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bin")
 
 
 def _each(names: str, value: Callable[[Job], object]) -> dict[str, Callable[[Job], object]]:
@@ -38,9 +38,9 @@ def slurm_variables(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
     assert job.command.batch
     rules = AT_START | (OF_AN_ARRAY if job.array_index else {})
     variables = job.command.batch.variables | {name: str(rule(job)) for name, rule in rules.items()}
-    variables["PATH"] = f"{STAND_INS}:{environment.get('PATH', os.defpath)}"
+    variables["PATH"] = f"{SHIMS}:{environment.get('PATH', os.defpath)}"
     # `#!/bin/bash -l` sets PATH afresh, but keeps exported functions. A real `module` is one, and stays.
     for name in ("srun", "scontrol", "module"):
         if (function := f"BASH_FUNC_{name}%%") not in environment:
-            variables[function] = f'() {{  {shlex.quote(f"{STAND_INS}/{name}")} "$@"\n}}'
+            variables[function] = f'() {{  {shlex.quote(f"{SHIMS}/{name}")} "$@"\n}}'
     return variables

@@ -1,4 +1,4 @@
-"""Captures the caller's command, and refuses now what would only fail after the wait."""
+"""Captures the caller's command, and refuses one that would fail as soon as it started."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def has_directives(program: str, search_path: str | None = None, folder: str = "
     with suppress(OSError), open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
         if head.startswith(_UTF16_MARKS):
-            head = head[2:].replace(b"\0", b"")  # to be refused by its true cause
+            head = head[2:].replace(b"\0", b"")  # so that the refusal names the encoding
         return b"\0" not in head and bool(re.search(_DIRECTIVE, head.removeprefix(_BOM)))
     return False
 

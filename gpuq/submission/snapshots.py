@@ -24,7 +24,7 @@ MAX_DEPTH = 32
 DATA_FOLDER_ENTRIES = 2000  # a folder with more is a data set
 KEEP_S = 7 * 86400
 KEEP_UNUSED = 10
-# A snapshot is made before its job has an id to mark it with.
+# A snapshot is marked with its job's id only after the submit, so a new one is kept this long without a mark.
 UNMARKED_S = 600
 # What gpuq put in a snapshot: each file's checksum, and None for each link.
 _CONTENTS = "contents.json"
@@ -43,7 +43,7 @@ class _Tree:
     visited: int = 0
 
     def add(self, folder: str = "") -> bool:
-        """Whether the folder holds code. If not, one link stands for all of it."""
+        """Adds the folder's code, and returns whether it has any. A folder with none becomes a single link."""
         copied_before, links = len(self.files), []
         for entry in self._entries(folder):
             name = os.path.join(folder, entry.name)
@@ -106,7 +106,7 @@ def _checksum(content: bytes) -> str:
 
 
 def _is_intact(path: Path, checksum: str | None) -> bool:
-    """A job can write beside its code, and over it."""
+    """Whether the copy is as gpuq made it: a job can write over its code."""
     if path.is_symlink():
         return checksum is None
     return (content := read_small(str(path))) is not None and _checksum(content) == checksum
@@ -128,7 +128,7 @@ def take(root: str, named: frozenset[str], store: Path) -> str:
         entry = next(entry for entry in entries if not entry.exists() or is_usable(entry))
         if not entry.exists():
             draft = store / "draft"
-            shutil.rmtree(draft, ignore_errors=True)  # of a submit that was killed
+            shutil.rmtree(draft, ignore_errors=True)  # left by a submit that was killed
             try:
                 tree.write(draft / "code")
                 _write(draft / _CONTENTS, json.dumps(contents).encode())
@@ -144,17 +144,17 @@ def mark_used(snapshot: str, job_id: int) -> None:
         Path(snapshot).with_name(f"job-{job_id}").touch()
 
 
-def clean_up(store: Path, is_open: Callable[[int], bool]) -> None:
-    """Of the snapshots that no job needs, the latest stay a while for `gpuq rerun`."""
+def clean_up(store: Path, has_not_ended: Callable[[int], bool]) -> None:
+    """Removes snapshots that no job needs, but keeps the latest for a while for `gpuq rerun`."""
     with FileLock(store / "lock"):
         entries = sorted(
             ((each.parent.stat().st_mtime, each.parent) for each in store.glob(f"*-*/{_CONTENTS}")), reverse=True
         )
-        for place, (used_at, entry) in enumerate(entries):
+        for rank, (used_at, entry) in enumerate(entries):
             age_s, jobs = time.time() - used_at, list(_jobs_of(entry))
-            stale = age_s > KEEP_S or (place >= KEEP_UNUSED and (jobs or age_s > UNMARKED_S))
+            stale = age_s > KEEP_S or (rank >= KEEP_UNUSED and (jobs or age_s > UNMARKED_S))
             with suppress(Unavailable):  # its job may still run on a host that is away
-                if stale and not any(map(is_open, jobs)):
+                if stale and not any(map(has_not_ended, jobs)):
                     _remove(entry)
 
 
@@ -163,7 +163,7 @@ def _jobs_of(entry: Path) -> Iterator[int]:
 
 
 def _remove(entry: Path) -> None:
-    """Only what gpuq put there: the rest may be a job's results."""
+    """Removes only what gpuq put there, since the rest may be a job's results."""
     contents = json.loads((entry / _CONTENTS).read_text())
     copies = [path for name, checksum in contents.items() if _is_intact(path := entry / "code" / name, checksum)]
     for path in (entry / _CONTENTS, *entry.glob("job-*"), *copies):

@@ -1,4 +1,4 @@
-"""Checks an order, copies what it must, and submits it: the common part of `gpuq submit` and `gpuq.submit`."""
+"""Checks a draft, copies its code and sends it to the daemon: the common part of `gpuq submit` and `gpuq.submit`."""
 
 import os
 import re
@@ -6,111 +6,109 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+# Most submissions need none of these.
+lazy import hashlib
+lazy import tempfile
+
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
-from gpuq.execution.code import SHELL_SUFFIXES, named_files, named_in_shell, read_small, watch
+from gpuq.execution.code import SHELL_SUFFIXES, argv_to_run, in_snapshot, named_files, named_in_shell, read_small, watch
 from gpuq.home import Home, under_umask
-from gpuq.models.request import MAX_WATCHED, Command, Grid, Resources, ScriptCopy
+from gpuq.models.request import MAX_WATCHED, Command, Grid, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
 from gpuq.submission.command import capture, check_programs, has_directives
-from gpuq.submission.order import Order, Script
-from gpuq.submission.overwriting import check_logs
+from gpuq.submission.draft import Draft, Script
+from gpuq.submission.mistakes import check_logs, likely_mistakes
 from gpuq.submission.sweeps import check_stray_values, make_grid
-from gpuq.submission.warnings import likely_mistakes
+from gpuq.units import format_size
+lazy from gpuq.execution.notifier import check_settings
+lazy from gpuq.models.views import Shown
+lazy from gpuq.submission.script import follow_directives
+lazy from gpuq.submission.snapshots import clean_up, mark_used, take
 
 MAX_NOTIFYING_JOBS = 25
 
 
-def place(order: Order) -> tuple[Submitted, Grid | None]:
-    """What the user should hear of is left in `order.remarks`."""
-    search_path = order.environment.get("PATH")
-    if not order.commands and has_directives(order.argv[0], search_path, order.here):
-        from gpuq.submission.script import follow_directives
-
-        follow_directives(order)
-    elif order.argv[0] in ("bash", "sh") and order.argv[1:] and has_directives(order.argv[1], folder=order.here):
-        order.remarks.append(f"{order.argv[0]} skips the directives in {order.argv[1]}: submit the script by itself.")
-    grid, home = _grid(order), Home.find()
-    command = capture(order.argv, None if order.batch else order.output, home, order.here)
-    if order.batch:
-        command = command.but(batch=order.batch, output=order.output, folder=order.folder or command.folder)
-    check_programs(order.argv, grid, search_path, order.here)
-    check_logs(order, command, grid)
-    if order.notify:
-        _check_notifications(order, grid)
-    command = _with_code(command.but(notify=order.notify), order)
-    order.remarks += likely_mistakes(order, command, grid)
-    asked = order.asked
-    request = Submit(
-        resources=Resources().amended(asked),
-        whole=asked.mem == "whole",
-        command=command,
-        environment=order.environment,
-        name=asked.name,
-        priority=asked.priority or 0,
-        retries=asked.retries or 0,
-        after=order.after,
-        after_any=order.after_any,
+def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
+    """Adds to `draft.warnings`, which the caller shows."""
+    search_path = draft.environment.get("PATH")
+    if not draft.commands and has_directives(draft.argv[0], search_path, draft.submit_folder):
+        follow_directives(draft)
+    elif (
+        draft.argv[0] in ("bash", "sh") and draft.argv[1:] and has_directives(draft.argv[1], folder=draft.submit_folder)
+    ):
+        draft.warnings.append(f"{draft.argv[0]} skips the directives in {draft.argv[1]}: submit the script by itself.")
+    grid, home = _grid(draft), Home.find()
+    command = capture(draft.argv, None if draft.batch else draft.spec.output, home, draft.submit_folder)
+    if draft.batch:
+        command = command.but(batch=draft.batch, output=draft.spec.output, folder=draft.chdir or command.folder)
+    check_programs(draft.argv, grid, search_path, draft.submit_folder)
+    check_logs(draft, command, grid)
+    if draft.spec.occasions:
+        _check_notifications(draft, grid)
+    command = _with_code(command.but(notify=draft.spec.occasions), draft)
+    draft.warnings += likely_mistakes(draft, command, grid)
+    request = Submit.from_spec(draft.spec, command, draft.environment).but(
         grid=grid,
-        max_running=asked.max_running or (order.array[1] if order.array else None),
-        held=order.held,
-        dry_run=order.dry_run,
+        max_running=draft.spec.max_running or (draft.array[1] if draft.array else None),
+        held=draft.held,
+        dry_run=draft.dry_run,
     )
     try:
         submitted = ask(request, Submitted)
     except Refused as error:
-        raise Refused(_as_written(str(error), order)) from None
+        raise Refused(_in_script_terms(error, draft), error.option) from None
     keep_snapshot(submitted)
     return submitted, grid
 
 
-def _as_written(refusal: str, order: Order) -> str:
-    """The daemon's refusals begin with the option at fault, which a script may have spelt another way."""
-    option = refusal.partition(" ")[0].removeprefix("--")
-    if option == "ram" and order.ram_as_written:
-        refusal = f"{order.ram_as_written} {refusal.split(' ', 2)[2]}"
-    if line := order.places.get(option):
-        return f"{line}: {refusal}"
-    if option == "mem" and order.batch and "--ram" not in refusal:
-        return f"{refusal} gpuq's --mem is GPU memory: for host RAM, which is sbatch's --mem, write --ram."
-    return refusal
+def _in_script_terms(error: Refused, draft: Draft) -> str:
+    """If a script set the option that the daemon refused, gives the script's line and its spelling of the option."""
+    text, spec = str(error), draft.spec
+    if error.option == "ram" and spec.ram_mib and draft.ram_as_written:
+        text = text.replace(f"--ram {format_size(spec.ram_mib)}", draft.ram_as_written)
+    if error.option in draft.lines:
+        return f"{draft.lines[error.option]}: {text}"
+    # With no GPU, the daemon's own message already suggests --ram.
+    if error.option == "mem" and draft.batch and spec.gpus != 0:
+        return f"{text} gpuq's --mem is GPU memory: for host RAM, which is sbatch's --mem, write --ram."
+    return text
 
 
-def _grid(order: Order) -> Grid | None:
-    check_stray_values(order.argv, order.parameters, bool(order.array))
-    read_by_script = re.findall(r"GPUQ_SWEEP_\w+", order.script.text) if order.script else ()
-    indices = order.array[0] if order.array else None
+def _grid(draft: Draft) -> Grid | None:
+    check_stray_values(draft.argv, draft.parameters, bool(draft.array))
+    read_by_script = re.findall(r"GPUQ_SWEEP_\w+", draft.script.text) if draft.script else ()
+    indices = draft.array[0] if draft.array else None
     # Slurm lets the jobs of an array share a file.
-    output = None if order.batch else order.output
-    grid = make_grid((*order.argv, *read_by_script), order.parameters, indices, order.commands, output)
-    if order.asked.max_running and not grid:
+    output = None if draft.batch else draft.spec.output
+    grid = make_grid((*draft.argv, *read_by_script), draft.parameters, indices, draft.commands, output)
+    if draft.spec.max_running and not grid:
         raise Refused("--max-running is for many jobs: add --sweep, --array or --file, or leave it out.")
     return grid
 
 
-def _check_notifications(order: Order, grid: Grid | None) -> None:
-    from gpuq.execution.notifier import check_settings
-
+def _check_notifications(draft: Draft, grid: Grid | None) -> None:
     if grid and grid.size > MAX_NOTIFYING_JOBS:
         raise Refused(
             f"--notify could send {grid.size:,} messages: leave it out, and for one at the end run "
             "`gpuq submit --gpus 0 --after-any ID --notify true`."
         )
-    check_settings(order.environment)
+    check_settings(draft.environment)
 
 
-def _with_code(command: Command, order: Order) -> Command:
-    argv, watched, script = command.argv, [], order.script
+def _with_code(command: Command, draft: Draft) -> Command:
+    """Copies the script and the snapshot, and lists the files to check for edits when the job starts."""
+    argv, watched, script = command.argv, [], draft.script
     if script:
         watched = watch(command.folder, [argv[script.at]], copied=True)
         argv = argv[: script.at] + argv[script.at + 1 :]
-        if not order.dry_run:
+        if not draft.dry_run:
             command = command.but(script=ScriptCopy(path=_copy_script(script, command), at=script.at))
-    # Of a list of commands, the first does not speak for the others.
-    named = [] if order.commands else list(named_files(argv))
+    # With --file, argv is only the first command, and its files say nothing about the others.
+    named = [] if draft.commands else list(named_files(argv))
     by_shell = list(_named_by_scripts(script, named, command.folder))
-    if order.snapshot and not order.dry_run:
-        command, named = _with_snapshot(command, order, named, by_shell)
+    if draft.spec.snapshot and not draft.dry_run:
+        command, named = _with_snapshot(command, draft, named, by_shell)
     return command.but(watched=tuple(watched + watch(command.folder, named + by_shell))[:MAX_WATCHED])
 
 
@@ -122,8 +120,8 @@ def _named_by_scripts(script: Script | None, named: Sequence[str], folder: str) 
 
 
 @contextmanager
-def _own_folder(command: Command, name: str) -> Iterator[Path]:
-    """Beside the logs, where any host that shares the home folder finds it."""
+def _private_folder(command: Command, name: str) -> Iterator[Path]:
+    """Makes a private folder beside the logs, where every host that shares the home folder finds it."""
     folder = Path(command.log_folder, name)
     try:
         with under_umask(0o077):
@@ -134,49 +132,41 @@ def _own_folder(command: Command, name: str) -> Iterator[Path]:
 
 
 def _copy_script(script: Script, command: Command) -> str:
-    import hashlib
-    import tempfile
-
     content = script.text.encode(errors="surrogateescape")
-    with _own_folder(command, "scripts") as folder:
+    with _private_folder(command, "scripts") as folder:
         path = folder / hashlib.sha256(content).hexdigest()[:20]
         if read_small(str(path)) != content:
-            descriptor, draft = tempfile.mkstemp(dir=folder)
+            descriptor, temporary = tempfile.mkstemp(dir=folder)
             with open(descriptor, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # the job's record outlives a power cut, so this must too
-            os.replace(draft, path)
+            os.replace(temporary, path)
     return str(path)
 
 
-def _with_snapshot(command: Command, order: Order, named: list[str], by_shell: list[str]) -> tuple[Command, list[str]]:
+def _with_snapshot(command: Command, draft: Draft, named: list[str], by_shell: list[str]) -> tuple[Command, list[str]]:
     """Also returns those of the named files that the job will still read in place."""
-    from gpuq.execution import code
-    from gpuq.submission import snapshots
-
     paths = frozenset(os.path.normpath(os.path.join(command.folder, name)) for name in named)
-    with _own_folder(command, "snapshots") as store:
-        snapshots.clean_up(store, _is_open)
-        command = command.but(snapshot=snapshots.take(command.folder, paths, store))
-    argv = code.argv_to_run(command)
+    with _private_folder(command, "snapshots") as store:
+        clean_up(store, _has_not_ended)
+        command = command.but(snapshot=take(command.folder, paths, store))
+    argv = argv_to_run(command)
     as_module = "-m" in command.argv and "-m" not in argv
     in_place = [
         name
         for name in named
-        if not ((copy := code.in_snapshot(name, command)) and (as_module or any(copy in word for word in argv)))
+        if not ((copy := in_snapshot(name, command)) and (as_module or any(copy in word for word in argv)))
     ]
     if live := [name for name in in_place + by_shell if os.path.isfile(os.path.join(command.folder, name))]:
         way_out = "submit from a folder that holds it"
-        if copy := code.in_snapshot(live[0], command):
+        if copy := in_snapshot(live[0], command):
             way_out = f'in the shell, write "$GPUQ_SNAPSHOT/{os.path.relpath(copy, command.snapshot)}"'
-        order.remarks.append(f"{live[0]} will be read as it is when the job starts: {way_out}.")
+        draft.warnings.append(f"{live[0]} will be read as it is when the job starts: {way_out}.")
     return command, in_place
 
 
-def _is_open(any_id: int) -> bool:
-    from gpuq.models.views import Shown
-
+def _has_not_ended(any_id: int) -> bool:
     with suppress(Refused):  # gone from the history
         return not ask(Show(id=any_id, brief=True), Shown).subject.ended_at
     return False
@@ -184,6 +174,4 @@ def _is_open(any_id: int) -> bool:
 
 def keep_snapshot(submitted: Submitted) -> None:
     if submitted.snapshot and submitted.id:
-        from gpuq.submission.snapshots import mark_used
-
         mark_used(submitted.snapshot, submitted.id)

@@ -79,7 +79,7 @@ def _values(listed: str, range_pattern: str, option: str) -> tuple[str, ...]:
 
 
 def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
-    """One command a line. Only a line that needs a shell gets one, so that the others are known by program."""
+    """Reads one command a line. Only a line that needs a shell gets one, so the others keep their program's name."""
     text = file.read(MAX_FILE_CHARACTERS + 1)
     if len(text) > MAX_FILE_CHARACTERS:
         raise Refused(f"{name} is over the limit of 16M: split it into smaller files.")
@@ -112,7 +112,7 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
 
 
 def check_stray_values(argv: Sequence[str], parameters: Mapping[str, tuple[str, ...]], array: bool) -> None:
-    """Values that the shell has split off are taken for the command."""
+    """Refuses a command that is really a sweep's value, which the shell split off from its option."""
     name, equals, value = argv[0].partition("=")
     if "{" in value:
         return  # a variable, as in seed={seed}
@@ -129,7 +129,7 @@ def check_stray_values(argv: Sequence[str], parameters: Mapping[str, tuple[str, 
 
 
 def filled_in(word: str, grid: Grid | None) -> Iterator[str]:
-    """What a word comes to in a sweep's jobs: as many forms as are quick to look up."""
+    """Yields the word with a sweep's values filled in, for up to MAX_LOOKUPS combinations."""
     used = {name: values for name, values in grid.parameters.items() if f"{{{name}}}" in word} if grid else {}
     for values in islice(product(*used.values()), MAX_LOOKUPS):
         yield Grid.fill(word, dict(zip(used, values, strict=True)))
@@ -142,7 +142,7 @@ def make_grid(
     commands: tuple[tuple[str, ...], ...],
     output: str | None,
 ) -> Grid | None:
-    """None for a single job."""
+    """Returns None for a single job."""
     for name in (*parameters, *([ARRAY_PARAMETER] if indices else [])):
         if any(f"${{{name}}}" in word for words in commands or [argv] for word in words):
             raise Refused(

@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuq.errors import Refused
-from gpuq.slurm.directives import read_header, split_words
-from gpuq.slurm.options import SBATCH
+from gpuq.models.spec import parse_spec
+from gpuq.slurm.directives import SBATCH, read_header, split_words
 from gpuq.slurm.values import parse_time
-from gpuq.submission import sbatch
+from gpuq.submission import script
 from gpuq.submission.command import has_directives
-from gpuq.submission.order import Order
-from gpuq.submission.resources import amendment
+from gpuq.submission.draft import Draft
 from gpuq.submission.script import follow_directives
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
@@ -28,28 +27,28 @@ quickly = settings(max_examples=150, deadline=None)
 def scratch(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("scripts"))
-        patch.setattr(sbatch, "_part_of_a_name", lambda _: None)  # it would ask the daemon
+        patch.setattr(script, "_part_of_a_name", lambda _: None)  # it would ask the daemon
         yield
 
 
 def read(text, environment=None, **flags):
     Path("job.sh").write_bytes(text if isinstance(text, bytes) else text.encode())
-    order = Order(argv=("job.sh",), asked=amendment(**flags), environment=environment or {})
-    follow_directives(order)
-    return order
+    draft = Draft(argv=("job.sh",), spec=parse_spec(flags), environment=environment or {})
+    follow_directives(draft)
+    return draft
 
 
-def figures(order):
-    asked = order.asked
-    cpus, minutes = int(order.batch.variables["SLURM_CPUS_ON_NODE"]), asked.time_s and asked.time_s / 60
-    return {"name": asked.name, "minutes": minutes, "gpus": asked.gpus, "cpus": cpus, "ram_mib": asked.ram_mib}
+def figures(draft):
+    spec = draft.spec
+    cpus, minutes = int(draft.batch.variables["SLURM_CPUS_ON_NODE"]), spec.time_s and spec.time_s / 60
+    return {"name": spec.name, "minutes": minutes, "gpus": spec.gpus, "cpus": cpus, "ram_mib": spec.ram_mib}
 
 
 @pytest.mark.parametrize(("directives", "expected"), ACCEPTED)
 def test_each_form_asks_for_what_it_does_on_slurm(directives, expected):
-    order = read(script_with(directives))
-    assert figures(order) == DEFAULTS | expected
-    assert order.asked.mem is None
+    draft = read(script_with(directives))
+    assert figures(draft) == DEFAULTS | expected
+    assert draft.spec.mem is None
 
 
 @pytest.mark.parametrize(
@@ -78,34 +77,34 @@ def test_srun_with_several_tasks_is_refused_at_its_line():
 
 def test_flags_override_gpuq_lines_then_variables_then_directives():
     text = script_with("-J slurm -t 1 --gpus=4 --mem=1G", "#GPUQ --time 3m --gpus 2 --mem 8G\ntrue")
-    order = read(text, {"SBATCH_TIMELIMIT": "2", "SBATCH_JOB_NAME": "variable"}, gpus=1)
-    assert figures(order) == {"name": "variable", "minutes": 3, "gpus": 1, "cpus": 1, "ram_mib": 1024}
-    assert order.asked.mem == 8192
+    draft = read(text, {"SBATCH_TIMELIMIT": "2", "SBATCH_JOB_NAME": "variable"}, gpus=1)
+    assert figures(draft) == {"name": "variable", "minutes": 3, "gpus": 1, "cpus": 1, "ram_mib": 1024}
+    assert draft.spec.mem == 8192
 
 
 @pytest.mark.parametrize("options", ["--notify --notify-on fail", "--notify-on fail --notify"])
 def test_notify_on_narrows_notify(options):
-    assert read(f"#GPUQ {options}").notify == ("fail",)
+    assert read(f"#GPUQ {options}").spec.occasions == ("fail",)
 
 
 def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():
     lines = ["#!/bin/sh", "##SBATCH -G1", "# SBATCH -G1", " #SBATCH -G1", "#SBACTH -G1", "#sbatch -G1", "#SBATCH", "id"]
-    order = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_PROCID ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
-    assert order.asked.gpus == 0
-    mistakes, late, no_gpu, unset = order.remarks
+    draft = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_PROCID ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
+    assert draft.spec.gpus == 0
+    mistakes, late, no_gpu, unset = draft.warnings
     assert "lines 4, 5, 6" in mistakes and "line 9" in late and "names no GPU" in no_gpu
     assert re.findall(r"SLURM_\w+", unset) == ["SLURM_PROCID"]
 
 
 def test_a_script_that_only_writes_slurm_scripts_stays_an_ordinary_program():
-    order = read("#!/bin/sh\n#GPUQ --mem 2G\ncat >other.sh <<END\n#SBATCH --gpus=8\nEND\n")
-    assert (order.argv, order.batch, order.remarks) == (("job.sh",), None, [])
-    assert (order.asked.mem, order.asked.gpus) == (2048, None)
+    draft = read("#!/bin/sh\n#GPUQ --mem 2G\ncat >other.sh <<END\n#SBATCH --gpus=8\nEND\n")
+    assert (draft.argv, draft.batch, draft.warnings) == (("job.sh",), None, [])
+    assert (draft.spec.mem, draft.spec.gpus) == (2048, None)
 
 
 def test_site_options_are_named_in_one_line():
-    order = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,gpumem:16g'))
-    (remark,) = order.remarks
+    draft = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,gpumem:16g'))
+    (remark,) = draft.warnings
     assert remark.endswith(": --partition, --account, --constraint, --image, --gres=gpumem:16g, GPU type a100.")
 
 
@@ -152,12 +151,12 @@ def test_the_syntax_of_an_option_does_not_matter(data, values):
 
 
 _VALUES = st.text("0123456789:-,%@=gpuGB. '\"\\\u00b2\u0663", max_size=12) | st.text(max_size=8)
-_OPTIONS = st.sampled_from(sorted(sbatch._FOLLOWED))
+_OPTIONS = st.sampled_from(sorted(script._FOLLOWED))
 
 
 @settings(max_examples=400, deadline=None)
 @given(st.sampled_from(["#SBATCH", "#SBATCH", "#GPUQ"]), st.lists(st.tuples(_OPTIONS, _VALUES), max_size=2))
 def test_any_value_is_read_or_refused(prefix, options):
     with suppress(Refused):
-        order = read("".join(f"{prefix} --{name}={value}\n" for name, value in options))
-        assert not order.batch or os.path.isabs(order.output)
+        draft = read("".join(f"{prefix} --{name}={value}\n" for name, value in options))
+        assert not draft.batch or os.path.isabs(draft.spec.output)
