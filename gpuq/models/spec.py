@@ -258,15 +258,20 @@ class JobSpec(JobOptions, ResourceOptions):
 
 def parse_spec(values: Mapping[str, object]) -> JobSpec:
     """Takes values by keyword, such as {"ram": "32G"}. Text goes through the option's parser, and None is skipped."""
+    options = options_for(~Use(0))
     fields = {
         field: option.parse(value, option.flag) if isinstance(value, str) else value
-        for field, option in options_for(~Use(0)).items()
+        for field, option in options.items()
         if (value := values.get(option.keyword)) is not None
     }
     try:
         return JobSpec.model_validate(fields)
     except ValidationError as error:
-        raise Refused(first_problem(error)) from None
+        first = error.errors()[0]
+        option = options[str(first["loc"][0])]
+        if first["type"] == "string_unicode":
+            raise Refused(first_problem(error), option.name) from None
+        raise Refused(f"{option.flag} is not valid: {first['msg'].lower()}.", option.name) from None
 
 
 def options_for(use: Use) -> dict[str, Option]:
