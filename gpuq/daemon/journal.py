@@ -1,10 +1,10 @@
-"""Writes changes to Redis behind the daemon's back, so that a stalled Redis stalls nothing else."""
+"""Writes changes to Redis from a background thread, so that a stalled Redis does not stall the daemon."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from redis import RedisError
 
@@ -13,9 +13,10 @@ from gpuq.models.job import Job
 from gpuq.store.records import Changes, Store
 from gpuq.store.server import RedisServer
 
-BEHIND_S = 3
-PATIENCE_S = 20
-
+# A commit that has taken this long is reported as a problem.
+SLOW_COMMIT_S = 3
+TIMEOUT_S = 20
+CLEAN_UP_RQ_EVERY_S = 10
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,12 @@ class Journal:
         self._after_writing: list[Callable[[], None]] = []
         self._dirty = asyncio.Event()
         self._writing_since: float | None = None
-        # Those that this daemon has stored and that jobs may still need, in case Redis loses them.
+        # A copy of the environments that this daemon has stored and that jobs still need, in case Redis loses them.
         self.environments: dict[str, bytes] = {}
         self._failure: str | None = None
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+        self._clean_up: Future[None] = Future()  # the latest
+        self._cleaned_up_at = time.monotonic()
 
     @property
     def changes(self) -> Changes:
@@ -43,7 +46,7 @@ class Journal:
 
     @property
     def problem(self) -> str | None:
-        if self._writing_since and time.monotonic() - self._writing_since > BEHIND_S:
+        if self._writing_since and time.monotonic() - self._writing_since > SLOW_COMMIT_S:
             return self._failure or "Redis does not answer"
         return None
 
@@ -59,7 +62,7 @@ class Journal:
         else:
             callback()
 
-    async def synced(self, timeout_s: float = PATIENCE_S) -> bool:
+    async def synced(self, timeout_s: float = TIMEOUT_S) -> bool:
         """Whether every change so far has reached the disk in time."""
         done = asyncio.Event()
         self.after_commit(done.set)
@@ -70,12 +73,19 @@ class Journal:
             return False
 
     def check(self) -> None:
-        if not self._writing_since and not self.server.running:
-            self._dirty.set()
+        """Called every second, to restart a Redis that has died and to clean up RQ's registries."""
+        if self._writing_since:
+            return
+        if not self.server.running:
+            self._dirty.set()  # the commit will fail, and then restart Redis
+        elif time.monotonic() - self._cleaned_up_at > CLEAN_UP_RQ_EVERY_S and not self._clean_up.running():
+            # The writer's thread keeps it apart from commits. If Redis fails meanwhile, the next commit reports that.
+            self._clean_up = self._writer.submit(self.store.clean_up_rq)
+            self._cleaned_up_at = time.monotonic()
 
     async def read[Result](self, query: Callable[[Store], Result]) -> Result:
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(TIMEOUT_S):
                 return await asyncio.wrap_future(self._readers.submit(query, self.store))
         except RedisError, TimeoutError:
             raise Unavailable("The history cannot be read while Redis does not answer: try again soon.") from None

@@ -1,1 +1,1 @@
-"""Redis: the private server, job records, and RQ's queues."""
+"""Redis: the private server, job records, and RQ's queue."""

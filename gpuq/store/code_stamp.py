@@ -1,4 +1,7 @@
-"""A checksum of the code that a home's daemon runs. Versions would miss an install from git, and dates a downgrade."""
+"""A checksum of the code that the daemon runs, which shows whether gpuq was upgraded under it.
+
+A version number would miss an install from git, and file dates would miss a downgrade.
+"""
 
 import os
 import zlib
@@ -11,7 +14,7 @@ _NAME = "code-stamp"
 
 
 def leave(home: Home) -> None:
-    """From the daemon, as it starts. A full disk must not stop that."""
+    """Writes the checksum. The daemon calls this as it starts, which a full disk must not prevent."""
     with suppress(OSError), under_umask(0o022):
         if not matches(home):
             (home.folder / _NAME).write_bytes(_of_this_code())

@@ -10,11 +10,11 @@ from gpuq.models.accounting import Totals, Use
 from gpuq.models.timeline import AllocationInterval
 
 ACCOUNTS = "gpuq:accounts"  # user -> Use, without the attempts that still run
-INTERVALS = "gpuq:stints"  # Stint.key -> Stint
+INTERVALS = "gpuq:stints"  # AllocationInterval.key -> AllocationInterval
 
 
 class Tier(NamedTuple):
-    """Copies of the totals, scored by time. The older a report's start, the less exact it need be."""
+    """Periodic copies of the totals, scored by time. Older copies are further apart, to save memory."""
 
     key: str
     every_s: int
@@ -54,7 +54,7 @@ class History:
         return {json.loads(user): Use.decode(use) for user, use in self._redis.hgetall(ACCOUNTS).items()}
 
     def intervals(self) -> list[AllocationInterval]:
-        """The earliest to end first."""
+        """All intervals, in the order in which they ended."""
         return sorted(
             (AllocationInterval(*json.loads(text)) for text in self._redis.hvals(INTERVALS)),
             key=lambda interval: interval.end,
@@ -64,7 +64,7 @@ class History:
         return {tier: at for tier in TIERS for _, at in self._redis.zrange(tier.key, -1, -1, withscores=True)}
 
     def totals_at(self, moment: float) -> Totals | None:
-        """The last copy made by then, or else the oldest."""
+        """The last copy made by that moment, or the oldest copy if all are later."""
         one = {"start": 0, "num": 1, "withscores": True}
         if earlier := [copy for tier in TIERS for copy in self._redis.zrevrangebyscore(tier.key, moment, 0, **one)]:
             return Totals.decode(max(earlier, key=lambda copy: copy[1])[0])

@@ -1,6 +1,5 @@
 """gpuq's own keys in Redis. Every call blocks, so the daemon makes them from a thread."""
 
-import json
 import logging
 import math
 import uuid
@@ -20,7 +19,7 @@ from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.estimator import RunStats
-from gpuq.store.attempt_queue import ENVIRONMENTS, Queues
+from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
 from gpuq.store.history import History, HistoryChanges
 
 JOBS = "gpuq:jobs"  # id -> Job
@@ -33,9 +32,9 @@ ENDED_BYTES = "gpuq:ended-bytes"
 ENDED_MEMBERS = "gpuq:ended-members"  # sweep id -> how many of its members are in the history
 SWEEP_IDS = "gpuq:sweep-ids"  # scored by id, to find the sweep that a member belongs to
 ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last needed them
-PAST_RUNS = "gpuq:lessons"
-SAVED_STATE = "gpuq:bookmarks"
-LAST_COMMIT = "gpuq:last-commit"
+PAST_RUNS = "gpuq:lessons"  # a list of RunStats
+SAVED_STATE = "gpuq:bookmarks"  # SavedState
+LAST_COMMIT = "gpuq:last-commit"  # the token of the last transaction
 
 WHOLE_MACHINE = ""
 KEPT_PAST_RUNS = 5000
@@ -47,14 +46,14 @@ log = logging.getLogger(__name__)
 
 
 class SavedState(Record):
-    """The daemon's small state."""
+    """What the daemon stores besides jobs and history."""
 
     format: int = FORMAT
     last_id: int = 0
     latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
     drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under WHOLE_MACHINE
     gpu_numbers: dict[str, int] = Field(default_factory=dict)  # by GPU UUID
-    boot_id: str = ""  # under which those numbers were given
+    boot_id: str = ""  # of the boot in which those numbers were given
     recent_use: dict[str, float] = Field(default_factory=dict)
     recent_use_at: float = 0
 
@@ -77,19 +76,34 @@ class Changes:
 
 @dataclass(frozen=True)
 class Saved:
+    """What a daemon loads as it starts."""
+
     saved_state: SavedState
     jobs: list[Job]
     sweeps: list[tuple[Sweep, Grid]]
     recent: list[Job]  # oldest first
     recent_sweeps: list[Sweep]
     past_runs: list[RunStats]
-    workers: list[str]
+    workers: list[str]  # the names of those that have died and that RQ still lists
+
+
+def _attempt_in_rq(job: Job | None) -> str | None:
+    """The id of the job's running attempt, unless a client runs it in place of a worker."""
+    return job.attempt_id if job and job.state is State.RUNNING and not job.holder else None
+
+
+def _outcome(job: Job | None, attempt_id: str) -> State:
+    """How that attempt ended. One of which the record says nothing counts as failed."""
+    for number, attempt in enumerate(job.attempts if job else (), 1):
+        if attempt.result and attempt_id.endswith(f"-{number}"):
+            return attempt.result.state
+    return State.FAILED
 
 
 class Store:
     def __init__(self, connection: Redis) -> None:
         self._redis: Any = connection  # redis-py types each reply as possibly awaitable
-        self._queues = Queues(connection)
+        self._run_queue = RunQueue(connection)
         self.history = History(connection)
 
     def load(self) -> Saved:
@@ -104,14 +118,16 @@ class Store:
         ]
         recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
         ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
+        jobs = self.jobs(sorted(map(int, self._redis.smembers(OPEN))))
+        self._run_queue.upgrade([attempt_id for job in jobs if (attempt_id := _attempt_in_rq(job))])
         return Saved(
             saved_state=saved_state,
-            jobs=self.jobs(sorted(map(int, self._redis.smembers(OPEN)))),
+            jobs=jobs,
             sweeps=sweeps,
             recent=recent,
             recent_sweeps=list(self._fetch(SWEEPS, Sweep, sorted(ended_sweeps))),
             past_runs=[RunStats.decode(text) for text in self._redis.lrange(PAST_RUNS, 0, -1)],
-            workers=self._queues.worker_names(),
+            workers=self._run_queue.dead_workers(),
         )
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
@@ -121,7 +137,7 @@ class Store:
         return {job.id: job.state for job in self._fetch(JOBS, Job, ids)}
 
     def failed(self, ids: Sequence[int]) -> list[int]:
-        """Decoding takes most of the time, so only records that hold the word are decoded."""
+        """Decoding takes most of the time, so only records that contain "failed" are decoded."""
         texts = self._redis.hmget(JOBS, list(ids))
         suspects = [job_id for job_id, text in zip(ids, texts, strict=True) if text and b'"failed"' in text]
         return [job_id for job_id, state in self.states(suspects).items() if state is State.FAILED]
@@ -135,8 +151,7 @@ class Store:
         return None
 
     def environment(self, digest: str) -> dict[str, str] | None:
-        text = self._redis.hget(ENVIRONMENTS, digest)
-        return json.loads(text) if text else None
+        return read_environment(self._redis, digest)
 
     def _fetch[Stored: Record](self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
@@ -149,11 +164,15 @@ class Store:
                     log.error("Record %d of %s cannot be read, and is left as it is: %s", int(any_id), key, error)
 
     def has_committed(self, changes: Changes) -> bool:
-        """A transaction whose answer never came may have been applied all the same."""
+        """Redis may have applied a transaction even though its answer never came."""
         return bool(self._redis.get(LAST_COMMIT) == changes.token.encode())
 
     def commit(self, changes: Changes) -> None:
         with self._redis.pipeline() as pipeline:
+            pipeline.multi()  # RQ would call this itself, which fails once commands are queued
+            # These come before the jobs, so that an attempt that has ended since is not left in the queue.
+            for attempt_id in changes.offers_to_repeat:
+                self._run_queue.enqueue_again(attempt_id, pipeline)
             for digest, text in changes.environments.items():
                 pipeline.hset(ENVIRONMENTS, digest, text)
             for stored, job in changes.jobs.values():
@@ -168,16 +187,13 @@ class Store:
                 pipeline.ltrim(PAST_RUNS, -KEPT_PAST_RUNS, -1)
             if changes.saved_state:
                 pipeline.set(SAVED_STATE, changes.saved_state.encode())
-            for attempt_id in changes.offers_to_repeat:
-                self._queues.dispatch(attempt_id, pipeline)
             for name in changes.gone_workers:
-                self._queues.forget_worker(name, pipeline)
-            self._queues.finish(pipeline)
+                self._run_queue.forget_worker(name, pipeline)
             changes.history.write(pipeline)
             pipeline.set(LAST_COMMIT, changes.token).execute()
 
     def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:
-        """The record, and the RQ job in the queue that the record implies."""
+        """Writes the record, and tells RQ of an attempt that has started or ended."""
         key, text = str(job.id), job.encode()
         pipeline.hset(JOBS, key, text)
         if job.ended_at:
@@ -189,15 +205,26 @@ class Store:
             pipeline.zadd(ENVIRONMENT_USE, {job.environment: job.ended_at})
         elif not stored:
             pipeline.sadd(OPEN, key)
-        if job.holder:  # no worker runs it
-            return
-        same_attempt = stored is not None and not job.ended_at and stored.attempt_id == job.attempt_id
-        if stored and not stored.ended_at and not same_attempt:
-            self._queues.discard(stored.attempt_id, pipeline, dispatched=stored.state is State.RUNNING)
-        if job.state.waiting and not same_attempt:
-            self._queues.enqueue(job.attempt_id, pipeline)
-        if job.state is State.RUNNING and not (same_attempt and stored and stored.state is State.RUNNING):
-            self._queues.dispatch(job.attempt_id, pipeline, was_waiting=same_attempt)
+        before, now = _attempt_in_rq(stored), _attempt_in_rq(job)
+        if before and before != now:
+            self._run_queue.mark_ended(before, _outcome(job, before), pipeline)
+        if now and now != before:
+            # With no stored record, the job may be one that is stored again after a repair.
+            (self._run_queue.enqueue if stored else self._run_queue.enqueue_again)(now, pipeline)
+
+    def clean_up_rq(self) -> None:
+        """Removes old attempts and dead workers from RQ's registries. It must not overlap a commit."""
+        self._run_queue.forget_old_attempts()
+        with self._redis.pipeline() as pipeline:
+            for name in self._run_queue.dead_workers():
+                self._run_queue.forget_worker(name, pipeline)
+            # A slow worker can mark an attempt as executing just after it was cancelled, or run by another worker.
+            executing = {attempt_id: int(attempt_id.partition("-")[0]) for attempt_id in self._run_queue.executing()}
+            jobs = {job.id: job for job in self.jobs(list(executing.values()))}
+            for attempt_id, job_id in executing.items():
+                if attempt_id != _attempt_in_rq(job := jobs.get(job_id)):
+                    self._run_queue.mark_ended(attempt_id, _outcome(job, attempt_id), pipeline)
+            pipeline.execute()
 
     def prune(self, before: float, keep: int, keep_bytes: int) -> list[Job]:
         """Removes one chunk of the oldest jobs past any limit. An open sweep keeps its members."""
@@ -238,8 +265,8 @@ class Store:
         if not (stale := [digest for digest in stale if digest not in needed]):
             return
         self._redis.hdel(ENVIRONMENTS, *stale)
-        # The append-only file holds them until a rewrite that began after this. If none can begin now,
-        # they stay listed, and the next round tries again.
+        # The append-only file holds the environments until a rewrite that began after the deletion. If an earlier
+        # rewrite is still running, they stay listed, and the next call tries again.
         if not self._redis.info("persistence")["aof_rewrite_in_progress"]:
             self._redis.bgrewriteaof()
             self._redis.zrem(ENVIRONMENT_USE, *stale)

@@ -21,7 +21,7 @@ class SampleFiles:
         self._folder = folder
 
     def append(self, job_id: int, samples: Iterable[Sample]) -> None:
-        """A full disk costs these samples, and nothing else."""
+        """On a full disk, the samples are dropped without an error."""
         path = self._folder / str(job_id)
         with suppress(OSError), open(path, "ab", buffering=0) as file:
             if torn := file.tell() % _ROW.size:
@@ -57,7 +57,7 @@ def thin(samples: Sequence[Sample], rows: int) -> list[Sample]:
     """Merges neighbours into about `rows` equal spans. Memory keeps its peak, and utilisation its mean."""
     if len(samples) <= rows:
         return list(samples)
-    # By sampled time, not the clock, so that a long wait between attempts takes up no rows.
+    # Spans count sampled time, not clock time, so that a long wait between attempts takes up no rows.
     span_s = sum(sample.seconds for sample in samples) / rows or 1
     elapsed_s: dict[int, float] = defaultdict(float)
     spans: dict[tuple[int, int], list[Sample]] = defaultdict(list)

@@ -37,14 +37,14 @@ STOP_TIMEOUT_S = 5
 
 
 def configure(folder: Path) -> None:
-    """A file that is right is left alone, so that Redis can start on a full disk."""
+    """Writes redis.conf only if it differs, so that Redis can start on a full disk."""
     configuration = folder / "redis.conf"
     if not configuration.exists() or configuration.read_text() != CONFIGURATION:
         configuration.write_text(CONFIGURATION)
 
 
 class RedisServer:
-    """A child of the daemon that outlives it, and that the next daemon adopts; or, in a lab, a unit of its own."""
+    """Redis is a systemd unit in a lab. Otherwise it is the daemon's child, which a later daemon can adopt."""
 
     def __init__(self, home: Home, connection: Redis) -> None:
         self.folder = home.redis
@@ -65,7 +65,7 @@ class RedisServer:
         return False
 
     def ensure(self) -> str | None:
-        """Returns once Redis answers: with a report, if its file had to be repaired first."""
+        """Starts Redis if needed, and waits until it answers. Returns a report if its file had to be repaired."""
         if self._answers() or self._starts():
             return None
         report = self._repair()
@@ -87,7 +87,7 @@ class RedisServer:
             self._child = subprocess.Popen(
                 [find_server(), "./redis.conf"],
                 cwd=self.folder,
-                # Newer versions exit if the locale is not installed, as one that ssh has brought often is not.
+                # Newer versions exit if the locale is not installed, which is common when ssh forwards one.
                 env=os.environ | {"LC_ALL": "C"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -96,7 +96,7 @@ class RedisServer:
             )
 
     def _answers(self) -> bool:
-        """Waits while it lives, since loading a long history takes time."""
+        """Waits for as long as Redis is running, since loading a long history takes time."""
         # A unit is active a moment before its process has the lock.
         while self.running or (self._is_unit and Manager.SYSTEM.is_active(REDIS_UNIT)):
             with suppress(RedisError):
@@ -105,7 +105,7 @@ class RedisServer:
         return False
 
     def _repair(self) -> str | None:
-        """None if the file is sound, and something else is wrong."""
+        """Cuts the damaged end off the append-only file, and returns a report. None if the file is not damaged."""
         # Redis 7 keeps a folder, in which only the newest file can be cut; Redis 6 keeps one file. Valkey's
         # checker, given the folder's manifest, fails on a sound snapshot.
         parts = self.folder / "appendonlydir"
@@ -126,13 +126,13 @@ class RedisServer:
         return f"Redis's file was damaged, and its last {dropped:,} bytes were dropped (a copy is in {backup})"
 
     def remove_backups(self, before: float) -> None:
-        """They hold environments too."""
+        """Backups contain users' environments, so they are kept no longer than those are."""
         for backup in self.folder.glob("damaged-*"):
             if backup.stat().st_mtime < before:
                 shutil.rmtree(backup)
 
     def stop(self) -> None:
-        """Every write is already on disk, so a Redis that will not go can be killed."""
+        """Every write is already on disk, so a Redis that does not exit can be killed."""
         if self._is_unit:
             return  # systemd stops it, after the jobs
         with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:

@@ -45,23 +45,24 @@ def _work(home: Home, name: str, link: socket.socket) -> None:
 def main() -> None:
     home = Home(Path(sys.argv[1]))
     logging.basicConfig(format="%(asctime)s worker %(process)d: %(message)s")
+    # Schemas that are built here are shared by all workers, and delay no job's start.
     for record in (LaunchFile, ControlFile, ResultFile):
         record.model_rebuild()
     if Manager.of_daemon():
         Settings()  # builds the schemas with which each worker reads the grace time
-    # A collection in a worker would touch, and so copy, every page that it shares.
+    # A garbage collection in a worker would touch, and so copy, every page that it shares.
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    orders = socket.socket(fileno=os.dup(0))
+    requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     while True:
-        name, descriptors, _, _ = socket.recv_fds(orders, 256, 1)
+        name, descriptors, _, _ = socket.recv_fds(requests, 256, 1)
         if not name:
             return
         with socket.socket(fileno=descriptors[0]) as link:
             if not os.fork():
                 try:
-                    orders.close()
+                    requests.close()
                     _work(home, name.decode(), link)
                 except Exception:
                     logging.exception("stopped by an error")

@@ -1,17 +1,18 @@
-"""A worker's socket to the daemon that started it. Each byte wakes the daemon; closing it retires the worker."""
+"""A worker's socket to the daemon that started it. The daemon retires the worker by closing its end."""
 
 import fcntl
 import os
 import socket
 from contextlib import suppress
 
-BUSY, IDLE, NEWS = b"b", b"i", b"n"
+# The worker's messages. WAKE asks the daemon to read the attempt files.
+BUSY, IDLE, WAKE = b"b", b"i", b"w"
 
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        # SIGIO ends an idle worker at once. A busy one blocks it until its job is over.
+        # Closing raises SIGIO, which ends an idle worker at once. A busy one blocks it until its job is over.
         fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
@@ -24,6 +25,6 @@ class Link:
         except ConnectionError:
             return True
 
-    def tell(self, word: bytes) -> None:
+    def tell(self, message: bytes) -> None:
         with suppress(OSError):
-            self._connection.send(word)
+            self._connection.send(message)

@@ -13,10 +13,10 @@ from gpuq.host.processes import ProcessId
 from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
 
 MOVE_TIMEOUT_S = 25
-# For the worker to write the outcome, after the job's grace.
-WIND_UP_S = 15
+# The time that a worker gets to write the outcome, after the job's grace period.
+WRITE_OUTCOME_S = 15
 GRACE_IF_UNREADABLE_S = 600
-# A shutdown goes in reverse order, so these are still there while a job writes its checkpoint.
+# systemd stops units in reverse order, so at shutdown these are still up while a job writes its checkpoint.
 _NEEDED_BY_JOBS = (
     REDIS_UNIT,
     "local-fs.target",
@@ -59,9 +59,9 @@ def _properties(grace_s: float) -> list[tuple[str | int, ...]]:
         ("Delegate", "b", "true"),
         ("CollectMode", "s", "inactive-or-failed"),
         ("KillSignal", "i", int(STOP_SIGNAL)),
-        ("TimeoutStopUSec", "t", round((grace_s + WIND_UP_S) * 1e6)),
+        ("TimeoutStopUSec", "t", round((grace_s + WRITE_OUTCOME_S) * 1e6)),
         ("After", "as", len(_NEEDED_BY_JOBS), *_NEEDED_BY_JOBS),
-        # So that a shutdown stops the daemon first, and it starts nothing in a stopped job's place.
+        # A shutdown must stop the daemon first, or it would start new jobs in place of the stopped ones.
         ("Before", "as", 1, DAEMON_UNIT),
         *([("Slice", "s", own.parent.name)] if own and own.parent.suffix == ".slice" else []),
     ]

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from gpuq.store.attempt_queue import Queues, connect
+from gpuq.store.attempt_queue import connect
 from gpuq.store.records import JOBS
 from tests.box import until
 
@@ -56,14 +56,3 @@ def test_a_record_that_cannot_be_read_costs_only_its_own_job(box):
         redis.hset(JOBS, bad, "{}")
     box.gpuq("resume")
     assert box.ended(good).state == "succeeded" and f"Record {bad} of" in box.home.daemon_log.read_text()
-
-
-def test_rqs_waiting_queue_follows_changes_to_many_jobs(box):
-    box.gpuq("drain")
-    sweep = box.submit("--array", "1-2000", "true")
-    box.gpuq("hold", *range(sweep + 1001, sweep + 2001))
-    box.gpuq("cancel", *range(sweep + 901, sweep + 1901))
-    assert box.show(sweep).counts == {"queued": 900, "held": 100, "cancelled": 1000}
-    with connect(box.home) as redis:
-        waiting = Queues(redis).waiting.job_ids
-    assert waiting == [f"{job}-1" for job in (*range(sweep + 1, sweep + 33), *range(sweep + 1901, sweep + 2001))]
