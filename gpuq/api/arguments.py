@@ -10,7 +10,7 @@ from typing import TypedDict
 from pydantic import ValidationError
 
 from gpuq.errors import Refused
-from gpuq.models.base import Record, first_problem
+from gpuq.models.base import first_problem
 from gpuq.models.spec import JobSpec, Option, Use, options_for, parse_spec
 from gpuq.submission.command import current_folder
 
@@ -48,7 +48,7 @@ def _as_typed(value: object, option: Option) -> object:
         return value
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
-    if option.takes_ids:
+    if option.metavar == "ID":
         return ",".join(str(getattr(each, "id", each)) for each in one_or_many(value)) or None
     if option.metavar == "LIST":
         return ",".join(map(str, one_or_many(value)))
@@ -87,8 +87,3 @@ def refusing_invalid() -> Iterator[None]:
         yield
     except ValidationError as error:
         raise Refused(first_problem(error)) from None
-
-
-def build[Built: Record](kind: type[Built], **fields: object) -> Built:
-    with refusing_invalid():
-        return kind(**fields)

@@ -11,7 +11,6 @@ from typing import Unpack
 from gpuq.api.arguments import (
     ReserveOptions,
     Word,
-    build,
     one_or_many,
     parse_environment,
     parse_folder,
@@ -36,12 +35,14 @@ from gpuq.submission.sweeps import named_values
 class _Handle:
     id: int
 
+    @refusing_invalid()
     def cancel(self) -> None:
         """Returns at once; `wait` tells when its processes are gone."""
-        ask(build(Cancel, ids=(self.id,)), Message)
+        ask(Cancel(ids=(self.id,)), Message)
 
+    @refusing_invalid()
     def _now(self) -> Shown:
-        return ask(build(Show, id=self.id), Shown)
+        return ask(Show(id=self.id), Shown)
 
     def _at_end(self, timeout: float | None) -> Shown:
         return deque(follow(self.id, Home.find(), math.inf if timeout is None else timeout), maxlen=1)[0]
@@ -66,10 +67,11 @@ class Job(_Handle):
         with file:
             return b"".join(read(file, lines)).decode(errors="replace")
 
+    @refusing_invalid()
     def usage(self) -> list[Sample]:
         """A named tuple for each GPU and sample, which `pandas.DataFrame` takes as it is."""
         with Client.start() as client:
-            return [row for page in client.stream(build(ReadSamples, id=self.id), Samples) for row in page.rows]
+            return [row for page in client.stream(ReadSamples(id=self.id), Samples) for row in page.rows]
 
     def _view(self, shown: Shown) -> JobView:
         if not shown.job:

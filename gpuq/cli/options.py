@@ -57,14 +57,15 @@ def job_options[Result](use: Use, **help_texts: str) -> Callable[[Callable[..., 
 
 
 def _parameter(option: JobOption, help: str | None) -> Parameter:
-    kind = list[str] if option.takes_ids else str if option.metavar else bool
+    takes_ids = option.metavar == "ID"
+    kind = list[str] if takes_ids else str if option.metavar else bool
     declaration = Option(
         option.flag,
         metavar=option.metavar,
         help=help,
         hidden=not help,
         rich_help_panel=option.panel,
-        autocompletion=_own_ids if option.takes_ids else None,
+        autocompletion=_own_ids if takes_ids else None,
     )
     return Parameter(
         option.keyword, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, declaration]

@@ -16,10 +16,12 @@ from gpuq.models.base import Record, first_problem
 from gpuq.units import MAX_MIB, MAX_SECONDS, parse_duration, parse_ids, parse_integer, parse_numbers, parse_size
 
 MAX_DEPENDENCIES = 10_000
+RESOURCES, MANY_JOBS = "Resources", "Many jobs"  # headings in --help
 
 Size = Annotated[int, Field(gt=0, le=MAX_MIB)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Id = Annotated[int, Field(ge=1, lt=2**53)]
+Dependencies = Annotated[tuple[Id, ...], Field(max_length=MAX_DEPENDENCIES)]
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 Occasion = Literal["end", "fail", "idle"]
 OCCASIONS: tuple[Occasion, ...] = get_args(Occasion)
@@ -38,7 +40,10 @@ class Use(Flag):
     PYTHON = auto()  # gpuq.submit and gpuq.sweep
     RESERVE = auto()  # gpuq.reserve
 
-    QUEUED = SUBMIT | RERUN | EDIT | SCRIPT | PYTHON
+    NEW_JOB = SUBMIT | SCRIPT | PYTHON
+    QUEUED = NEW_JOB | RERUN | EDIT
+    ANY_JOB = QUEUED | RUN | RESERVE | EDIT_RUNNING
+    SWEEP = SUBMIT | SCRIPT | RERUN | EDIT  # gpuq.sweep has its own parameter, which gpuq.submit lacks
     PLACEMENT = QUEUED | RUN | RESERVE | CHECK
 
 
@@ -46,12 +51,12 @@ class Option(NamedTuple):
     """How people give a field its value."""
 
     flag: str
-    metavar: str | None  # None for a switch, which takes no value
+    # None for a switch. An ID option can be repeated. From Python, ID and LIST take lists, and N takes a number.
+    metavar: str | None
     help: str | None  # None keeps the option out of --help
     use: Use = Use.QUEUED
     parse: Callable[[str, str], object] = lambda text, _flag: text  # takes the text and the flag, or raises Refused
     panel: str | None = None  # the heading in --help
-    takes_ids: bool = False  # it may be repeated, and the shell completes job ids
 
     @property
     def name(self) -> str:
@@ -60,6 +65,10 @@ class Option(NamedTuple):
     @property
     def keyword(self) -> str:
         return self.name.replace("-", "_")
+
+
+def _strip(text: str, _flag: str) -> str:
+    return text.strip()
 
 
 def _parse_mem(text: str, flag: str) -> int | str:
@@ -75,7 +84,7 @@ def _parse_gpus(text: str, flag: str) -> int:
     return int(word)
 
 
-def _parse_dependencies(text: str, _flag: str) -> tuple[int, ...]:
+def _parse_ids(text: str, _flag: str) -> tuple[int, ...]:
     return parse_ids([text], MAX_DEPENDENCIES)
 
 
@@ -84,9 +93,6 @@ def _parse_occasions(text: str, flag: str) -> tuple[Occasion, ...]:
     if not words or set(words) - set(OCCASIONS):
         raise Refused(f"{flag} {text!r} is not known: choose among {', '.join(OCCASIONS)}, as in fail,idle.")
     return tuple(occasion for occasion in OCCASIONS if occasion in words)
-
-
-RESOURCES, MANY_JOBS = "Resources", "Many jobs"
 
 
 class _Options(Record):
@@ -105,14 +111,7 @@ class ResourceOptions(_Options):
     ] = None
     time_s: Annotated[
         Seconds | None,
-        Option(
-            "--time",
-            "TIME",
-            "Time limit, such as 2h or 3d.",
-            Use.QUEUED | Use.RUN | Use.RESERVE | Use.EDIT_RUNNING,
-            parse_duration,
-            RESOURCES,
-        ),
+        Option("--time", "TIME", "Time limit, such as 2h or 3d.", Use.ANY_JOB, parse_duration, RESOURCES),
     ] = None
     # gpuq.reserve has no such limit, because gpuq never signals the process that calls it.
     ram_mib: Annotated[
@@ -122,14 +121,7 @@ class ResourceOptions(_Options):
     gpu_type: Annotated[
         str | None,
         Field(min_length=1, max_length=96),
-        Option(
-            "--gpu-type",
-            "TEXT",
-            "Only GPUs with this in their name.",
-            Use.PLACEMENT,
-            lambda text, _: text.strip(),
-            RESOURCES,
-        ),
+        Option("--gpu-type", "TEXT", "Only GPUs with this in their name.", Use.PLACEMENT, _strip, RESOURCES),
     ] = None
     gpu_ids: Annotated[
         tuple[int, ...] | None,
@@ -148,13 +140,7 @@ class JobOptions(_Options):
     """Stored on the job, under the same names."""
 
     name: Annotated[
-        Name | None,
-        Option(
-            "--name",
-            "TEXT",
-            "Shown to everyone; by default, the script's.",
-            Use.QUEUED | Use.RUN | Use.RESERVE | Use.EDIT_RUNNING,
-        ),
+        Name | None, Option("--name", "TEXT", "Shown to everyone; by default, the script's.", Use.ANY_JOB)
     ] = None
     priority: Annotated[
         int | None,
@@ -169,28 +155,10 @@ class JobOptions(_Options):
         ),
     ] = None
     after: Annotated[
-        tuple[Id, ...],
-        Field(max_length=MAX_DEPENDENCIES),
-        Option(
-            "--after",
-            "ID",
-            "Start once these have succeeded.",
-            Use.SUBMIT | Use.PYTHON,
-            _parse_dependencies,
-            takes_ids=True,
-        ),
+        Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.SUBMIT | Use.PYTHON, _parse_ids)
     ] = ()
     after_any: Annotated[
-        tuple[Id, ...],
-        Field(max_length=MAX_DEPENDENCIES),
-        Option(
-            "--after-any",
-            "ID",
-            "Start once these have ended.",
-            Use.SUBMIT | Use.PYTHON,
-            _parse_dependencies,
-            takes_ids=True,
-        ),
+        Dependencies, Option("--after-any", "ID", "Start once these have ended.", Use.SUBMIT | Use.PYTHON, _parse_ids)
     ] = ()
 
 
@@ -209,44 +177,26 @@ class JobSpec(JobOptions, ResourceOptions):
             RESOURCES,
         ),
     ] = None
-    # Stored on a sweep, and not on its jobs. In Python, only gpuq.sweep takes it.
+    # Stored on a sweep, and not on its jobs.
     max_running: Annotated[
         int | None,
         Field(ge=1),
-        Option(
-            "--max-running",
-            "N",
-            "Run at most N of a sweep's jobs at once.",
-            Use.QUEUED & ~Use.PYTHON,
-            parse_integer,
-            MANY_JOBS,
-        ),
+        Option("--max-running", "N", "Run at most N of a sweep's jobs at once.", Use.SWEEP, parse_integer, MANY_JOBS),
     ] = None
     # The client turns these into parts of the job's command.
     output: Annotated[
         str | None, Option("--output", "FILE", "Write the log here; {id} is filled in.", Use.SUBMIT | Use.PYTHON)
     ] = None
     snapshot: Annotated[
-        bool | None,
-        Option("--snapshot", None, "Run the code in this folder as it is now.", Use.SUBMIT | Use.SCRIPT | Use.PYTHON),
+        bool | None, Option("--snapshot", None, "Run the code in this folder as it is now.", Use.NEW_JOB)
     ] = None
     notify: Annotated[
-        bool | None,
-        Option(
-            "--notify",
-            None,
-            "Tell me when it ends, fails or leaves its GPU idle.",
-            Use.SUBMIT | Use.SCRIPT | Use.PYTHON,
-        ),
+        bool | None, Option("--notify", None, "Tell me when it ends, fails or leaves its GPU idle.", Use.NEW_JOB)
     ] = None
     notify_on: Annotated[
         tuple[Occasion, ...] | None,
         Option(
-            "--notify-on",
-            "LIST",
-            "Tell me of only these: end, fail, idle.",
-            Use.SUBMIT | Use.SCRIPT,
-            _parse_occasions,
+            "--notify-on", "LIST", "Tell me of only these: end, fail, idle.", Use.SUBMIT | Use.SCRIPT, _parse_occasions
         ),
     ] = None
 

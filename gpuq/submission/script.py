@@ -12,8 +12,7 @@ from gpuq.models.request import Batch
 from gpuq.models.spec import parse_spec
 from gpuq.models.views import Status
 from gpuq.protocol import Look
-from gpuq.slurm import allocation, values
-from gpuq.slurm.allocation import Allocation
+from gpuq.slurm import values
 from gpuq.slurm.directives import GPUQ, VARIABLES, Directive, read_header
 from gpuq.slurm.variables import AT_START, OF_AN_ARRAY
 from gpuq.submission.draft import Draft, Script
@@ -22,7 +21,7 @@ from gpuq.units import format_size
 
 MAX_BYTES = 1024 * 1024
 _FOLLOWED = {
-    *allocation.OPTIONS,
+    *values.ALLOCATION_OPTIONS,
     *("job-name", "time", "array", "dependency", "output", "error", "open-mode", "chdir", "signal", "export", "hold"),
 }
 # These are refused, because ignoring them would run something other than what the user meant.
@@ -91,7 +90,7 @@ def _follow_sbatch(draft: Draft, written: Mapping[str, Directive], text: str) ->
         if name in _IMPOSSIBLE and (name, directive.value.lower()) != ("begin", "now"):
             raise directive.refusal(_IMPOSSIBLE[name])
     ignored = [f"--{name}" for name in directives if name not in _FOLLOWED]
-    found = allocation.allocate(directives, draft.spec.gpus)
+    found = values.allocate(directives, draft.spec.gpus)
     _check_tasks(found, draft.argv[0], text)
     ignored += _follow_resources(draft, found, directives)
     ignored += _follow_export(draft, directives.get("export"))
@@ -109,7 +108,7 @@ def _code(text: str) -> str:
     return re.sub(r"(?m)^[ \t]*#.*", "", text)
 
 
-def _check_tasks(found: Allocation, script: str, text: str) -> None:
+def _check_tasks(found: values.Allocation, script: str, text: str) -> None:
     """Refuses an srun of several tasks. In a script without srun, --ntasks only counts CPUs."""
     for number, line in enumerate(text.split("\n") if found.tasks > 1 else (), 1):
         if _SRUN.search(line) and not _ONE_TASK.search(line):
@@ -119,7 +118,7 @@ def _check_tasks(found: Allocation, script: str, text: str) -> None:
             )
 
 
-def _follow_resources(draft: Draft, found: Allocation, directives: Mapping[str, Directive]) -> list[str]:
+def _follow_resources(draft: Draft, found: values.Allocation, directives: Mapping[str, Directive]) -> list[str]:
     """Returns the directives that it ignored."""
     if time := directives.get("time"):
         with time.parsing() as text:
@@ -179,7 +178,7 @@ def _follow_job_control(draft: Draft, directives: Mapping[str, Directive]) -> No
             raise chdir.refusal(f"There is no folder {draft.chdir} here: create it, or change --chdir.")
 
 
-def _batch(draft: Draft, found: Allocation, directives: Mapping[str, Directive]) -> Batch:
+def _batch(draft: Draft, found: values.Allocation, directives: Mapping[str, Directive]) -> Batch:
     here, host = draft.submit_folder, os.uname().nodename.partition(".")[0]
     name = draft.spec.name or os.path.basename(draft.argv[0])
 
@@ -224,7 +223,7 @@ def _check_log_path(pattern: str) -> str:
     return pattern
 
 
-def _counts(found: Allocation, draft: Draft) -> dict[str, str]:
+def _counts(found: values.Allocation, draft: Draft) -> dict[str, str]:
     counts = {"SLURM_CPUS_ON_NODE": found.cpus, "SLURM_JOB_CPUS_PER_NODE": found.cpus}
     if found.cpus_per_task:
         counts["SLURM_CPUS_PER_TASK"] = found.cpus_per_task
