@@ -1,22 +1,26 @@
-"""A job's samples as curves, the same for a terminal, a page and a picture."""
+"""Reads a job's samples, once or repeatedly, and turns them into curves for a terminal, a page or a picture."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gpuq.client.connection import Client
+from gpuq.home import Home
 from gpuq.models.usage import Sample, weighted_mean
-from gpuq.models.views import Samples
-from gpuq.protocol import ReadSamples
+from gpuq.models.views import Samples, Shown
+from gpuq.protocol import ReadSamples, Show
 from gpuq.units import format_size
+lazy from gpuq.client.feed import connect
+lazy from gpuq.ui.facts import job_facts, sweep_facts
 
+ROWS_PER_GPU = 400
 Values = Sequence[float | None]  # evenly spaced in time; None is unknown
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
-    gpu: int
     title: str
     summary: str
     job: Values
@@ -47,7 +51,6 @@ def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -
     top_mib = max(row.total_mib or row.card_mib or row.job_mib or 1 for row in rows)
     peak = "the job's own is unknown" if peak_mib is None else f"peak {format_size(peak_mib)}"
     memory = Chart(
-        gpu=gpu,
         title=f"GPU {gpu} memory",
         summary=peak + (f", {format_size(reserved_mib)} reserved" if reserved_mib else ""),
         job=[_peak(span, lambda row: row.job_mib) for span in spans],
@@ -59,7 +62,6 @@ def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -
     )
     mean = _mean(rows, lambda row: row.job_util)
     utilisation = Chart(
-        gpu=gpu,
         title=f"GPU {gpu} busy",
         summary="the job's own is unknown" if mean is None else f"mean {mean:.0f}%",
         job=[_mean(span, lambda row: row.job_util) for span in spans],
@@ -100,3 +102,37 @@ def outline(values: Values, top: float) -> list[tuple[float, float]]:
             corners += [(place / len(values), level), (place / len(values), new_level)]
             level = new_level
     return [*corners, (1.0, 1.0)]
+
+
+@dataclass(frozen=True)
+class Detail:
+    shown: Shown
+    samples: Samples | None  # None for a sweep
+
+    @property
+    def facts(self) -> list[tuple[str, list[str]]]:
+        """What `gpuq show` prints."""
+        job, sweep = self.shown.job, self.shown.sweep
+        facts = job_facts(job, time.time()) if job else sweep_facts(sweep) if sweep else ()
+        return [(label, [value] if isinstance(value, str) else list(value)) for label, value in facts if value]
+
+
+class JobFeed:
+    """Reads one job or sweep repeatedly, for a live view."""
+
+    def __init__(self, home: Home, any_id: int, public: bool = False) -> None:
+        self._home, self.id, self._public = home, any_id, public
+        self._samples: Samples | None = None
+        self._due_at = -math.inf
+
+    def read(self) -> Detail:
+        with connect(self._home) as client:
+            shown = client.call(Show(id=self.id, public=self._public), Shown)
+            job, known = shown.job, self._samples
+            if job and (not known or known.job.state is not job.state or time.monotonic() >= self._due_at):
+                rows = ROWS_PER_GPU * max(1, len(job.gpus))
+                self._samples = read_samples(client, ReadSamples(id=self.id, rows=rows, public=self._public))
+                # A long job's samples cost the most to read and change the least, so wait for one more row's time.
+                row_s = sum(row.seconds for row in self._samples.rows) / rows
+                self._due_at = math.inf if job.ended_at else time.monotonic() + row_s
+        return Detail(shown, self._samples)

@@ -22,6 +22,17 @@ MAX_RUNNING, MAX_SWEEPS, MAX_ENDED, MAX_OUTSIDERS = 20, 8, 5, 3
 # With more jobs running than this, sweeps' jobs are left out so that the others stay on the screen.
 MAX_WITH_MEMBERS = 6
 
+Entry = JobLine | SweepView
+
+
+def by_state(status: Status) -> tuple[list[JobLine], list[JobLine], list[SweepView], list[Entry]]:
+    """Returns the running jobs, the waiting jobs, the open sweeps, and all that has ended, the earliest first."""
+    running = [job for job in status.jobs if job.state is State.RUNNING]
+    waiting = [job for job in status.jobs if job.state.waiting]
+    entries: list[Entry] = [*status.jobs, *status.sweeps]
+    ended = sorted((entry for entry in entries if entry.ended_at), key=lambda entry: entry.ended_at or 0)
+    return running, waiting, [sweep for sweep in status.sweeps if not sweep.ended_at], ended
+
 
 def status_lines(
     status: Status, everything: bool, screen: Screen, connected: bool = True, more: Sequence[Alike] = ()
@@ -40,12 +51,10 @@ def _sections(
         yield _gpus(status, width, ascii_only)
     if status.notices:
         yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
-    running = [job for job in status.jobs if job.state is State.RUNNING]
-    waiting = [job for job in status.jobs if job.state.waiting]
-    sweeps = [sweep for sweep in status.sweeps if not sweep.ended_at]
+    running, waiting, sweeps, ended = by_state(status)
     name_width = max(12, width - 64 - _host_width(status))
 
-    def start(job: JobLine | SweepView) -> list[Cell]:
+    def start(job: Entry) -> list[Cell]:
         return [job.id, cut(job.user, 10), cut(job.name, name_width)]
 
     if running:
@@ -72,8 +81,7 @@ def _sections(
         ]
         headings = [">  Sweep", "User", "Name", ">Asks", "Progress"]
         yield [*table(headings, rows, width), *_more(len(sweeps) - len(rows), "sweeps")]
-    subjects: list[JobLine | SweepView] = [*status.jobs, *status.sweeps]
-    if ended := sorted((each for each in subjects if each.ended_at), key=lambda each: each.ended_at or 0):
+    if ended:
         rows = [[*start(each), *_ended(each, status.now)] for each in (ended if everything else ended[-MAX_ENDED:])]
         yield table([">  Ended", "User", "Name", ">Peak", ">Time", "Result"], rows, width)
 
@@ -84,7 +92,7 @@ def _first_running(running: Sequence[JobLine]) -> Sequence[JobLine]:
     return [job for job in running if not job.sweep or wording.warning(job)][:MAX_RUNNING] or running[:MAX_WITH_MEMBERS]
 
 
-def _ended(subject: JobLine | SweepView, now: float) -> list[Cell]:
+def _ended(subject: Entry, now: float) -> list[Cell]:
     style = STATE_STYLES[subject.state]
     if isinstance(subject, SweepView):
         return ["-", "-", text(f"sweep: {wording.progress(subject)}", style)]

@@ -12,7 +12,6 @@ from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.coordinate import Coordinate
-from textual.message import Message
 from textual.widgets import DataTable, Static
 
 from gpuq.config import read_settings
@@ -23,18 +22,13 @@ from gpuq.models.base import Record
 from gpuq.models.states import State
 from gpuq.models.views import SweepView
 from gpuq.protocol import MAX_LISTED, Amendment, Cancel, Hold, Release, Rerun
+from gpuq.ui.terminal.status_screen import Entry
 from gpuq.ui.terminal.tables import fit, text, wrap
 from gpuq.ui.top.detail import draw_detail
-from gpuq.ui.top.overview import Entry, draw_header, draw_jobs, draw_keys, draw_machine, entries
+from gpuq.ui.top.overview import draw_header, draw_jobs, draw_keys, draw_machine, entries
 from gpuq.ui.top.poller import Poller, Update
 
 REMARK_S = 6
-
-
-class Updated(Message):
-    def __init__(self, update: Update) -> None:
-        super().__init__()
-        self.update = update
 
 
 class Lines(Static):
@@ -133,15 +127,15 @@ class Top(App[None]):
         yield from (self.body, self.jobs, self.footer)
 
     def on_mount(self) -> None:
-        self._poller.on_update = lambda update: self.post_message(Updated(update))
+        self._poller.on_update = lambda update: self.call_later(self._take, update)  # safe from any thread
         self.watch(self.jobs, "scroll_y", self._ask_for_more_jobs, init=False)
         if update := self._poller.latest:
-            self.on_updated(Updated(update))
+            self._take(update)
 
-    def on_updated(self, message: Updated) -> None:
-        self._update = message.update
-        if message.update.remark:
-            self._say(message.update.remark)
+    def _take(self, update: Update) -> None:
+        self._update = update
+        if update.remark:
+            self._say(update.remark)
         else:
             self._redraw()
 

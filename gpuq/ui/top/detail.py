@@ -10,8 +10,7 @@ from gpuq.client.logs import open_log, readable_job
 from gpuq.errors import GpuqError
 from gpuq.models.views import Samples, Shown
 from gpuq.ui import wording
-from gpuq.ui.curves import charts
-from gpuq.ui.job_feed import Detail
+from gpuq.ui.curves import Detail, charts
 from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
 from gpuq.ui.terminal.tables import fit, text
 

@@ -10,11 +10,11 @@ from gpuq.models.states import State
 from gpuq.models.views import JobLine, Status, SweepView
 from gpuq.text import count
 from gpuq.ui import wording
+from gpuq.ui.terminal.status_screen import Entry, by_state
 from gpuq.ui.terminal.tables import STATE_STYLES, Cell, cut, table, text, wrap
 from gpuq.ui.top.cards import draw_cards, job_colour, left_and_right
 from gpuq.units import format_duration
 
-Entry = JobLine | SweepView
 PLACE_WIDTH = 8
 _HEADINGS = (">ID", "User", "Name", ">Time", "State")
 _ACTIONS = (("c", "cancel"), ("h", "hold/release"), ("r", "rerun"))
@@ -56,12 +56,8 @@ def draw_keys(job_is_open: bool, width: int) -> Text:
 
 def entries(status: Status) -> list[Entry]:
     """What runs, what waits, and then what has ended, the latest first."""
-    subjects: list[Entry] = [*status.jobs, *status.sweeps]
-    running = [job for job in status.jobs if job.state is State.RUNNING]
-    sweeps = [sweep for sweep in status.sweeps if not sweep.ended_at]
-    waiting = [job for job in status.jobs if job.state.waiting]
-    ended = sorted((entry for entry in subjects if entry.ended_at), key=lambda entry: -(entry.ended_at or 0))
-    return [*running, *sweeps, *waiting, *ended]
+    running, waiting, sweeps, ended = by_state(status)
+    return [*running, *sweeps, *waiting, *reversed(ended)]
 
 
 def draw_jobs(listed: Sequence[Entry], now: float, width: int) -> list[Text]:

@@ -13,7 +13,7 @@ from gpuq.errors import GpuqError
 from gpuq.home import Home
 from gpuq.models.base import Record
 from gpuq.protocol import Look, Message, Rerun, Submitted
-from gpuq.ui.job_feed import Detail, JobFeed
+from gpuq.ui.curves import Detail, JobFeed
 from gpuq.ui.top.detail import log_tail
 
 DETAIL_REFRESH_S = 1

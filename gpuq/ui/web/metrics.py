@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -39,9 +39,7 @@ _OF_A_PERSON: dict[str, tuple[str, Callable[[Use], float]]] = {
 
 
 def exposition(source: Source) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Queue(source))
-    return generate_latest(registry)
+    return generate_latest(_Queue(source))
 
 
 class _Queue(Collector):

@@ -10,7 +10,7 @@ from gpuq.home import Home
 from gpuq.models.accounting import Report, Totals
 from gpuq.models.timeline import AllocationInterval, AllocationIntervals
 from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals
-from gpuq.ui.job_feed import Detail, JobFeed
+from gpuq.ui.curves import Detail, JobFeed
 
 LISTED_WAITING, LISTED_ENDED = 20, 8
 MAX_CACHED = 64
@@ -58,8 +58,5 @@ class Source:
 
     def intervals(self, last_s: float) -> list[AllocationInterval]:
         with connect(self._home) as client:
-            return [
-                interval
-                for page in client.stream(ReadIntervals(last_s=last_s), AllocationIntervals)
-                for interval in page.intervals
-            ]
+            pages = client.stream(ReadIntervals(last_s=last_s), AllocationIntervals)
+            return [interval for page in pages for interval in page.intervals]
