@@ -19,8 +19,8 @@ from tests.views.past import MONTH_S, SPIKE_MIB, write_month_of_samples
 
 def test_usage_tells_the_job_from_its_card_in_every_format(make_box):
     box = make_box([11264]).start()
-    box.outsider(0, simjob(1000, util=20))
-    job = box.queue(simjob(3000, 1.5, util=40), 4096, name="[red]<b>&$\\x$训")
+    box.outsider(0, simjob(1000, util=20, spike_mib=0))
+    job = box.queue(simjob(3000, 1.5, util=40, spike_mib=0), 4096, name="[red]<b>&$\\x$训")
     waiting = box.queue(["true"])
     assert box.gpuq("usage", waiting).stdout == f"Job {waiting} has no samples: it has not started.\n"
     assert ".png, .svg" in box.refusal("usage", job, "--plot", "curves.txt")
