@@ -13,6 +13,7 @@
 
 static int first, count, doubling, ignore_cap;
 static const char *tag = "";
+static char error[128];
 static u64 need_mib, cap = ~0ULL, pool, peak_tensors, peak_pool;
 
 static u64 least(u64 a, u64 b) { return a < b ? a : b; }
@@ -40,7 +41,7 @@ static void report(void) {
             end += sprintf(end, "%s\"%s\":%llu", i ? "," : "", sim_uuid(first + i), sizes[kind]);
         *end++ = '}';
     }
-    *end++ = '}';
+    end += sprintf(end, ",\"error\":\"%s\"}", error);
     memset(end, ' ', text + sizeof text - end);
     snprintf(path, sizeof path, "%s/%d.json", folder, getpid());
     int fd = open(path, O_WRONLY | O_CREAT, 0600);
@@ -48,7 +49,7 @@ static void report(void) {
 }
 
 static _Noreturn void finish(const char *event, int code) {
-    if (peak_pool) report();
+    if (peak_pool || *error) report();
     sim_record(event, tag, first, count, need_mib);
     exit(code);
 }
@@ -88,8 +89,9 @@ static u64 doubled(u64 tensors) {
 
 static void hold(u64 tensors) {
     if (tensors > cap || !resize_pool(doubling ? doubled(tensors) : tensors)) {
-        fprintf(stderr, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate %llu.00 MiB.\n",
+        sprintf(error, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate %llu.00 MiB.",
                 (tensors - pool) / MIB);
+        fprintf(stderr, "%s\n", error);
         finish("oom", 1);
     }
     peak_tensors = most(peak_tensors, tensors);

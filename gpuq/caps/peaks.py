@@ -31,15 +31,28 @@ class Report(Record):
     tensors: dict[str, Bytes]  # at their peak
     pool: dict[str, Bytes]  # likewise
     context: dict[str, Bytes] = Field(default_factory=dict)  # the driver's figure less the pool
+    error: str = ""  # the exception that ended the process
 
 
-def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
-    """Of all the job's processes, ended or not. `context_mib` stands in where none was measured."""
+def read_all_reports(folder: str) -> list[Report]:
+    """Of all the job's processes, ended or not."""
     reports: list[Report] = []
     with suppress(OSError), _opened(folder) as descriptor, os.scandir(descriptor) as entries:
         names = (entry.name for entry in islice(entries, MAX_FILES) if entry.name.endswith(".json"))
         reports += filter(None, (_read(descriptor, name) for name in names))
-    return framework_peak(reports, context_mib)
+    return reports
+
+
+def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
+    """`context_mib` stands in where none was measured."""
+    return framework_peak(read_all_reports(folder), context_mib)
+
+
+def last_error(reports: Collection[Report]) -> str:
+    """Of the processes that were the last to run, the first error, since other ranks fail because of it."""
+    last_start_s = max((report.first_s for report in reports), default=0)
+    failed = [(report.last_s, report.error) for report in reports if report.error and report.last_s >= last_start_s]
+    return min(failed)[1] if failed else ""
 
 
 def read_reports(folder: str, owner: int, pids: Iterable[int]) -> dict[int, Report] | None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from gpuq.caps.peaks import read_peaks
+from gpuq.caps.peaks import framework_peak, last_error, read_all_reports
 from gpuq.client.connection import Client, Interrupted, NotRunning, ask
 from gpuq.client.waiting import RECONNECT_S, follow
 from gpuq.errors import GpuqError, NoRoom, Refused
@@ -17,6 +17,7 @@ from gpuq.models.base import Record
 from gpuq.models.states import State
 from gpuq.models.views import JobView, Shown
 from gpuq.protocol import Attach, Cancel, Detach, Message, Submit, Submitted
+from gpuq.text import printable
 
 # Long enough for a restart of the daemon, and short enough not to hold a terminal up.
 PATIENCE_S = 15
@@ -60,7 +61,9 @@ class Attachment:
     def detach(self, code: int = 0) -> JobView:
         """The place is given up once the job's last process has ended."""
         folder = self._launch.peaks_folder
-        request = Detach(id=self.id, code=code, framework=read_peaks(folder, self._launch.context_mib))
+        reports = read_all_reports(folder)
+        framework = framework_peak(reports, self._launch.context_mib)
+        request = Detach(id=self.id, code=code, framework=framework, error=printable(last_error(reports))[:2000])
         shutil.rmtree(folder, ignore_errors=True)
         self._held.close()
         view = self._insist(request, Shown).job

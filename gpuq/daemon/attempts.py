@@ -1,30 +1,36 @@
 """Running attempts: offers them to workers, and settles their records from the files and the process table."""
 
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpuq.daemon.attached import AttachedRun, holder_lives
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler_inputs import run_stats_of, signature
+from gpuq.errors import Refused
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
-from gpuq.execution.exit_classification import cut_short, timed_out
-from gpuq.host.processes import ProcessTable, boot_id
-from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
+from gpuq.execution.cgroup import JobCgroup
+from gpuq.execution.exit_classification import Exit, conclude, cut_short
+from gpuq.execution.processes import ClientItself, ClientsChildren, JobProcesses
+from gpuq.execution.supervisor import Supervisor
+from gpuq.host.processes import ProcessId, ProcessTable, boot_id
+from gpuq.models import lifecycle
+from gpuq.models.attempt_files import KNOWN_ORDERS, ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Attempt, Job, Result, Stop
 from gpuq.models.states import Reason, State
+from gpuq.models.usage import FrameworkPeak
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.scheduler.snapshot import Card, Start
 
 # An offer that nobody has claimed by now was in the hands of a worker that died or hangs.
 REPEAT_OFFER_S = 3
 MAX_NOTES = 5
+# So that the control file stays within the space that was taken for it.
+MAX_ROOTS = 32
 # How long after the grace a client may still report how its stopped command ended.
 REPORT_S = 2
 
@@ -68,16 +74,20 @@ class Attempts:
             if claim.stage is not Stage.OFFERED and (launch := self._files.read_launch(claim.id)):
                 self._restore(launch.job, last_stored_id)
         for job in [job for job in self._job_table.jobs.values() if job.state is State.RUNNING]:
-            # With no file at all, it is settled as one that ended and left no outcome.
+            # With no file at all, it is settled as one that ended and left no result.
             claim = claims.pop(job.attempt_id, StageFile(job.attempt_id, Stage.ENDED))
             control = self._files.read_control(job.attempt_id) or ControlFile()
-            run = self._add(job, claim, control, self._files.read_launch(job.attempt_id))
+            settings = self._configuration.settings.jobs
+            launch = self._files.read_launch(job.attempt_id) or LaunchFile(
+                job=job, grace_s=settings.grace_s, context_mib=settings.context_mib
+            )
+            run = self._add(job, claim, control, launch)
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_result(run.claim) or self._lost(run, "the machine went down"))
             else:
                 self._tell_terms(run)
                 if run.claim.stage is Stage.OFFERED:
-                    self._journal.changes.offers_to_repeat.append(run.claim.id)
+                    self._offer_again(run)
         for claim in claims.values():
             self._files.remove(claim.id, claim)
 
@@ -98,8 +108,7 @@ class Attempts:
             boot_id=boot_id(),
             started_at=now,
         )
-        job = self._job_table.jobs[start.job]
-        job = job.but(state=State.RUNNING, attempts=(*job.attempts, attempt), front=False)
+        job = lifecycle.started(self._job_table.jobs[start.job], attempt)
         settings = self._configuration.settings.jobs
         control = ControlFile(time_s=job.resources.time_s)
         launch = LaunchFile(
@@ -109,14 +118,29 @@ class Attempts:
             uuids=tuple(by_index[index].uuid for index in start.gpus),
             cuda_names=tuple(by_index[index].cuda_name or str(index) for index in start.gpus),
             preload=self._preload,
+            started_monotonic_s=time.monotonic(),
+            known_orders=KNOWN_ORDERS,
         )
         self._add(job, self._files.offer(launch, control), control, launch)
         self._job_table.put(job)
 
-    def _add(self, job: Job, claim: StageFile, control: ControlFile, launch: LaunchFile | None) -> RunningAttempt:
-        run = self.by_job[job.id] = (AttachedRun if job.holder else RunningAttempt)(
-            job=job, signature=signature(job), claim=claim, control=control, launch=launch
+    def _add(self, job: Job, claim: StageFile, control: ControlFile, launch: LaunchFile) -> RunningAttempt:
+        seen = [ProcessId(*root) for root in control.processes]
+        if job.holder:
+            kind = ClientItself if job.command.attached == "process" else ClientsChildren
+            processes: JobProcesses = kind(self.table, ProcessId(*job.holder), job.account.uid, seen)
+        else:
+            processes = JobProcesses(self.table, seen=seen)
+        run = self.by_job[job.id] = RunningAttempt(
+            job=job,
+            signature=signature(job),
+            claim=claim,
+            control=control,
+            launch=launch,
+            processes=processes,
+            started_at=launch.started_monotonic_s or time.monotonic() - job.attempt.seconds(time.time()),
         )
+        self._note_stage(run, claim)
         return run
 
     def edits_of(self, run: RunningAttempt) -> tuple[int, ...]:
@@ -133,149 +157,169 @@ class Attempts:
 
     def stop(self, run: RunningAttempt, stop: Stop) -> None:
         """A cancel overrides an earlier stop, so that the job is not queued again."""
+        _require(run, stop.reason)
         if not run.job.attempt.stop or stop.reason is Reason.CANCELLED:
             self.amend(run, run.job.with_attempt(run.job.attempt.but(stop=stop)))
 
-    def note(self, run: RunningAttempt, note: str) -> None:
-        self.control(run, notes=(*run.control.notes, note)[-MAX_NOTES:])
+    def report_exit(self, run: RunningAttempt, code: int, framework: FrameworkPeak | None, error: str) -> None:
+        """Takes a client's word of how its command ended. The job lasts until its last process has gone."""
+        job, usage = run.job, run.control.usage.with_framework(framework)
+        exit = Exit(code=code, seconds=run.seconds, stop=job.attempt.stop, log_tail=error)
+        result = conclude(job, exit, run.control, usage)
+        self.amend(run, job.with_attempt(job.attempt.but(result=result, usage=usage)))
 
-    def control(self, run: RunningAttempt, **changes: Any) -> None:
-        run.control = run.control.but(**changes)
+    def note(self, run: RunningAttempt, note: str) -> None:
+        self.save(run, notes=(*run.control.notes, note)[-MAX_NOTES:])
+
+    def save(self, run: RunningAttempt, **changes: Any) -> None:
+        """Writes the control file, without waking the worker."""
+        run.control = run.control.but(**changes, processes=tuple(run.processes.roots()[:MAX_ROOTS]))
         with suppress(OSError):  # the next sample writes it again
             self._files.write_control(run.claim.id, run.control)
 
-    def tell(self, run: RunningAttempt, **changes: Any) -> None:
-        """A worker reads the control file once it has claimed, so the claim is looked up after the writing."""
-        self.control(run, **changes)
-        run.claim = self._files.claims().get(run.claim.id, run.claim)
+    def tell(self, run: RunningAttempt, **orders: Any) -> None:
+        """Refuses an order that the attempt's worker would not understand."""
+        for order in orders:
+            _require(run, order)
+        self.save(run, **orders)
+        # A worker reads the control file once it has claimed, so the stage is looked up after the writing.
+        self._note_stage(run, self._files.claims().get(run.claim.id))
         if run.claim.worker:
             run.claim.worker.signal(signal.SIGUSR1)
 
     def read_claims(self) -> None:
         claims = self._files.claims() if self.by_job else {}
         for run in self.by_job.values():
-            run.claim = claims.get(run.claim.id, run.claim)
+            self._note_stage(run, claims.get(run.claim.id))
+
+    def _note_stage(self, run: RunningAttempt, claim: StageFile | None) -> None:
+        run.claim = claim or run.claim
+        if run.claim.leader and not run.supervisor:
+            run.processes.parent, run.processes.leader = run.claim.worker, run.claim.leader
 
     def reconcile(self) -> None:
+        """Brings every record up to date with the attempt files and the process table."""
         self.read_claims()
-        for job in [job for job in self._job_table.waiting_attached.values() if not holder_lives(job)]:
-            self._job_table.withdraw(
-                job.id, cut_short(job, Stop(reason=Reason.CANCELLED, message="its process ended"), 0)
-            )
+        for job in [job for job in self._job_table.waiting_attached.values() if not _client_lives(job)]:
+            gone = Stop(reason=Reason.CANCELLED, message="its process ended")
+            self._job_table.withdraw(job.id, cut_short(job, gone, 0))
         for run in self.all:
-            if isinstance(run, AttachedRun):
-                self._follow_attached(run)
+            if run.job.holder:
+                self._supervise(run)
             elif run.claim.stage is Stage.OFFERED:
-                self._follow_offer(run)
+                self._await_claim(run)
             elif run.claim.stage is Stage.ENDED or not (run.claim.worker and run.claim.worker.alive):
-                self._follow_without_worker(run)
+                self._take_over(run)
             elif run.claim.stage is Stage.FAILING and not run.control.examined:
                 self._events.failing()
 
-    def _follow_offer(self, run: RunningAttempt) -> None:
-        if stop := run.control.stop:
-            if claim := self._files.advance(run.claim, Stage.ENDED):
-                run.claim = claim
-                self._settle(run, self._cut_short(run, stop))
+    def _await_claim(self, run: RunningAttempt) -> None:
+        if run.control.stop and (claim := self._files.advance(run.claim, Stage.ENDED)):
+            run.claim = claim
+            self._settle(run, self._cut_short(run, run.control.stop))
         elif self._journal.problem:
             run.offered_at = time.monotonic()
         elif time.monotonic() - run.offered_at > REPEAT_OFFER_S:
-            self._offer_again(run)
-            self._events.unclaimed()
+            # Twice, since a listing can miss a file that is being renamed.
+            if run.claim.id in self._files.claims() or run.claim.id in self._files.claims():
+                self._offer_again(run)
+                self._events.unclaimed()
+            else:  # a new stage file could have it launched twice
+                self._settle(run, self._lost(run, "its attempt file was deleted before it was seen to start"))
 
     def _offer_again(self, run: RunningAttempt) -> None:
         run.offered_at = time.monotonic()
+        with suppress(OSError):
+            if not self._files.read_launch(run.claim.id):
+                self._files.write_launch(run.launch)
         self._journal.changes.offers_to_repeat.append(run.claim.id)
 
-    def _follow_without_worker(self, run: RunningAttempt) -> None:
+    def _take_over(self, run: RunningAttempt) -> None:
+        """Its worker has finished with it, or is dead."""
         if run.claim.stage is not Stage.ENDED:
             # The worker may have moved on between the listing and its death.
-            run.claim = self._files.claims().get(run.claim.id, run.claim)
+            self._note_stage(run, self._files.claims().get(run.claim.id))
         if run.claim.stage is Stage.CLAIMED:
             if claim := self._files.advance(run.claim, Stage.OFFERED, worker=None):
                 run.claim = claim
                 self._offer_again(run)
-        elif result_file := self._files.read_result(run.claim):
+                return
+            # Either the job's first process has just marked it as launched, or the file was deleted.
+            self._note_stage(run, self._files.claims().get(run.claim.id))
+        if result_file := self._files.read_result(run.claim):
+            if run.supervisor and (stop := run.supervisor.stop):
+                # With its stage file deleted the worker passed for dead, so it does not know who stopped the job.
+                result = cut_short(run.job, stop, run.seconds).but(exit_code=result_file.result.exit_code)
+                result_file = result_file.but(result=result)
             self._settle(run, result_file)
         else:
-            self._follow_orphans(run)
+            run.processes.parent = None
+            run.processes.cgroup = JobCgroup.of_worker(run.claim.worker) if run.claim.worker else None
+            self._supervise(run)
 
-    def _follow_orphans(self, run: RunningAttempt) -> None:
-        """The GPU stays taken until they are gone, and the daemon stands in for their worker."""
-        run.orphaned = True
-        self.table.refresh()
-        run.find_members(self.table)
-        self._keep_time(run)
-        if run.members:
-            self._enforce_stop(run)
-        else:
-            self._settle(run, self._lost(run, "its worker was killed, so its exit code is not known"))
-
-    def _follow_attached(self, run: AttachedRun) -> None:
-        self._keep_time(run)
+    def _supervise(self, run: RunningAttempt) -> None:
+        """For an attempt with no worker. Its GPUs stay taken until its processes are gone."""
+        job, launch = run.job, run.launch
+        supervisor = run.supervisor = run.supervisor or Supervisor(
+            job, run.processes, launch.grace_s, launch.peaks_folder, lambda limit_mib: run.ram.mib > limit_mib
+        )
+        supervisor.step(run.control, run.seconds)
+        if supervisor.stop and not job.attempt.stop:
+            self.stop(run, supervisor.stop)
         attempt = run.job.attempt
-        if not (attempt.stop or attempt.result) and holder_lives(run.job):
-            return
-        self.table.refresh()
-        run.find_members(self.table)
-        if run.job.command.attached == "process":
-            # It is never signalled. What it still holds is an outsider's from the next reading on.
-            result = Result(state=State.SUCCEEDED, exit_code=0)
-            if attempt.stop:
-                result = cut_short(run.job, attempt.stop, 0)
-        elif run.members or (
-            not attempt.result and holder_lives(run.job) and time.monotonic() < run.kill_at + REPORT_S
-        ):
-            self._enforce_stop(run)
-            return
+        if _client_lives(job) and not attempt.result:
+            # `gpuq run` reports how its command ended, also after a stop.
+            reports = job.command.attached == "terminal" and run.seconds < supervisor.kill_at_s + REPORT_S
+            if reports or not attempt.stop:
+                return
+        if run.processes.keep_the_job_running():
+            if list(run.control.processes) != run.processes.roots()[:MAX_ROOTS]:
+                self.save(run)
         else:
-            result = attempt.result or self._lost(run, "`gpuq run` ended without reporting an exit code").result
+            self._settle(run, self._ending_without_worker(run))
+
+    def _ending_without_worker(self, run: RunningAttempt) -> ResultFile:
+        attempt, attached = run.job.attempt, run.job.command.attached
+        if attached == "process" and not attempt.stop:
+            result = Result(state=State.SUCCEEDED, exit_code=0)
+        elif attached == "terminal" and attempt.result:
+            result = attempt.result
+        elif attached:
+            result = self._lost(run, "`gpuq run` ended without reporting an exit code").result
+        else:
+            result = self._lost(run, "its worker was killed, so its exit code is not known").result
         usage = run.control.usage.with_framework(attempt.usage.framework)
-        self._settle(run, ResultFile(ended_at=time.time(), result=result, usage=usage))
-
-    def _keep_time(self, run: RunningAttempt) -> None:
-        limit_s = run.control.time_s
-        if limit_s and run.job.attempt.seconds(time.time()) >= limit_s:
-            self.stop(run, timed_out(limit_s))
-
-    def _enforce_stop(self, run: RunningAttempt) -> None:
-        if run.control.stop and run.kill_at == math.inf:
-            run.kill_at = time.monotonic() + self._configuration.settings.jobs.grace_s
-            for process in run.members:
-                process.id.signal(signal.SIGTERM)
-                process.id.signal(signal.SIGCONT)
-        elif time.monotonic() >= run.kill_at:
-            run.kill_members()
+        return ResultFile(ended_at=time.time(), result=result, usage=usage)
 
     def _lost(self, run: RunningAttempt, cause: str) -> ResultFile:
         return self._cut_short(run, run.job.attempt.stop or Stop(reason=Reason.LOST, message=cause))
 
     def _cut_short(self, run: RunningAttempt, stop: Stop) -> ResultFile:
-        now = time.time()
+        ended_at, seconds = time.time(), run.seconds
         if run.job.attempt.boot_id != boot_id():
-            now = max(run.job.attempt.started_at, self._files.last_written(run.claim.id))
-        result = cut_short(run.job, stop, run.job.attempt.seconds(now))
-        return ResultFile(ended_at=now, result=result, usage=run.control.usage)
+            ended_at = max(run.job.attempt.started_at, self._files.last_written(run.claim.id))
+            seconds = run.job.attempt.seconds(ended_at)
+        return ResultFile(ended_at=ended_at, result=cut_short(run.job, stop, seconds), usage=run.control.usage)
 
     def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
-        result, stop = result_file.result, run.job.attempt.stop
-        if result.again and stop and stop.reason is Reason.CANCELLED:
-            result = cut_short(run.job, stop, 0).but(exit_code=result.exit_code)
-        job = run.job.with_attempt(
-            run.job.attempt.but(
-                ended_at=result_file.ended_at, usage=result_file.usage, result=result, notes=run.control.notes
-            )
-        )
-        run.job = job
+        job = run.job = lifecycle.with_ended_attempt(run.job, result_file, run.control.notes)
         del self.by_job[job.id]
         if run_stats := run_stats_of(job):
             self._estimator.learn(run_stats)
             self._journal.changes.past_runs.append(run_stats)
-        if result.again:
-            sweep = self._job_table.sweeps.get(job.sweep or 0)
-            state = State.HELD if sweep and sweep.template.state is State.HELD else State.QUEUED
-            self._job_table.put(job.but(state=state, front=result.reason is Reason.CROWDED_OUT))
-        else:
-            self._job_table.put(job.but(state=result.state, result=result, ended_at=result_file.ended_at))
+        sweep = self._job_table.sweeps.get(job.sweep or 0)
+        self._job_table.put(lifecycle.after_attempt(job, held=sweep is not None and sweep.template.state is State.HELD))
         self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))
         self._events.ended(run, run_stats)
+
+
+def _client_lives(job: Job) -> bool:
+    return job.holder is not None and ProcessId(*job.holder).alive
+
+
+def _require(run: RunningAttempt, order: str) -> None:
+    if not run.understands(order):
+        raise Refused(
+            f"Job {run.job.id} started before gpuq was upgraded, so its worker does not know {str(order)!r}: "
+            "let it end, or cancel it and run it again."
+        )

@@ -47,7 +47,7 @@ class Inspector:
         peaks = {}
         for run in runs:
             run.shares = attribution.shares.get(run.job.id, {})
-            run.ram.update(run.members)
+            run.ram.update(run.processes.members)
             peaks[run.job.id] = self._read_reports(run, now)
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
@@ -73,8 +73,8 @@ class Inspector:
     def _read_reports(self, run: RunningAttempt, now: float) -> FrameworkPeak | None:
         """Notes which of the job's processes have a cap, and returns their frameworks' peak."""
         pids = {pid for share in run.shares.values() for pid in share.pids}
-        reports = read_reports(run.launch.peaks_folder, run.job.account.uid, pids) if run.launch and pids else None
-        if reports is None or not run.launch:
+        reports = read_reports(run.launch.peaks_folder, run.job.account.uid, pids) if pids else None
+        if reports is None:
             run.capped = {}
             return None
         if run.job.attempt.reserved_mib is not None:
@@ -87,26 +87,27 @@ class Inspector:
     def _note_uncapped(self, run: RunningAttempt, pids: set[int], capped: set[int], now: float) -> None:
         earlier = {name for name, _ in run.uncapped.values()}
         run.uncapped = {pid: seen for pid, seen in run.uncapped.items() if pid not in capped}
-        for process in run.members:
+        for process in run.processes.members:
             if process.id.pid in pids and len(run.uncapped) < MAX_UNCAPPED:
                 run.uncapped.setdefault(process.id.pid, (printable(process.name), now))
         # The rest were found by an earlier daemon.
         names = {name for name in run.control.usage.uncapped if name not in earlier}
         names = {*names, *(name for name, _ in run.uncapped.values())}
         run.control = run.control.but(usage=run.control.usage.but(uncapped=tuple(sorted(names))[:MAX_UNCAPPED]))
-        if not run.control.uncapped and any(now - since > REPORT_WITHIN_S for _, since in run.uncapped.values()):
+        certain = any(now - since > REPORT_WITHIN_S for _, since in run.uncapped.values())
+        if certain and not run.control.uncapped and run.understands("uncapped"):
             self._attempts.tell(run, uncapped=True)
 
     def _meter(
         self, run: RunningAttempt, attribution: Attribution, now: float, culprit: str | None, peak: FrameworkPeak | None
     ) -> None:
         # The wait for a worker, and for its word of the end, is the queue's time and not the job's idleness.
-        there = (run.had_members and run.members) or any(share.mib for share in run.shares.values())
+        there = (run.had_members and run.processes.members) or any(share.mib for share in run.shares.values())
         seconds = watched_s(now - run.sampled_at, self._configuration) if there else 0
-        run.sampled_at, run.had_members = now, bool(run.members)
-        cpu_s = sum(process.cpu_s for process in run.members)
+        run.sampled_at, run.had_members = now, bool(run.processes.members)
+        cpu_s = sum(process.cpu_s for process in run.processes.members)
         usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
-        self._attempts.control(run, usage=usage, crowded_by=culprit)
+        self._attempts.save(run, usage=usage, crowded_by=culprit)
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
         if long_idle and "idle" in run.job.command.notify and not run.control.idle:
             self._attempts.tell(run, idle=True)

@@ -191,7 +191,8 @@ class Monitor:
         """A job that cannot start CUDA fails, or falls back to the CPU, without ever holding GPU memory."""
         suspects = [run for run in failing if not run.control.usage.peak_mem_mib]
         for run in suspects:
-            self._attempts.tell(run, checking_cuda=True)
+            if run.understands("checking_cuda"):
+                self._attempts.tell(run, checking_cuda=True)
         slow = [
             run
             for run in self._attempts.all
@@ -229,9 +230,8 @@ class Monitor:
         # A job can hold a reservation of its own inside another, and the inner one owns its processes.
         for run in reversed(self._attempts.all):
             # A process in the reading may have ended since.
-            pids = {process.id.pid for process in run.members}
-            run.find_members(self._attempts.table)
-            pids |= {process.id.pid for process in run.members}
+            earlier = run.processes.members
+            pids = {process.id.pid for process in (*earlier, *run.processes.find(refresh=False))}
             attempt = run.job.attempt
             owners.append(JobOnGpus(job=run.job.id, pids=pids, gpus=attempt.gpus, reserved_mib=attempt.reserved_mib))
         return owners

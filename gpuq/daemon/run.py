@@ -1,16 +1,14 @@
 """What the daemon knows of one running attempt."""
 
 import math
-import signal
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuq.daemon.ram_meter import RamMeter
 from gpuq.execution.attempt_files import StageFile
-from gpuq.execution.cgroup import JobCgroup
+from gpuq.execution.processes import JobProcesses, RamMeter
+from gpuq.execution.supervisor import Supervisor
 from gpuq.host.accounts import group_names
-from gpuq.host.processes import Process, ProcessTable
 from gpuq.models.attempt_files import ControlFile, LaunchFile
 from gpuq.models.job import Job
 from gpuq.models.usage import Share
@@ -23,43 +21,34 @@ class RunningAttempt:
     signature: Signature
     claim: StageFile
     control: ControlFile
-    launch: LaunchFile | None  # None if its file is gone
+    launch: LaunchFile
+    processes: JobProcesses
+    supervisor: Supervisor | None = None  # only while it has no worker, so that the daemon supervises it
     # These times are on the monotonic clock.
+    started_at: float
     offered_at: float = field(default_factory=time.monotonic)
     sampled_at: float = field(default_factory=time.monotonic)
     crowded_at: float = -math.inf
-    kill_at: float = math.inf  # only once its worker is gone
     overusing_since: float | None = None
     uncapped: dict[int, tuple[str, float]] = field(default_factory=dict)  # by pid: its name, and when first seen
-    orphaned: bool = False
     cuda_checked: bool = False  # since it was slow to use its GPUs
     had_members: bool = False  # in the last sample
-    members: list[Process] = field(default_factory=list)
     shares: Mapping[int, Share] = field(default_factory=dict)
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     ram: RamMeter = field(default_factory=RamMeter)
 
-    def find_members(self, table: ProcessTable) -> None:
-        worker, leader = self.claim.worker, self.claim.leader
-        if worker and leader and not self.orphaned:
-            members = table.descendants(worker.pid)
-            if worker.alive:
-                self.members = members
-                return
-        # With no worker to collect them, orphans are known by cgroup, by session, or from when they were last seen.
-        seen = [process.id.pid for process in self.members if process.id.alive]
-        contained = cgroup.pids() if (cgroup := self._cgroup) else []
-        self.members = table.trees([*contained, *seen, *(table.session(leader) if leader else ())])
-
-    def kill_members(self) -> None:
-        if cgroup := self._cgroup:
-            cgroup.kill()
-        for process in self.members:
-            process.id.signal(signal.SIGKILL)
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started_at
 
     @property
-    def _cgroup(self) -> JobCgroup | None:
-        return JobCgroup.of_worker(self.claim.worker) if self.claim.worker else None
+    def orphaned(self) -> bool:
+        """Whether it had a worker, which was killed."""
+        return self.supervisor is not None and not self.job.holder
+
+    def understands(self, order: str) -> bool:
+        """Whether whoever supervises it knows that field of the control file, or that reason for a stop."""
+        return bool(self.supervisor or self.job.holder) or order in self.launch.known_orders
 
     def as_running(self, warm_after_s: float) -> RunningJob:
         job, attempt, usage = self.job, self.job.attempt, self.control.usage

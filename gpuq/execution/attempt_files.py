@@ -1,11 +1,11 @@
-"""The files through which the daemon hands an attempt to a worker and learns its outcome.
+"""The files through which the daemon hands an attempt to a worker and learns its result.
 
-    ID.launch    what to run
-    ID.brief     the daemon's latest word: usage so far, the time limit, an order to stop
-    ID.STAGE     room for the outcome, renamed as the attempt moves on
+    ID.launch    the launch file: what to run
+    ID.brief     the control file: the time limit, an order to stop, and the usage so far
+    ID.STAGE     the stage file, which is renamed as the attempt moves on, and in the end holds its result
 
 Only one process can rename a file away, so an attempt is launched at most once, and one listing of the
-folder gives the stage of every attempt. All space is taken up front: a full disk loses no outcome.
+folder gives the stage of every attempt. All space is taken up front, so a full disk loses no result.
 """
 
 import os
@@ -25,7 +25,7 @@ class Stage(StrEnum):
     OFFERED = "offered"
     CLAIMED = "claimed"  # by a worker, and certainly not launched
     LAUNCHED = "launched"
-    FAILING = "failing"  # an outcome is written, and the worker waits to hear whether others are to blame
+    FAILING = "failing"  # a result is written, and the worker waits to hear whether others are to blame
     ENDED = "ended"
     ATTACHED = "attached"  # to a client, for all its life
 
@@ -56,9 +56,9 @@ class AttemptFiles:
 
     def offer(self, launch: LaunchFile, control: ControlFile) -> StageFile:
         claim = StageFile(launch.job.attempt_id, Stage.ATTACHED if launch.job.holder else Stage.OFFERED)
-        self._write(f"{claim.id}.launch", launch.encode(), os.O_CREAT | os.O_TRUNC)
-        self._write(f"{claim.id}.brief", control.encode(), os.O_CREAT | os.O_TRUNC)
-        self._write(claim.file_name, b"", os.O_CREAT | os.O_TRUNC)
+        self.write_launch(launch)
+        self._write(f"{claim.id}.brief", control.encode(), os.O_TRUNC)
+        self._write(claim.file_name, b"", os.O_TRUNC)
         return claim
 
     def claims(self) -> dict[str, StageFile]:
@@ -96,6 +96,9 @@ class AttemptFiles:
             return os.stat(self._path(f"{attempt_id}.brief")).st_mtime
         return 0
 
+    def write_launch(self, launch: LaunchFile) -> None:
+        self._write(f"{launch.job.attempt_id}.launch", launch.encode(), os.O_TRUNC)
+
     def write_control(self, attempt_id: str, control: ControlFile) -> None:
         self._write(f"{attempt_id}.brief", control.encode())
 
@@ -103,7 +106,7 @@ class AttemptFiles:
         self._write(claim.file_name, result_file.encode())
 
     def write_edits(self, claim: StageFile, changed: tuple[int, ...]) -> None:
-        """Which of a job's files had changed by its start. They wait in the room for the outcome, and are none."""
+        """Which of a job's files had changed by its start. The stage file holds these until it has a result."""
         with suppress(OSError):
             self._write(claim.file_name, _Edits(changed=changed).encode())
 
@@ -112,7 +115,7 @@ class AttemptFiles:
         return edits.changed if edits else ()
 
     def sync(self, claim: StageFile) -> None:
-        """Unless the daemon has already stored the outcome, and removed it."""
+        """Unless the daemon has already stored the result and removed the file."""
         with suppress(FileNotFoundError), open(self._path(claim.file_name), "rb", buffering=0) as file:
             os.fsync(file.fileno())
 
@@ -125,8 +128,8 @@ class AttemptFiles:
         return f"{self._folder}/{name}"
 
     def _write(self, name: str, text: bytes, flags: int = 0) -> None:
-        """In place, padded with the spaces that JSON ignores."""
-        with open(os.open(self._path(name), os.O_WRONLY | flags, 0o600), "wb") as file:
+        """In place, padded with the spaces that JSON ignores. A file that someone has deleted is made again."""
+        with open(os.open(self._path(name), os.O_WRONLY | os.O_CREAT | flags, 0o600), "wb") as file:
             file.write(text.ljust(max(_SLOT_BYTES, os.fstat(file.fileno()).st_size)))
 
     def _read[Content: Record](self, name: str, kind: type[Content]) -> Content | None:

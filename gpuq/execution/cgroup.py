@@ -5,14 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuq.execution.exit_classification import out_of_ram
 from gpuq.host.processes import ProcessId
+from gpuq.models.job import Stop
+from gpuq.models.states import Reason
 from gpuq.units import MIB
 
 ROOT = Path("/sys/fs/cgroup")
 
 
 def scope_name(worker: ProcessId) -> str:
-    """A claim names its worker, so any later daemon can find the job's cgroup."""
+    """An attempt's stage file names its worker, so any later daemon can find the job's cgroup."""
     return f"gpuq-worker-{worker.pid}-{worker.start}.scope"
 
 
@@ -76,11 +79,18 @@ class JobCgroup:
         with suppress(OSError):
             (self.folder / "cgroup.kill").write_text("1")
 
-    def memory_events(self) -> dict[str, int]:
+    def killed_for_ram(self, limit_mib: int | None) -> Stop | None:
+        """The exit code cannot tell, since the kernel's SIGKILL looks like anyone's."""
+        events = {}
         with suppress(OSError):
             lines = (self.folder / "memory.events").read_text().splitlines()
-            return {name: int(number) for name, number in map(str.split, lines)}
-        return {}
+            events = {name: int(number) for name, number in map(str.split, lines)}
+        if not events.get("oom_kill"):
+            return None
+        if limit_mib and events.get("oom"):
+            return out_of_ram(limit_mib)
+        message = "was killed when the machine ran out of host RAM: give jobs --ram, so that they wait for room"
+        return Stop(reason=Reason.OUT_OF_RAM, message=message)
 
     def remove(self) -> bool:
         """Whether it is gone, so that the next job can have a new one."""

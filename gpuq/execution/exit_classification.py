@@ -16,7 +16,7 @@ from gpuq.units import format_duration, format_size
 MAX_RESTARTS = 3
 RESTART_WITHIN_S = 30 * 60
 # An error that a script caught and got over is followed by more output than this.
-LAST_WORDS = 60
+LAST_LINES = 60
 # Of what a job may hold. A workspace that did not fit can be a large part of the rest.
 NEAR_CAP = 0.75
 OTHER_BUILD = "install a build that has them (for a GTX 1080 Ti, PyTorch 2.14 or older built for cu126)"
@@ -52,7 +52,7 @@ _RETRIABLE = {Reason.ERROR, Reason.LOST, Reason.TIMEOUT, Reason.GPU_FAULT, Reaso
 
 @dataclass(frozen=True, kw_only=True)
 class Exit:
-    """What the worker saw."""
+    """How the job's first process ended, as its parent saw it."""
 
     code: int  # negative after a signal
     seconds: float
@@ -65,7 +65,7 @@ def diagnose(log_tail: str, near_cap: bool = False) -> Reason | None:
     lines = _without_jax_reports(_RANK.sub("", line[:2000]) for line in log_tail.splitlines())
     # A launcher adds a long report of its own under the error of the process that failed.
     relayed = any(_RELAYED_ERROR.search(line) for line in lines)
-    for line in reversed(lines if relayed else lines[-LAST_WORDS:]):
+    for line in reversed(lines if relayed else lines[-LAST_LINES:]):
         if _NOT_A_FAILURE.search(line):
             continue
         if _OTHER_RESOURCE.search(line):
@@ -102,6 +102,11 @@ def conclude(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result
 
 def timed_out(limit_s: float) -> Stop:
     return Stop(reason=Reason.TIMEOUT, message=f"reached its time limit of {format_duration(limit_s)}")
+
+
+def out_of_ram(limit_mib: int) -> Stop:
+    message = f"went over its {format_size(limit_mib)} of host RAM: ask for more with --ram"
+    return Stop(reason=Reason.OUT_OF_RAM, message=message)
 
 
 def cut_short(job: Job, stop: Stop, seconds: float) -> Result:

@@ -1,4 +1,4 @@
-"""One attempt, from its claim to its outcome."""
+"""What a worker does with one attempt: claims it, launches it, supervises it and records its result."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 
 from gpuq.caps.peaks import read_peaks
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
@@ -13,12 +14,13 @@ from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.code import argv_to_run, find_changed
 from gpuq.execution.environment import environment_for, own_port
 from gpuq.execution.exit_classification import Exit, conclude, cut_short
-from gpuq.execution.launch import NotStarted, acting_as, launch
+from gpuq.execution.launch import STOP_SIGNAL, NotStarted, acting_as, launch
 from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
+from gpuq.execution.processes import JobProcesses, is_over_ram
 from gpuq.execution.receipt import closing_lines, opening_lines, uncapped_notes
-from gpuq.execution.supervisor import EarlyWarning, Supervisor
-from gpuq.host.processes import ProcessId
+from gpuq.execution.supervisor import AWAITED_SIGNALS, SHUTDOWN_SIGNALS, Supervisor
+from gpuq.host.processes import ProcessId, ProcessTable
 from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Result, Stop
 from gpuq.models.states import Reason
@@ -29,39 +31,42 @@ CUDA_CHECK_S = 60
 
 
 def run_attempt(
-    files: AttemptFiles, order: LaunchFile, environment: Mapping[str, str] | None, wake_daemon: Callable[[], None]
+    files: AttemptFiles, launch_file: LaunchFile, environment: Mapping[str, str] | None, wake_daemon: Callable[[], None]
 ) -> bool:
     """Returns whether the worker may take another."""
-    offered = StageFile(order.job.attempt_id, Stage.OFFERED)
+    offered = StageFile(launch_file.job.attempt_id, Stage.OFFERED)
     claim = files.advance(offered, Stage.CLAIMED, worker=ProcessId.own())
     if not claim:
         return True
     cgroup = JobCgroup.of_own_job()
     with own_port() as port:
-        in_good_order = _Run(files, order, claim, wake_daemon, cgroup).carry_out(environment, port)
-    return in_good_order and (not cgroup or cgroup.remove())
+        can_go_on = _Runner(files, launch_file, claim, wake_daemon, cgroup).run(environment, port)
+    return can_go_on and (not cgroup or cgroup.remove())
 
 
-class _Run:
+class _Runner:
     def __init__(
         self,
         files: AttemptFiles,
-        order: LaunchFile,
+        launch_file: LaunchFile,
         claim: StageFile,
         wake_daemon: Callable[[], None],
         cgroup: JobCgroup | None,
     ) -> None:
-        self._files, self._order, self._claim, self._wake_daemon = files, order, claim, wake_daemon
-        self._job, self._cgroup = order.job, cgroup
+        self._files, self._launch_file, self._claim, self._wake_daemon = files, launch_file, claim, wake_daemon
+        self._job, self._cgroup = launch_file.job, cgroup
         self._control = ControlFile()
         self._logs: list[Log] = []  # the log, then any file for errors alone
         self._changed: tuple[int, ...] = ()
         self._submitted: Mapping[str, str] = {}
+        self._code: int | None = None  # of the first process; negative after a signal
+        self._cpu_s = 0.0
+        self._shutting_down = False
         self._told_idle = False
         self._told_uncapped: tuple[str, ...] = ()
-        self._peaks_folder = order.peaks_folder
+        self._peaks_folder = launch_file.peaks_folder
 
-    def carry_out(self, environment: Mapping[str, str] | None, port: int | None) -> bool:
+    def run(self, environment: Mapping[str, str] | None, port: int | None) -> bool:
         self._submitted = environment or {}
         try:
             self._open_files()
@@ -82,7 +87,7 @@ class _Run:
         self._control = self._files.read_control(self._claim.id) or self._control
         return self._control
 
-    def _follow_control(self) -> ControlFile:
+    def _follow_control(self) -> None:
         control = self._reread_control()
         if control.idle and not self._told_idle and not control.stop:
             self._told_idle = True
@@ -90,7 +95,6 @@ class _Run:
         if control.uncapped:
             with self._as_user():
                 self._tell_of_uncapped(control.usage)
-        return control
 
     def _tell_of_uncapped(self, usage: Usage) -> None:
         untold = tuple(name for name in usage.uncapped if name not in self._told_uncapped)
@@ -122,7 +126,7 @@ class _Run:
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
                     raise NotStarted(f"the copy of its code, {copy}, is gone: submit it again")
-            environment = environment_for(self._order, submitted, port)
+            environment = environment_for(self._launch_file, submitted, port)
             job = job.but(command=command.but(argv=argv_to_run(command)))
         try:
             if self._cgroup:
@@ -144,37 +148,65 @@ class _Run:
         if not self._files.advance(self._claim, Stage.LAUNCHED, leader=ProcessId.own()):
             raise NotStarted("it was given to another worker")
 
-    def _early_warning(self, leader: int) -> EarlyWarning | None:
-        batch = self._job.command.batch
-        if not (batch and (wanted := batch.signal)):
-            return None
-
-        def is_step(pid: int) -> bool:
-            with self._as_user():
-                return os.path.lexists(f"{self._peaks_folder}/step-{pid}")  # left by srun
-
-        return EarlyWarning(wanted.number, wanted.before_s, (lambda pid: pid == leader) if wanted.to_shell else is_step)
-
     def _supervise(self, leader: int) -> bool:
         job = self._job
-        grace_s, ram_mib = self._order.grace_s, job.resources.ram_mib
-        supervisor = Supervisor(
-            leader, self._follow_control, grace_s, ram_mib, self._cgroup, self._early_warning(leader)
-        )
-        code = supervisor.watch(self._control)
+        exit = self._wait_for_all(leader)
         ended_at = time.time()
         with self._as_user():
-            log_tail = "\n".join(log.tail() for log in self._logs) if code else ""
-            framework = read_peaks(self._peaks_folder, self._order.context_mib)
-        exit = Exit(code=code, seconds=supervisor.seconds, stop=supervisor.stop, log_tail=log_tail)
-        usage = self._reread_control().usage.but(cpu_s=supervisor.cpu_s).with_framework(framework)
+            if exit.code:
+                exit = replace(exit, log_tail="\n".join(log.tail() for log in self._logs))
+            framework = read_peaks(self._peaks_folder, self._launch_file.context_mib)
+        usage = self._reread_control().usage.but(cpu_s=self._cpu_s).with_framework(framework)
         result = conclude(job, exit, self._control, usage)
-        if code and not exit.stop and job.attempt.gpus:
+        if exit.code and not exit.stop and job.attempt.gpus:
             self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
             self._await_examination()
             result = conclude(job, exit, self._control, usage)
         self._finish(result, usage, ended_at)
-        return not supervisor.terminated
+        return not self._shutting_down
+
+    def _wait_for_all(self, leader: int) -> Exit:
+        """Returns once every process of the job is gone."""
+        began, cgroup = time.monotonic(), self._cgroup
+        processes = JobProcesses(ProcessTable(), self._claim.worker)
+        processes.leader, processes.cgroup = self._claim.leader, cgroup
+        polled = None if cgroup and cgroup.limits_ram else lambda limit_mib: is_over_ram(processes.find(), limit_mib)
+        supervisor = Supervisor(self._job, processes, self._launch_file.grace_s, self._peaks_folder, polled)
+        while self._reap(leader):
+            if self._code is not None:
+                supervisor.terminate(None, time.monotonic() - began)
+            pause_s = supervisor.step(self._control, time.monotonic() - began)
+            self._handle(signal.sigtimedwait(AWAITED_SIGNALS, pause_s), supervisor, time.monotonic() - began)
+        # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
+        self._handle(signal.sigtimedwait(SHUTDOWN_SIGNALS, 0), supervisor, time.monotonic() - began)
+        assert self._code is not None
+        stop = supervisor.stop or (cgroup.killed_for_ram(self._job.resources.ram_mib) if cgroup else None)
+        return Exit(code=self._code, seconds=time.monotonic() - began, stop=stop)
+
+    def _reap(self, leader: int) -> bool:
+        """Returns whether any process is left."""
+        try:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                pid, status, usage = ended
+                self._cpu_s += usage.ru_utime + usage.ru_stime
+                if pid == leader and self._code is None:
+                    self._code = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:
+            return False
+        return True
+
+    def _handle(self, received: signal.struct_siginfo | None, supervisor: Supervisor, now_s: float) -> None:
+        if received and received.si_signo == signal.SIGUSR1:
+            self._follow_control()
+        elif received and received.si_signo in SHUTDOWN_SIGNALS:
+            self._shutting_down = True
+            # init sends its SIGTERM to every process, and so to the job as well.
+            from_init = received.si_pid == 1 and received.si_signo == signal.SIGTERM
+            if received.si_signo == STOP_SIGNAL:
+                cause = "the machine shut down, or its systemd scope was stopped"
+            else:
+                cause = "the machine shut down" if from_init else "its worker was told to stop"
+            supervisor.terminate(Stop(reason=Reason.LOST, message=cause), now_s, signalled=from_init)
 
     def _await_examination(self) -> None:
         """The daemon's last reading is older than the failure, and may not show its cause."""

@@ -139,8 +139,9 @@ class ProcessTable:
                 self._known[pid] = process
                 self._children[process.parent].append(pid)
 
-    def descendants(self, pid: int) -> list[Process]:
-        return self.trees(self._children.get(pid, ()))
+    def has(self, process: ProcessId) -> bool:
+        known = self._known.get(process.pid)
+        return known is not None and known.id == process
 
     def trees(self, roots: Iterable[int]) -> list[Process]:
         """These processes and all under them, freshly read."""

@@ -6,7 +6,12 @@ from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.job import Job, Result, Stop
+from gpuq.models.states import Reason
 from gpuq.models.usage import Usage
+
+# What a worker of the first release reads in a control file. A worker keeps its code through an upgrade.
+_FIRST_ORDERS = ("time_s", "retries", "stop", "usage", "notes", "crowded_by", "gpu_fault", "examined", "idle")
+_FIRST_REASONS = ("cancelled", "timeout", "over-reservation")
 
 
 class LaunchFile(Record):
@@ -17,12 +22,15 @@ class LaunchFile(Record):
     uuids: tuple[str, ...] = ()  # of its GPUs
     cuda_names: tuple[str, ...] = ()  # of its GPUs, for CUDA_VISIBLE_DEVICES
     preload: str | None = None  # the library that keeps the start-up hook
+    started_monotonic_s: float | None = None
+    # The control file's fields, and the reasons for a stop, that the worker of this attempt knows.
+    known_orders: tuple[str, ...] = (*_FIRST_ORDERS, *_FIRST_REASONS)
     # Where its processes report their memory. Whoever starts the job makes it, as the job's owner.
     peaks_folder: str = Field(default_factory=lambda: f"/tmp/gpuq-peaks-{secrets.token_hex(8)}")
 
 
 class ControlFile(Record):
-    """The daemon's latest word. It is also where a running job's usage outlives the daemon."""
+    """The daemon's orders to the worker, and what a later daemon must know of the running attempt."""
 
     format: int = FORMAT
     time_s: float | None = None
@@ -36,6 +44,7 @@ class ControlFile(Record):
     examined: bool = False  # crowded_by and gpu_fault come from a reading taken after the job failed
     idle: bool = False  # it has left its GPUs idle for long, and its owner asked to hear of that
     uncapped: bool = False  # a program in usage.uncapped has had ample time to report a cap
+    processes: tuple[tuple[int, int], ...] = ()  # the pid and start time of each root of the job's process tree
 
 
 class ResultFile(Record):
@@ -43,3 +52,7 @@ class ResultFile(Record):
     ended_at: float
     result: Result
     usage: Usage
+
+
+# For the launch file of a worker that runs this code.
+KNOWN_ORDERS = (*ControlFile.model_fields, *map(str, Reason))

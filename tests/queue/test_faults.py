@@ -92,6 +92,26 @@ def test_an_orphaned_job_can_still_be_cancelled_and_timed_out(box):
     assert not any(alive(line["pid"]) for line in box.ledger())
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_job_whose_attempt_files_are_deleted_still_ends_and_can_be_cancelled(box, restart):
+    ending, cancelled = box.queue(gated(5)), box.queue(simjob(1000))
+    until(lambda: runs(box) and box.show(ending).peak_ram_mib, "the first to be sampled")
+    box.on_gpu(cancelled)
+    for file in box.home.attempts.glob("*.launch*"):
+        file.unlink()
+    (box.home.attempts / f"{cancelled}-1.brief").unlink()
+    if restart:
+        until((box.home.attempts / f"{cancelled}-1.brief").exists, "the next sample")
+        box.gpuq("daemon", "restart")
+    assert [box.show(job).state for job in (ending, cancelled)] == ["running"] * 2
+    box.gpuq("cancel", cancelled)
+    assert box.ended(cancelled).state == "cancelled" and not alive(box.ledger()[0]["pid"])
+    (box.work / "go").touch()
+    view = box.ended(ending)
+    # With no stage file, a new daemon does not know the worker, and may see the job gone before the worker's word.
+    assert view.exit_code == 5 or (restart and view.reason == "lost")
+
+
 def test_after_a_power_cut_jobs_are_lost_or_retried_and_the_queue_is_kept(make_box):
     box = make_box([11264, 11264]).start()
     lost, retried, waiting = box.queue(gated()), box.queue(gated(), retries=1), box.queue(gated())

@@ -108,6 +108,7 @@ def test_the_card_is_held_until_the_last_process_ends(box):
     box.on_gpu(2)
     killed.kill()
     killed.wait()
+    box.gpuq("daemon", "restart")
     box.ended(box.queue(["true"]))
     assert [box.show(job).state for job in (1, 2)] == ["running"] * 2
     for line in box.ledger():
@@ -121,6 +122,12 @@ def test_cancel_and_the_time_limit_stop_it_and_say_so(box):
     until(box.ledger, "the command to start")
     box.gpuq("cancel", 2)
     assert "cancelled by" in client.communicate()[1] and not alive(box.ledger()[0]["pid"])
+
+
+def test_running_out_of_gpu_memory_gets_the_figure_to_try(box):
+    said = box.gpuq("run", "--mem", "2G", *simjob(3000), code=1).stderr
+    assert "gpuq: job 1: ran out of GPU memory at 2G: ask for --mem " in said
+    assert box.show(1).reason == "out-of-memory"
 
 
 def test_a_job_does_not_start_a_daemon_that_would_end_with_it(box):

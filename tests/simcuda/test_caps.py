@@ -83,6 +83,12 @@ def test_a_script_that_replaces_pythonpath_is_capped(cuda_box):
     assert view.reason == "out-of-memory" and view.peak_mem_mib <= 4096 and not view.notes
 
 
+def test_run_gives_the_figure_to_try_though_it_has_no_log(cuda_box):
+    too_much = "import torch; torch.empty(3000 * 2**20, dtype=torch.uint8, device='cuda')"
+    said = cuda_box([11264]).gpuq("run", "--mem", "2G", "sh", "-c", f'python -c "{too_much}" 2>&1', code=1).stderr
+    assert "ran out of GPU memory at 2G: ask for --mem" in said
+
+
 def test_an_isolated_python_is_said_to_have_no_cap(cuda_box):
     box = cuda_box([11264])
     job = box.submit("--mem", "4G", "python", "-I", TRAIN, "resnet18", 8, 3, 0.7)
@@ -121,7 +127,9 @@ def test_doctor_reports_a_cap_that_does_not_hold_and_harms_no_job(cuda_box):
     box.on_gpu(running)
     # With no hook in PyTorch, as if a new version had renamed what it patches.
     (box.work / "site").mkdir()
-    (box.work / "site/sitecustomize.py").write_text("import sys; del sys.meta_path[0]")
+    (box.work / "site/sitecustomize.py").write_text(
+        "import sys; sys.meta_path[:] = [each for each in sys.meta_path if type(each).__name__ != 'FrameworkFinder']"
+    )
     done = box.gpuq("doctor", "--gpu", "--json", code=1, env={"PYTHONPATH": str(box.work / "site")})
     assert re.search(r"problem cap: PyTorch \S+ went past --mem 3G", json.loads(done.stdout)["bug_report"])
     assert (box.show(running).state, box.show(running).notes) == ("running", ())

@@ -32,6 +32,7 @@ FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 1.0
 # Every write covers the last one, so the file is never truncated and never half written.
 FILE_BYTES = 4096
+ERROR_CHARACTERS = 250
 
 _reporters: "dict[int, _Reporter]" = {}  # by pid, since a forked child needs its own
 
@@ -105,6 +106,8 @@ class _Reporter:
             if not self._finished:
                 with suppress(Exception):
                     self._update()
+                with suppress(Exception):
+                    self._note_error(getattr(sys, "last_value", None) if last else None)
                 with suppress(OSError):
                     self._save()
             # A thread inside a framework's C++ when Python shuts down aborts the process.
@@ -185,6 +188,11 @@ class _Reporter:
                 context = record["context"][uuid]
                 others.append(Process(context, record["tensors"].get(uuid, 0), max(0, listed[pid] - context)))
         return others
+
+    def _note_error(self, error: "BaseException | None") -> None:
+        """`gpuq run` has no log in which to find it."""
+        if error is not None:
+            self._record["error"] = f"{type(error).__module__}.{type(error).__name__}: {error}"[:ERROR_CHARACTERS]
 
     def _save(self) -> None:
         self._record["last_s"] = time.monotonic()

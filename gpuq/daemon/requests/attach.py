@@ -1,7 +1,5 @@
 """Requests from the client that holds an attached job."""
 
-import time
-
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.core import Daemon
 from gpuq.daemon.requests.admit import acknowledge
@@ -9,7 +7,6 @@ from gpuq.daemon.requests.lookup import find
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.views import Viewer
 from gpuq.errors import Refused
-from gpuq.execution.exit_classification import Exit, conclude
 from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.views import Shown
 from gpuq.protocol import Attach, Detach
@@ -26,18 +23,14 @@ async def attach(daemon: Daemon, caller: Caller, request: Attach) -> LaunchFile:
     # Nothing may run on a start that a crash of the daemon could take back.
     await acknowledge(daemon)
     run = _held(daemon, caller, request.id)
-    if run and not run.job.attempt.stop and run.launch:
+    if run and not run.job.attempt.stop:
         return run.launch
     raise Refused(f"Job {request.id} was stopped before it could start: see `gpuq show {request.id}`.")
 
 
 async def detach(daemon: Daemon, caller: Caller, request: Detach) -> Shown:
     if run := _held(daemon, caller, request.id):
-        job, attempt = run.job, run.job.attempt
-        usage = run.control.usage.with_framework(request.framework)
-        exit = Exit(code=request.code, seconds=attempt.seconds(time.time()), stop=attempt.stop)
-        result = conclude(job, exit, run.control, usage)
-        daemon.attempts.amend(run, job.with_attempt(attempt.but(result=result, usage=usage)))
+        daemon.attempts.report_exit(run, request.code, request.framework, request.error)
         # While the holder is still the parent of whatever is left.
         daemon.scheduler.step()
         await acknowledge(daemon)

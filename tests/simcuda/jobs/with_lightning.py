@@ -22,7 +22,8 @@ class Classifier(lightning.LightningModule):
         report()
 
 
-samples = [(torch.zeros(3, 224, 224), 0)] * 192
-trainer = lightning.Trainer(accelerator="gpu", max_epochs=1, enable_progress_bar=False)
-trainer.fit(Classifier(), torch.utils.data.DataLoader(samples, batch_size=64, num_workers=1, pin_memory=True))
-assert trainer.global_step == 3
+if __name__ == "__main__":
+    samples = [(torch.zeros(3, 224, 224), 0)] * 192
+    trainer = lightning.Trainer(accelerator="gpu", max_epochs=1, enable_progress_bar=False)
+    trainer.fit(Classifier(), torch.utils.data.DataLoader(samples, batch_size=64, num_workers=1, pin_memory=True))
+    assert trainer.global_step == 3
