@@ -1,1 +1,1 @@
-"""One queue across hosts. A lab with one machine loads none of this."""
+"""One queue across several hosts. `multi_host` is the entry point, and a daemon with one host loads none of this."""

@@ -10,16 +10,18 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 
 from gpuq import protocol
-from gpuq.cluster.exchange import Exchange
-from gpuq.cluster.identity import toward
-from gpuq.cluster.places import needing_redis, places_of
+from gpuq.cluster.eligibility import for_owner
+from gpuq.cluster.membership import Link, Roster
+from gpuq.cluster.relay import Relay
+from gpuq.cluster.shared_queue import SharedQueue
+from gpuq.cluster.stubs import Stubs
 from gpuq.daemon.caller import Caller
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import answer_here
+from gpuq.daemon.cluster import ThisHost
+from gpuq.daemon.job_table import JobTable
 from gpuq.errors import Refused, Unavailable
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job
 
-RECALL_PATIENCE_S = 5
+RECALL_TIMEOUT_S = 5
 RECALL_POLL_S = 0.02
 
 Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Edit
@@ -27,7 +29,7 @@ Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Edit
 
 @dataclass
 class _Outcome:
-    """A host that cannot be told keeps no other from being told."""
+    """Collects each host's answer, so that one that fails does not keep the request from the others."""
 
     done: list[str] = field(default_factory=list)
     failures: list[Refused | Unavailable] = field(default_factory=list)
@@ -47,92 +49,96 @@ class _Outcome:
         raise kind(" ".join([*done, *dict.fromkeys(map(str, self.failures))]))
 
 
-class Changes:
-    def __init__(self, daemon: Daemon, exchange: Exchange) -> None:
-        self._daemon, self._job_table, self._exchange = daemon, daemon.job_table, exchange
-        self._name, self._roster, self._queue = exchange.name, exchange.roster, exchange.queue
+@dataclass
+class ChangeRouter:
+    here: ThisHost
+    job_table: JobTable
+    link: Link
+    roster: Roster
+    relay: Relay
+    queue: SharedQueue
+    stubs: Stubs
 
     async def change(self, caller: Caller, request: Change, relayed: bool) -> protocol.Message:
         ids = [request.id] if isinstance(request, protocol.Edit) else list(request.ids)
         named, cancelling = set(ids), isinstance(request, protocol.Cancel)
         clearing = request if isinstance(request, protocol.Cancel) else protocol.Cancel()
         cleared_user = clearing.all_of or (caller.account.name if clearing.all_mine else None)
-        for sweep_id in named & self._job_table.sweeps.keys():
-            caller.must_own(self._job_table.sweeps[sweep_id].template)
+        for sweep_id in named & self.job_table.sweeps.keys():
+            caller.must_own(self.job_table.sweeps[sweep_id].template)
 
         def concerns(job: Job) -> bool:
-            asker = toward(caller, job.account.name)
+            asker = for_owner(caller, job.account.name)
             return asker.clears(clearing, job) or (bool(named & {job.id, job.sweep}) and asker.may_see(job))
 
+        # Implied jobs are those that the request covers by their sweep or owner, without naming them.
         outcome, implied = _Outcome(), dict[int, str]()
 
         async def recall_implied() -> None:
-            roaming = [job.id for job in self._roaming(bool(cleared_user)) if concerns(job) and job.id not in named]
-            implied.update(await self._recall(caller, roaming))
+            covered = [job.id for job in self._forwarded(bool(cleared_user)) if concerns(job) and job.id not in named]
+            implied.update(await self._recall(caller, covered))
 
-        with self._exchange.outbox.holding_back(concerns):
+        with self.queue.keeping_here(concerns):
             groups = _by_host(await self._recall(caller, ids))
             await outcome.note(recall_implied())
-            if relayed:  # it is not passed on, so that no request can go round in a circle
-                if moved := [there[0] for host, there in groups.items() if host != self._name]:
+            if relayed:  # it is never relayed again, so that no request can loop
+                if moved := [there[0] for host, there in groups.items() if host != self.link.name]:
                     raise Unavailable(f"Job {moved[0]} has moved to another host: try again.")
-                groups = {self._name: ids}
+                groups = {self.link.name: ids}
             elif cleared_user:
                 groups = {host: [] for host in self._hosts_to_clear(cleared_user)} | groups
-            if self._name in groups:
-                outcome.done.append(await self._tell(self._name, caller, request, groups.pop(self._name)))
-            await asyncio.gather(*(outcome.note(self._tell(host, caller, request, groups[host])) for host in groups))
+            if self.link.name in groups:
+                outcome.done.append(await self._send(self.link.name, caller, request, groups.pop(self.link.name)))
+            await asyncio.gather(*(outcome.note(self._send(host, caller, request, groups[host])) for host in groups))
             if cancelling:
                 rest = _by_host(implied).items()
                 await asyncio.gather(*(outcome.note(self._cancel(host, caller, there)) for host, there in rest))
         return outcome.message()
 
-    def _roaming(self, with_others: bool) -> list[Job]:
-        """Those that this host has posted. The other stubs are of jobs that one here merely waits for."""
-        posted = [job for job in self._job_table.stubs.values() if job.route and job.route.number]
-        return posted + [forwarded.job for forwarded in self._queue.forwarded_jobs.values() if with_others]
+    def _forwarded(self, with_others: bool) -> list[Job]:
+        """The jobs that this host has posted, and `with_others` all in the shared queue."""
+        posted = [stub.record for stub in self.job_table.stubs.values() if stub.route.number]
+        return posted + [forwarded.job for forwarded in self.queue.forwarded_jobs.values() if with_others]
 
     def _hosts_to_clear(self, user: str) -> list[str]:
-        """One that is cut off takes no submits, so its last word on who has jobs there still holds."""
-        heartbeats = self._roster.heartbeats
-        others = [host for host in heartbeats if not self._roster.silence(host) or heartbeats[host].counts.get(user)]
-        return [self._name, *others]
+        """A host that is cut off takes no submits, so it is skipped if its last heartbeat shows no job of the user."""
+        heartbeats = self.roster.heartbeats
+        others = [host for host in heartbeats if not self.roster.silence(host) or heartbeats[host].counts.get(user)]
+        return [self.link.name, *others]
 
     async def _cancel(self, host: str, caller: Caller, ids: Sequence[int]) -> None:
-        """Without a word, since the sentence about their sweep or their owner covers them."""
-        await self._tell(host, caller, protocol.Cancel(), ids)
+        """Drops the host's answer, since the message about the jobs' sweep or owner covers them."""
+        await self._send(host, caller, protocol.Cancel(), ids)
 
-    async def _tell(self, host: str, caller: Caller, request: Change, ids: Sequence[int]) -> str:
+    async def _send(self, host: str, caller: Caller, request: Change, ids: Sequence[int]) -> str:
         own = request if isinstance(request, protocol.Edit) else request.but(ids=tuple(ids))
-        if host != self._name:
-            return (await self._exchange.relay.ask(host, caller, own, protocol.Message))[0].text
-        (message,) = [part async for part in answer_here(self._daemon, caller, own)]
-        assert isinstance(message, protocol.Message)
-        return message.text
+        if host != self.link.name:
+            return (await self.relay.ask(host, caller, own, protocol.Message))[0].text
+        return (await self.here.ask(caller, own, protocol.Message)).text
 
     async def _recall(self, caller: Caller, ids: Sequence[int]) -> dict[int, str]:
-        """Returns their places, once none is in the shared queue or on its way to or from it."""
-        deadline = time.monotonic() + RECALL_PATIENCE_S
+        """Takes these jobs back from the shared queue, and returns each one's host once none is in transit."""
+        deadline = time.monotonic() + RECALL_TIMEOUT_S
         while True:
-            places = await places_of(self._daemon, self._exchange, ids)
-            if not (moving := [any_id for any_id, place in places.items() if self._is_moving(any_id, place)]):
+            places = await self.stubs.places_of(ids)
+            if not (moving := [any_id for any_id, place in places.items() if self._in_transit(any_id, place)]):
                 return places
             if time.monotonic() > deadline:
                 raise Unavailable(f"Job {moving[0]} cannot be fetched from the shared queue: try again later.")
-            with needing_redis(self._exchange, moving):
-                forwarded_jobs = await self._exchange.store.forwarded_jobs([i for i in moving if places[i] == ANY_HOST])
+            with self.link.needed_for(moving[0]):
+                forwarded_jobs = await self.link.store.forwarded_jobs([i for i in moving if places[i] == ANY_HOST])
                 for forwarded in forwarded_jobs:
-                    # The uid settles it for a job submitted here, whose owner may have got another name since.
-                    from_here = self._queue.submitter(self._job_table.jobs.get(forwarded.job.id))
-                    (caller if from_here else toward(caller, forwarded.job.account.name)).must_own(forwarded.job)
-                recalled = [await self._queue.recall(forwarded) for forwarded in forwarded_jobs]
+                    # The uid is enough for a job submitted here, whose owner may have got another name since.
+                    from_here = self.queue.submitter(self.job_table.record(forwarded.job.id))
+                    (caller if from_here else for_owner(caller, forwarded.job.account.name)).must_own(forwarded.job)
+                recalled = [await self.queue.recall(forwarded) for forwarded in forwarded_jobs]
             if any(recalled):
-                deadline = time.monotonic() + RECALL_PATIENCE_S
+                deadline = time.monotonic() + RECALL_TIMEOUT_S
             else:
                 await asyncio.sleep(RECALL_POLL_S)
 
-    def _is_moving(self, any_id: int, place: str) -> bool:
-        return place in (ANY_HOST, UNPOSTED) or (place == self._name and any_id in self._job_table.stubs)
+    def _in_transit(self, any_id: int, place: str) -> bool:
+        return place in (ANY_HOST, UNPOSTED) or (place == self.link.name and any_id in self.job_table.stubs)
 
 
 def _by_host(places: dict[int, str]) -> dict[str, list[int]]:

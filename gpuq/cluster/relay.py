@@ -1,6 +1,6 @@
 """Passes a client's request to the host that can answer it.
 
-Over publish and subscribe, which keeps nothing: a host that was cut off does not act on old requests.
+It uses publish and subscribe, which stores nothing, so a host that was cut off never acts on an old request.
 """
 
 import asyncio
@@ -11,12 +11,12 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from gpuq.cluster.roster import UNREACHABLE_AFTER_S, Roster
+from gpuq.cluster.membership import UNREACHABLE_AFTER_S, Link, Roster
+from gpuq.cluster.messages import Question, Response, if_readable
+from gpuq.cluster.store import QUESTIONS, RESPONSES, WAKE_UP
 from gpuq.daemon.caller import Caller
 from gpuq.errors import Refused, Unavailable
 from gpuq.models.base import Record
-from gpuq.models.cluster import Question, Response, if_readable
-from gpuq.store.shared import BELL, QUESTIONS, RESPONSES, SharedStore
 
 ANSWER_S = 8
 RETRY_S = 0.5
@@ -26,30 +26,29 @@ log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, store: SharedStore, roster: Roster, on_bell: Callable[[], None]) -> None:
-        self._redis, self._name, self._roster, self._on_bell = store.redis, store.host, roster, on_bell
-        self._store = store
+    def __init__(self, link: Link, roster: Roster) -> None:
+        self._link, self._redis, self._name, self._roster = link, link.store.redis, link.name, roster
         self._awaited: dict[str, asyncio.Future[Response]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 
     async def ask_all[Reply: Record](
-        self, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+        self, caller: Caller, request: Record, reply: type[Reply], timeout_s: float = ANSWER_S
     ) -> dict[str, list[Reply]]:
         """Hosts that give no answer are left out."""
         answers = {}
 
         async def ask(host: str) -> None:
             with suppress(Refused, Unavailable):
-                answers[host] = await self.ask(host, caller, request, reply, patience_s)
+                answers[host] = await self.ask(host, caller, request, reply, timeout_s)
 
         await asyncio.gather(*map(ask, self._roster.heartbeats))
         return dict(sorted(answers.items()))
 
     async def ask[Reply: Record](
-        self, host: str, caller: Caller, request: Record, reply: type[Reply], patience_s: float = ANSWER_S
+        self, host: str, caller: Caller, request: Record, reply: type[Reply], timeout_s: float = ANSWER_S
     ) -> list[Reply]:
-        with suppress(RedisError, OSError):  # the question then fails too
-            if host in self._roster.retired and await self._store.is_retired(host):
+        with suppress(RedisError, OSError):  # if Redis is away, publishing fails below with a better message
+            if host in self._roster.retired and await self._link.store.is_retired(host):
                 raise Refused(f"That was on {host}, which is retired, and its records went with it: submit it again.")
         if host in self._roster.unreadable:
             raise Unavailable(f"That is on {host}, which runs another version of gpuq: ask there.")
@@ -59,7 +58,8 @@ class Relay:
             account=caller.account,
             is_admin=caller.is_admin,
             label=type(request).__name__,
-            body=request.encode().decode(),
+            # A host refuses a field that it does not know, so a newer one is sent only when it is used.
+            body=request.encode(defaults=False).decode(),
         )
         answered = self._awaited[question.token] = asyncio.get_running_loop().create_future()
         try:
@@ -67,7 +67,7 @@ class Relay:
             if silence or not await self._redis.publish(QUESTIONS + host, question.encode()):
                 state = silence or "unreachable"
                 raise Unavailable(f"Jobs on {host}, which is {state}, cannot be seen or changed: try again later.")
-            response = await asyncio.wait_for(answered, patience_s)
+            response = await asyncio.wait_for(answered, timeout_s)
         except RedisError, OSError:
             raise Unavailable(f"{host} did not answer, and may or may not have done it: check later.") from None
         finally:
@@ -82,16 +82,16 @@ class Relay:
         while True:
             with suppress(RedisError, OSError):
                 async with self._redis.pubsub() as channels:
-                    await channels.subscribe(BELL, QUESTIONS + self._name, RESPONSES + self._name)
-                    # The host's own heartbeats keep this from being silent, unless the connection is dead.
+                    await channels.subscribe(WAKE_UP, QUESTIONS + self._name, RESPONSES + self._name)
+                    # This host's own heartbeat publishes here every second, so silence means a dead connection.
                     while message := await channels.get_message(timeout=UNREACHABLE_AFTER_S):
                         if message["type"] == "message" and message["data"]:
-                            self._hear(message["channel"].decode(), message["data"], answer)
+                            self._receive(message["channel"].decode(), message["data"], answer)
             await asyncio.sleep(RETRY_S)
 
-    def _hear(self, channel: str, data: bytes, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
-        if channel == BELL:
-            self._on_bell()
+    def _receive(self, channel: str, data: bytes, answer: Callable[[Question], AsyncIterator[Record]]) -> None:
+        if channel == WAKE_UP:
+            self._link.sync_due.set()
         elif channel.startswith(QUESTIONS):
             if question := if_readable(Question, data):
                 task = asyncio.create_task(self._respond(question, answer))

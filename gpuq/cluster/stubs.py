@@ -1,104 +1,118 @@
-"""Stubs stand for jobs that other hosts have, so that sweeps and dependencies here can wait for them."""
+"""Finds where jobs are, and keeps the stubs of those on other hosts up to date until they end.
+
+A job's place is a host's name, ANY_HOST while it is in the shared queue, or UNPOSTED on its way there.
+"""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from redis import RedisError
 
-from gpuq.cluster.roster import Roster
+from gpuq.cluster.membership import Link, Roster
 from gpuq.cluster.shared_queue import SharedQueue
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests.lookup import find
+from gpuq.cluster.store import ENDING_KEPT_S
+from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.errors import Refused, Unavailable
-from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Route
+from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Route, Stub, job_or_stub
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
-from gpuq.store.shared import ENDING_KEPT_S, SharedStore
 
 _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or shared queue knows of it any more")
 
 
 class Stubs:
-    def __init__(self, daemon: Daemon, store: SharedStore, roster: Roster, queue: SharedQueue) -> None:
-        self._daemon, self._job_table, self._store, self._name = daemon, daemon.job_table, store, store.host
-        self._roster, self._queue = roster, queue
-        self._asked: dict[int, tuple[str, float]] = {}  # whom for its ending, and when
-        self.are_new = False
+    def __init__(self, link: Link, roster: Roster, queue: SharedQueue, job_table: JobTable, lookup: Lookup) -> None:
+        self._link, self._store, self._name, self._roster = link, link.store, link.name, roster
+        self._queue, self._job_table, self._lookup = queue, job_table, lookup
+        self.asked: dict[int, tuple[str, float]] = {}  # which host was asked for each job's ending, and when
 
-    async def elsewhere(self, ids: Sequence[int]) -> dict[int, str]:
-        """Those of which this host has no record, with their places."""
-        unknown = []
-        for any_id in ids:
-            try:
-                await find(self._daemon, any_id)
-            except Refused:
-                unknown.append(any_id)
+    async def _find(self, any_id: int) -> Job | Sweep | None:
+        try:
+            return await self._lookup.find(any_id)
+        except Refused:
+            return None
+
+    async def places_of(self, ids: Iterable[int]) -> dict[int, str]:
+        """An id that names nothing counts as this host's, whose handler then refuses it."""
+        places = {any_id: await self._place_if_here(any_id) for any_id in ids}
+        if unknown := [any_id for any_id, place in places.items() if not place]:
+            with self._link.needed_for(unknown[0]):
+                places |= await self._queue.locate(unknown)
+        return {any_id: place or self._name for any_id, place in places.items()}
+
+    async def _place_if_here(self, any_id: int) -> str | None:
+        if not (subject := await self._find(any_id)):
+            return None
+        if isinstance(stub := job_or_stub(job_of(subject)), Stub):
+            return UNPOSTED if stub.place == UNPOSTED else None  # a posted job may have moved since
+        return self._name
+
+    async def find_elsewhere(self, ids: Sequence[int]) -> dict[int, str]:
+        unknown = [any_id for any_id in ids if not await self._find(any_id)]
         try:
             located = await self._queue.locate(unknown) if unknown else {}
         except RedisError, OSError:
             raise Unavailable("Nothing was submitted, because the shared Redis does not answer: try again.") from None
         return {any_id: place for any_id, place in located.items() if place != self._name}
 
-    def watch(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
-        """Makes a stub for each, of which only the id and the ending will matter."""
+    def add(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
+        """Only the id and the ending of these stubs matter, so the other fields are copied from the dependent."""
         blank = dependent.but(after=(), after_any=(), holder=None, name="elsewhere")
-        watched = {}
+        records = {}
         for any_id, place in places.items():
-            if not (known := self._job_table.jobs.get(any_id) or self._daemon.journal.unsaved(any_id)):
-                self._job_table.put(known := blank.but(id=any_id, route=Route(origin="", away=place)))
-                self.are_new = True
-            watched[any_id] = known
-        return watched
+            if not (record := self._job_table.record(any_id)):
+                self._job_table.put(record := blank.but(id=any_id, route=Route(origin="", away=place)))
+                self._link.sync_due.set()
+            records[any_id] = record
+        return records
 
-    async def follow(self) -> None:
-        self.are_new, queued = False, self._queue.forwarded_jobs
-        stubs = [job for job in self._job_table.stubs.values() if job.away != UNPOSTED and job.id not in queued]
-        self._asked = {job.id: self._asked[job.id] for job in stubs if job.id in self._asked}
+    async def update(self) -> None:
+        """Ends each stub whose job has ended or is lost, and asks the hosts of the rest to announce their endings."""
+        queued = self._queue.forwarded_jobs
+        stubs = [stub for stub in self._job_table.stubs.values() if stub.place != UNPOSTED and stub.id not in queued]
+        self.asked = {stub.id: self.asked[stub.id] for stub in stubs if stub.id in self.asked}
         if not stubs:
             return
-        ids = [job.id for job in stubs]
+        ids = [stub.id for stub in stubs]
         results, places = await self._store.endings(ids), await self._store.locate(ids)
-        hosts = {place for place, _ in places.values()} | {stub.away for stub in stubs}
+        hosts = {place for place, _ in places.values()} | {stub.place for stub in stubs}
         retired = {host for host in self._roster.retired & hosts if await self._store.is_retired(host)}
         to_ask, now = {}, time.monotonic()
         for stub in stubs:
-            if self._job_table.jobs.get(stub.id) is not stub:
+            if self._job_table.stubs.get(stub.id) is not stub:
                 continue
             place, posted = places.get(stub.id, (None, False))
             if not posted:
-                # It has never left its host, or else Redis has lost its data. One that was in the shared queue
+                # The job has never left its host, or else Redis has lost its data. A job that was in the shared queue
                 # may have been taken, so it is never posted again.
-                place = None if stub.away == ANY_HOST else stub.away
-            if result := results.get(stub.id) or self._loss(place, retired):
-                self._job_table.put(stub.but(state=result.state, result=result, ended_at=time.time()))
+                place = None if stub.place == ANY_HOST else stub.place
+            if result := results.get(stub.id) or _loss(place, retired):
+                self._job_table.put(stub.record.ended_as(result, time.time()))
             elif place and place not in (ANY_HOST, self._name):
-                if place != stub.away:
-                    self._job_table.put(stub.at(place))
-                asked, at = self._asked.get(stub.id, (None, now))
+                if place != stub.place:
+                    self._job_table.put(stub.record_at(place))
+                asked, at = self.asked.get(stub.id, (None, now))
                 if asked != place or now - at > ENDING_KEPT_S / 2:
                     to_ask[stub.id] = place
-            self._job_table.fill(stub.sweep or 0)
+            self._job_table.fill(stub.record.sweep or 0)
         if to_ask:
-            await self._store.want(to_ask)
-            self._asked |= {any_id: (place, now) for any_id, place in to_ask.items()}
-
-    def _loss(self, place: str | None, retired: set[str]) -> Result | None:
-        if place in retired:
-            return _VANISHED.but(message=f"it was on {place}, which is retired")
-        return None if place else _VANISHED
-
-    def ask_again(self) -> None:
-        """Endings are not kept for long, and one may have been missed."""
-        self._asked.clear()
+            await self._store.request_endings(to_ask)
+            self.asked |= {any_id: (place, now) for any_id, place in to_ask.items()}
 
     async def endings(self, wanted: Sequence[int]) -> dict[int, Result]:
+        """How this host's jobs have ended, for the stubs that other hosts have of them."""
         results = {any_id: await self._ending(any_id) for any_id in wanted if not self._job_table.is_open(any_id)}
         return {any_id: result for any_id, result in results.items() if result}
 
     async def _ending(self, any_id: int) -> Result | None:
-        try:
-            subject = await find(self._daemon, any_id)
-        except Refused:
+        if not (subject := await self._find(any_id)):
             return _VANISHED
         state = subject.result if isinstance(subject, Sweep) else subject.state
         return Result(state=state) if state and state.ended else None
+
+
+def _loss(place: str | None, retired: set[str]) -> Result | None:
+    if place in retired:
+        return _VANISHED.but(message=f"it was on {place}, which is retired")
+    return None if place else _VANISHED

@@ -9,13 +9,19 @@ import socket
 import sys
 from pathlib import Path
 
+from gpuq.daemon.cluster import Cluster, LocalQueue
 from gpuq.daemon.serving import prepare, serve
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.host.systemd import Manager
+lazy from gpuq.cluster.multi_host import MultiHost
 
 MAX_LOG_BYTES = 16 * 1024 * 1024
 LOG_FORMAT = "%(asctime)s %(message)s"
+
+
+def _make_cluster(local: LocalQueue) -> Cluster:
+    return MultiHost(local) if local.configuration.settings.hosts.redis else Cluster()
 
 
 def _tell_systemd(address: str | None) -> None:
@@ -31,13 +37,13 @@ def _rotate_log(home: Home) -> None:
 
 def _in_foreground(home: Home) -> None:
     if Manager.of_daemon():
-        # Besides the journal, since errors send people to this file.
+        # Error messages send people to this file, so it gets a copy of what goes to systemd's journal.
         _rotate_log(home)
         copy = logging.FileHandler(home.daemon_log)
         copy.setFormatter(logging.Formatter(LOG_FORMAT))
         logging.getLogger().addHandler(copy)
     address = os.environ.pop("NOTIFY_SOCKET", None)
-    if not serve(home, lambda: _tell_systemd(address)):
+    if not serve(home, _make_cluster, lambda: _tell_systemd(address)):
         raise Refused(f"A daemon already serves {home.folder}: `gpuq daemon stop` stops it.")
 
 
@@ -50,7 +56,7 @@ def _in_background(home: Home) -> None:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         try:
-            serve(home, starter.close)
+            serve(home, _make_cluster, starter.close)
         except Exception as error:
             if not starter.closed:
                 crashed = f"The daemon did not start: see {home.daemon_log}."

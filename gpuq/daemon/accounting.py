@@ -1,4 +1,4 @@
-"""What the daemon writes down for reports and timelines."""
+"""Records each user's GPU use, for reports and timelines."""
 
 import time
 from collections import defaultdict, deque
@@ -16,9 +16,9 @@ from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, Allocatio
 from gpuq.scheduler.fairshare import shares
 from gpuq.store.history import TIERS
 
-# What samples add is stored this often, so that sampling does not keep the disk busy.
+# Totals are stored this often, so that sampling does not keep the disk busy.
 SAVE_EVERY_S = 60
-# Jobs shorter than this, and no further apart than the gap, make one interval: a sweep is a bar, not confetti.
+# Jobs shorter than this, and no further apart than the gap, are joined, so that a sweep is one bar in a timeline.
 SHORT_S, INTERVAL_GAP_S = 600, 60
 KEEP_INTERVALS_S, MAX_INTERVALS = 8 * 86400, 10_000
 # Containers can bring any number of uids, and each name is a row in every copy of the totals.
@@ -30,9 +30,7 @@ class Accounting:
         self._journal, self._configuration = journal, configuration
         history = journal.store.history
         self._accounts = history.accounts()
-        self._intervals = {
-            interval.key: interval for interval in history.intervals()
-        }  # the least recently changed first
+        self._intervals = {each.key: each for each in history.intervals()}  # the least recently changed first
         self._copied_at = history.last_copied()
         self._extendable: dict[tuple[int, str, bool], str] = {}  # by card, user and whether in the queue
         self._unsaved_users: set[str] = set()
@@ -54,7 +52,7 @@ class Accounting:
             self.save()
 
     def note_attempt(self, job: Job) -> None:
-        """Its last attempt has just ended. This is on the way from one job's end to the next one's start."""
+        """Charges an attempt that has just ended. This delays the next job's start, so it must be quick."""
         assert job.attempt.ended_at
         self._charge(job.account.name, Use.of_attempt(job, job.attempt.ended_at))
         for interval in _intervals_of(job, job.attempt.ended_at):
@@ -70,7 +68,7 @@ class Accounting:
             self._unsaved_users, self._unsaved_intervals = set(), set()
 
     def copy_totals(self, runs: Sequence[RunningAttempt], now: float) -> None:
-        """If it is time to: a report starts from one of these copies."""
+        """Stores a copy of the totals when one is due. A report is the difference from such a copy."""
         copied_at = self._copied_at
         if due := [tier for tier in TIERS if now // tier.every_s != copied_at.get(tier, 0) // tier.every_s]:
             totals = self.totals(runs, now)

@@ -1,4 +1,4 @@
-"""Who is asking, by the kernel's word, and what they may do."""
+"""Who is asking, according to the socket's peer credentials, and what they may do."""
 
 import array
 import os
@@ -11,7 +11,7 @@ from gpuq.errors import Refused
 from gpuq.host.accounts import group_names, user_name
 from gpuq.models.job import Job
 from gpuq.models.request import Account
-from gpuq.protocol import Cancel
+from gpuq.protocol import Cancel, Viewing
 
 _SO_PEERGROUPS = 59
 
@@ -35,7 +35,7 @@ class Caller:
     account: Account
     pid: int
     admin_group: str | None
-    vouched_admin: bool = False  # by another host
+    vouched_admin: bool = False  # another host, which relayed the request, says that they are one
     limits: dict[int, tuple[int, int]] | None = None
 
     @property
@@ -49,6 +49,9 @@ class Caller:
 
     def may_see(self, job: Job) -> bool:
         return self.owns(job) or self.is_admin
+
+    def for_viewing(self, request: Viewing) -> Caller:
+        return ANYONE if request.public else self
 
     def clears(self, request: Cancel, job: Job) -> bool:
         """Whether the request covers the job without naming it."""

@@ -57,7 +57,7 @@ def _log_changes(old: dict[str, str], new: dict[str, str]) -> None:
     for key in old | new:
         if old.get(key) == new.get(key):
             continue
-        if key in _READ_AT_START:  # with no values, since an address could have been given a password
+        if key in _READ_AT_START:  # the values are not logged, since an address could hold a password
             log.info("The setting %s changed, which takes effect after `gpuq daemon restart`.", key)
         else:
             log.info("The setting %s is now %s; it was %s.", key, new.get(key, "unset"), old.get(key, "unset"))

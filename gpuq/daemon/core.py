@@ -2,29 +2,37 @@
 
 import asyncio
 import logging
+import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
 
 from redis import RedisError
 
 from gpuq.caps import preload
+from gpuq.daemon import directory
 from gpuq.daemon.accounting import Accounting
 from gpuq.daemon.attempts import AttemptEvents, Attempts
+from gpuq.daemon.cluster import Cluster, LocalQueue, ThisHost
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.monitor import Monitor
+from gpuq.daemon.names import Names
 from gpuq.daemon.pool import Pool
+from gpuq.daemon.requests import dispatch, make_handlers
+from gpuq.daemon.requests.queries import Watchers
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler import Scheduler
+from gpuq.daemon.server import Server
 from gpuq.daemon.state import DaemonState
+from gpuq.daemon.views import Viewer
 from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
-from gpuq.models.settings import Settings
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
@@ -32,12 +40,9 @@ from gpuq.store.samples import SampleFiles
 from gpuq.store.server import RedisServer
 from gpuq.units import MIB
 
-if TYPE_CHECKING:
-    from gpuq.cluster.exchange import Exchange
-
 TICK_S = 1
 UPKEEP_EVERY_S = 60
-REPAIR_SHOWN_S = 86400
+FLUSH_S = 5
 
 log = logging.getLogger(__name__)
 
@@ -51,76 +56,104 @@ def _build_preload(home: Home) -> str | None:
 
 
 class Daemon:
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self.configuration = Configuration(home.config)
+    """Builds the parts, and passes events between them. No part is given the `Daemon` itself."""
+
+    def __init__(self, home: Home, make_cluster: Callable[[LocalQueue], Cluster]) -> None:
+        self.home, self.names = home, Names(home)
+        self.configuration = configuration = Configuration(home.config)
         self.stop_asked = asyncio.Event()
-        self.closed = False  # so that no more workers are started
-        self.watchers: dict[int, set[asyncio.Event]] = defaultdict(set)
-        self._repair: tuple[float, str] | None = None
+        self.closed = False  # once set, no more workers are started
+        self.watchers: Watchers = defaultdict(set)
 
         connection = connect(home)
-        self.journal = Journal(Store(connection), RedisServer(home, connection), self._on_redis_restart)
-        repair = self.journal.server.ensure()
-        saved = self.journal.store.load()
-        self.estimator = estimator = Estimator()
-        for run_stats in saved.past_runs:
+        self.journal = journal = Journal(Store(connection), RedisServer(home, connection), self._on_redis_restart)
+        repair = journal.server.ensure()
+        saved = journal.store.load()
+        estimator, past_runs = Estimator(), saved.past_runs
+        for run_stats in past_runs:
             estimator.learn(run_stats)
-        self.job_table = JobTable(self.journal, saved, self._on_change)
-        self.state = DaemonState(home, self.journal, saved.saved_state, has_jobs=bool(self.job_table.jobs))
-        self.accounting = Accounting(self.journal, self.configuration)
+        self.job_table = job_table = JobTable(journal, saved, self._on_change)
+        self.state = state = DaemonState(home, journal, saved.saved_state, has_jobs=bool(saved.jobs))
+        self.accounting = Accounting(journal, configuration)
         self.samples = SampleFiles(home.samples)
         files = AttemptFiles(home.attempts)
         events = AttemptEvents(self._on_end, lambda: self.monitor.wake(), lambda: self.pool.doubt_idle())
-        self.attempts = Attempts(
-            files, self.job_table, self.journal, self.configuration, estimator, _build_preload(home), events
+        self.attempts = attempts = Attempts(
+            files, job_table, journal, configuration, estimator, _build_preload(home), events
         )
-        inspector = Inspector(self.attempts, self.configuration, self.samples)
-        self.monitor: Monitor = Monitor(
-            self.attempts, self.job_table, self.state, self.configuration, inspector, self._on_sample
+        inspector = Inspector(attempts, configuration, self.samples)
+        self.monitor: Monitor = Monitor(attempts, job_table, state, configuration, inspector, self._on_sample)
+        local = LocalQueue(home, configuration, journal, state, job_table, attempts, self.monitor, estimator, past_runs)
+        self.cluster = make_cluster(local)
+        self.scheduler = Scheduler(local, self.cluster, self._after_step)
+        self.viewer_for = partial(Viewer, configuration, job_table, attempts, self.scheduler, self.cluster)
+        self.handlers = make_handlers(
+            local,
+            self.scheduler,
+            self.cluster,
+            self.viewer_for,
+            self.accounting,
+            self.samples,
+            self.watchers,
+            self.stop_asked,
         )
-        self.scheduler = Scheduler(
-            home,
-            self.configuration,
-            self.journal,
-            self.state,
-            self.job_table,
-            self.attempts,
-            self.monitor,
-            estimator,
-            self._after_step,
-        )
-        self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: self.journal.changes.gone_workers.append(name))
+        self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: journal.changes.gone_workers.append(name))
 
-        self.exchange: Exchange | None = None
-        if self.settings.hosts.redis:
-            from gpuq.cluster import exchange
-
-            self.exchange = exchange.Exchange(self, saved.past_runs)
-
-        self.journal.changes.gone_workers += saved.workers
-        self.attempts.adopt(saved.saved_state.last_id)
-        self.state.save()
+        journal.changes.gone_workers += saved.workers
+        attempts.adopt(saved.saved_state.last_id)
+        state.save()
         if repair:
-            lost = range(saved.saved_state.last_id + 1, self.state.last_id + 1)
+            lost = range(saved.saved_state.last_id + 1, state.last_id + 1)
             jobs = f"; of jobs {lost[0]} to {lost[-1]}, only those that had started are left" if lost else ""
-            self._report_repair(repair + jobs)
+            state.report_repair(repair + jobs)
 
-    @property
-    def settings(self) -> Settings:
-        return self.configuration.settings
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop_asked.set)
+        self.pool.provide(0)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.journal.run())
+            # Groups must be known before the first sample lets a job start, or it could pass its group's quota.
+            await directory.learn(*self.job_table.accounts)
+            self.names.update_jobs(self.job_table, self.attempts, self.cluster.name)
+            group.create_task(self.monitor.run())
+            await self.monitor.next_sample(FLUSH_S)
+            here = ThisHost(
+                partial(dispatch, self.handlers), self.viewer_for, self.scheduler.step, self.scheduler.snapshot
+            )
+            server = Server(self.home, self.configuration, self.handlers, await self.cluster.start(here, group))
+            await server.open()
+            group.create_task(self._tick())
+            group.create_task(self._clean_up())
+            log.info("Serving %s.", self.home.folder)
+            on_ready()
+            await self.stop_asked.wait()
+            await self._wind_down(server)
+            group.cancel()
+        self.journal.server.stop()
+        log.info("Stopped.")
 
-    @property
-    def repair_notice(self) -> str | None:
-        return self._repair[1] if self._repair and time.time() - self._repair[0] < REPAIR_SHOWN_S else None
-
-    def _report_repair(self, report: str) -> None:
-        log.error("%s.", report)
-        self._repair = time.time(), f"{report}."
+    async def _wind_down(self, server: Server) -> None:
+        """Running jobs need nothing that is stopped here."""
+        self.scheduler.stopping = True
+        await server.close()
+        deadline = time.monotonic() + FLUSH_S
+        # A job that was reported as started must really start.
+        while self.attempts.offers_open and self.home.attempts.exists() and time.monotonic() < deadline:
+            self.attempts.read_claims()
+            await asyncio.sleep(0.01)
+        self.closed = True
+        self.pool.close()
+        self.state.save()
+        self.accounting.save()
+        if self.home.redis.exists():
+            await self.journal.synced(FLUSH_S)
+        self.scheduler.close()
+        self.names.save()
 
     def _on_redis_restart(self, repair: str | None) -> None:
         if repair:
-            self._report_repair(f"{repair}; jobs that run or wait were stored again")
+            self.state.report_repair(f"{repair}; jobs that run or wait were stored again")
             self.job_table.store_again()
             self.state.save()
         self.pool.replace_idle()
@@ -132,8 +165,8 @@ class Daemon:
             watcher.set()
 
     def _on_end(self, run: RunningAttempt, run_stats: RunStats | None) -> None:
-        if run_stats and self.exchange:
-            self.exchange.share(run_stats)
+        if run_stats:
+            self.cluster.share(run_stats)
         self.monitor.vacate(run)
         self.accounting.note_attempt(run.job)
 
@@ -145,16 +178,16 @@ class Daemon:
         if self.closed:
             return
         self.monitor.keep_up()
-        if self.exchange:
-            self.exchange.notice_changes()
         if not self.journal.problem:
             self.pool.provide(len(self.attempts.by_job))
 
-    async def tick(self) -> None:
-        """For what sends no event: a worker of an earlier daemon, an edited setting, the death of Redis."""
+    async def _tick(self) -> None:
+        """Polls for what sends no event: a worker of an earlier daemon, an edited setting, the death of Redis."""
         while self.home.socket.exists():
             self.configuration.refresh()
             self.journal.check()
+            self.names.update_jobs(self.job_table, self.attempts, self.cluster.name)
+            self.names.save()
             if self.job_table.jobs:
                 self.scheduler.wake()
             if not self.attempts.offers_open:
@@ -163,24 +196,23 @@ class Daemon:
         log.warning("%s was removed, so the daemon stops.", self.home.socket)
         self.stop_asked.set()
 
-    async def clean_up(self) -> None:
+    async def _clean_up(self) -> None:
         while True:
             with suppress(RedisError, OSError):  # the journal reports these
                 await self._forget_old()
-            history = self.settings.history
+            history = self.configuration.settings.history
             await asyncio.sleep(min(UPKEEP_EVERY_S, history.keep_s, history.keep_environments_s))
             if self.state.recent_use.use:
                 self.state.save()
 
     async def _forget_old(self) -> None:
-        history, now = self.settings.history, time.time()
+        history, now = self.configuration.settings.history, time.time()
         while jobs := await self.journal.between_commits(
             lambda store: store.prune(now - history.keep_s, history.keep_jobs, history.keep_mib * MIB)
         ):
             for job in jobs:
                 self.samples.remove(job.id)
-                if self.exchange:
-                    self.exchange.forget(job)
+                self.cluster.forget(job)
                 self.job_table.recent_jobs.pop(job.id, None)
                 self.job_table.recent_sweeps.pop(job.sweep or 0, None)
         await self.accounting.forget_old(now - history.keep_s)

@@ -12,7 +12,8 @@ from gpuq.host import accounts
 from gpuq.host.accounts import Cache
 from gpuq.models.request import Account
 
-# Both count from the start of a look-up, so one that hangs delays only the first requests that need it.
+# How long a request waits for a look-up. Both count from its start,
+# so one that hangs delays only the first requests that need it.
 FIRST_WAIT_S, RECHECK_WAIT_S = 3, 0.5
 THREADS = 8
 _MAX_GROUPS = 65536  # Linux's limit
@@ -29,11 +30,11 @@ class BackgroundCache[Key, Value](Cache[Key, Value]):
         self._pending: dict[Key, tuple[float, asyncio.Future[Value | None]]] = {}  # and until when to wait
 
     def awaits_first_answer(self, key: Key) -> bool:
-        """That there is no such entry counts as an answer."""
+        """A look-up that finds no entry counts as an answer."""
         return key in self._pending and self._is_new(key)
 
     def ask(self, keys: Iterable[Key]) -> list[tuple[float, asyncio.Future[Value | None]]]:
-        """Returns the look-ups that are worth a wait. After a long pause, a uid may have become someone else's."""
+        """Starts look-ups, and returns those to wait for: the ones whose cached value is missing or very old."""
         waits = []
         for key in keys:
             self.get(key)

@@ -10,8 +10,9 @@ from itertools import islice
 
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.scheduler_inputs import as_waiting
+from gpuq.errors import Unavailable
 from gpuq.host.accounts import group_names
-from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result
+from gpuq.models.job import Job, Result, Stub, job_or_stub
 from gpuq.models.request import Account, Grid
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
@@ -25,7 +26,7 @@ class Dependencies:
         self._dependents: dict[int, dict[int, bool]] = defaultdict(dict)  # and whether each needs success
 
     def add(self, dependent: int, job: Job, is_open: Callable[[int], bool]) -> None:
-        """An end and what it does to dependents are stored together, so whatever has ended is met."""
+        """Only open jobs can be unmet: a failure cancels its dependents in the transaction that stores it."""
         for needed, on_success in (dict.fromkeys(job.after_any, False) | dict.fromkeys(job.after, True)).items():
             if is_open(needed):
                 self._unmet.setdefault(dependent, set()).add(needed)
@@ -49,12 +50,12 @@ class Dependencies:
 
 
 def environment_key(uid: int, text: bytes) -> str:
-    """By user, so that nobody can test a guess at another's. The size is there for the queue's limit."""
+    """The key has the uid, so that nobody can test a guess at another's environment, and the size, for limits."""
     return f"{uid}-{hashlib.sha256(text).hexdigest()[:32]}-{len(text)}"
 
 
 def job_bytes(job: Job, grid: Grid | None = None) -> int:
-    """Of the parts whose size the submitter chooses."""
+    """The size of the parts of a job that its submitter can make large."""
     command = job.command
     lists = [command.argv, (command.folder, command.log_folder, command.output or ""), job.variables.values()]
     lists.append([*(file.path for file in command.watched), command.snapshot or ""])
@@ -74,13 +75,14 @@ class QueueCounters:
         self.bytes: Counter[str] = Counter()
         self.environments: Counter[str] = Counter()  # holds only those in use
 
-    def count(self, job: Job, change: int) -> None:
-        if job.away:
-            self._stubs[job.account.name] += change
+    def count(self, job: Job | Stub, change: int) -> None:
+        if isinstance(job, Stub):
+            self._stubs[job.record.account.name] += change
         else:
             self.states[job.account.name, job.state] += change
 
-    def hold(self, job: Job, change: int, grid: Grid | None = None) -> None:
+    def count_bytes(self, job: Job, change: int, grid: Grid | None = None) -> None:
+        """An environment counts once, however many jobs share it."""
         size = job_bytes(job, grid)
         before = self.environments[job.environment]
         if before + change:
@@ -110,16 +112,17 @@ class JobTable:
     def __init__(self, journal: Journal, saved: Saved, on_change: Callable[[int], None]) -> None:
         self._journal = journal
         self._on_change = on_change
-        self.jobs = {job.id: job for job in saved.jobs}
+        entries = list(map(job_or_stub, saved.jobs))
+        self.jobs = {job.id: job for job in entries if isinstance(job, Job)}  # those on this host
+        self.stubs = {stub.id: stub for stub in entries if isinstance(stub, Stub)}
         self.sweeps = {sweep.id: sweep for sweep, _ in saved.sweeps}
         self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
-        self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs`
+        self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs` or `stubs`
         self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
-        self.accounts: Counter[Account] = Counter()  # how many of `jobs` each has
+        self.accounts: Counter[Account] = Counter()  # how many jobs and stubs each has
         self.waiting_attached: dict[int, Job] = {}
-        self.leaving: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
-        self.stubs: dict[int, Job] = {}
-        self.recent_jobs = {job.id: job for job in saved.recent if not job.sweep and not job.away}
+        self.to_post: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
+        self.recent_jobs = {job.id: job for job in saved.recent if _is_listed_singly(job)}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
         self.backlog = Backlog()
         self.counters = QueueCounters()
@@ -128,37 +131,61 @@ class JobTable:
         for sweep, grid in saved.sweeps:
             self._open(sweep.id, sweep.template, grid)
             self.counters.count(sweep.template, sweep.unmade)
-        for job in saved.jobs:
+        for job, entry in zip(saved.jobs, entries, strict=True):
             self._open(job.id, job)
-            self._index(job)
+            self._index(entry)
 
     def is_open(self, any_id: int) -> bool:
-        return any_id in self.jobs or any_id in self.sweeps
+        return any_id in self.jobs or any_id in self.stubs or any_id in self.sweeps
 
-    def has(self, job_id: int) -> bool:
-        """Whether the job is open, and this host's own."""
-        return job_id in self.jobs and job_id not in self.stubs
+    def record(self, job_id: int) -> Job | None:
+        """The record of an open job or stub, or of one whose end is not yet stored."""
+        entry = self._entry(job_id)
+        return _record_of(entry) if entry else self._journal.unsaved(job_id)
+
+    def records(self) -> list[Job]:
+        return [*self.jobs.values(), *(stub.record for stub in self.stubs.values())]
+
+    def _entry(self, job_id: int) -> Job | Stub | None:
+        return self.jobs.get(job_id) or self.stubs.get(job_id)
 
     def put(self, job: Job) -> None:
-        old = self.jobs.get(job.id)
+        """Adds or replaces a record. If its route says that the job is away, it is kept as a `Stub`."""
+        entry, old_entry = job_or_stub(job), self._entry(job.id)
+        old = _record_of(old_entry) if old_entry else None
         changes = self._journal.changes.jobs
         changes[job.id] = changes.get(job.id, (old,))[0], job
-        if old:
-            self._unindex(old)
-        # A job that replaces its stub can differ from it in anything, and an owner can get a name late.
-        if old and ((old.away and not job.away) or old.account.name != job.account.name):
-            self.counters.hold(job, 1)
-            self.counters.hold(old, -1)
-        elif not old:
+        if old_entry and old:
+            self._unindex(old_entry)
+            # A job that replaces its stub can differ from it in anything, and an owner can get a name late.
+            if type(old_entry) is not type(entry) or old.account.name != job.account.name:
+                self.counters.count_bytes(job, 1)
+                self.counters.count_bytes(old, -1)
+        else:
             self._open(job.id, job)
-        self.jobs[job.id] = job
         if job.ended_at:
             self._close(job)
         else:
-            self._index(job)
+            self._index(entry)
         self._on_change(job.id)
         if job.sweep:
             self._on_change(job.sweep)
+
+    async def flush(self) -> None:
+        """Waits until every change is on disk."""
+        if not await self._journal.synced():
+            raise Unavailable("The change is made but not yet stored, as Redis does not answer: check it later.")
+
+    def add_shared(self, job: Job) -> None:
+        """Lets the scheduler plan with a job of the shared queue, which this host could take."""
+        if not (waiting := self.backlog.get(job.id)) or waiting.groups != group_names(job.account):
+            self.backlog.add(as_waiting(job, None))
+            self._on_change(job.id)
+
+    def remove_shared(self, job_id: int) -> None:
+        if job_id not in self.jobs and self.backlog.get(job_id):
+            self.backlog.remove(job_id)
+            self._on_change(job_id)
 
     def add_sweep(self, sweep: Sweep, grid: Grid) -> None:
         self.grids[sweep.id] = self._journal.changes.grids[sweep.id] = grid
@@ -170,15 +197,15 @@ class JobTable:
         if old := self.sweeps.get(sweep.id):
             self.counters.count(old.template, -old.unmade)
             if old.template.account.name != sweep.template.account.name:
-                self.counters.hold(sweep.template, 1, self.grids[sweep.id])
-                self.counters.hold(old.template, -1, self.grids[sweep.id])
+                self.counters.count_bytes(sweep.template, 1, self.grids[sweep.id])
+                self.counters.count_bytes(old.template, -1, self.grids[sweep.id])
         self.counters.count(sweep.template, sweep.unmade)
         self.sweeps[sweep.id] = sweep
         if result := sweep.result:
             sweep = sweep.but(ended_at=time.time())
             del self.sweeps[sweep.id]
             self.members.pop(sweep.id, None)
-            self.counters.hold(sweep.template, -1, self.grids.pop(sweep.id))
+            self.counters.count_bytes(sweep.template, -1, self.grids.pop(sweep.id))
             _remember(self.recent_sweeps, sweep.id, sweep)
             self._tell_dependents(sweep.id, result)
         self._journal.changes.sweeps[sweep.id] = sweep
@@ -189,7 +216,7 @@ class JobTable:
         sweep = self.sweeps.get(sweep_id)
         if not sweep or not sweep.unmade or sweep.template.state.ended:
             return
-        alike = (job_id for job_id in self.members[sweep_id] if state_of(self.jobs[job_id]) is sweep.template.state)
+        alike = (job for job in map(self._entry, self.members[sweep_id]) if job and job.state is sweep.template.state)
         room = WINDOW - len(list(islice(alike, WINDOW)))
         made, ids = sweep.made, list[int]()
         while len(ids) < room and made < sweep.size:
@@ -201,8 +228,13 @@ class JobTable:
             for job_id in ids:
                 self.put(sweep.member(self.grids[sweep_id], job_id))
 
-    def members_of(self, sweep_id: int) -> list[Job]:
-        return [self.jobs[job_id] for job_id in sorted(self.members.get(sweep_id, ()))]
+    def members_of(self, sweep_id: int) -> list[Job | Stub]:
+        return list(filter(None, map(self._entry, sorted(self.members.get(sweep_id, ())))))
+
+    def waiting_under(self, any_id: int) -> list[Job]:
+        """The job, or the members of the sweep, that wait on this host."""
+        jobs = map(self.jobs.get, sorted(self.members.get(any_id, [any_id])))
+        return [job for job in jobs if job and job.state.waiting]
 
     def unmade(self, job_id: int) -> Job | None:
         """A member of an open sweep that has no record of its own."""
@@ -212,7 +244,7 @@ class JobTable:
         return None
 
     def single_out(self, ids: Iterable[int]) -> None:
-        """Gives records ahead of their turn to those that are waiting members with none."""
+        """Makes records early for any waiting sweep members among these, so that they can be changed singly."""
         early: dict[int, list[Job]] = defaultdict(list)
         for job_id in ids:
             if job_id not in self.jobs and (job := self.unmade(job_id)) and job.sweep and not job.ended_at:
@@ -229,64 +261,66 @@ class JobTable:
         now = time.time()
         if (sweep := self.sweeps.get(any_id)) and sweep.template.state.waiting:
             self.put_sweep(sweep.but(template=sweep.template.ended_as(result, now)))
-        for job_id in sorted(self.members.get(any_id, [any_id])):
-            if (job := self.jobs.get(job_id)) and job.state.waiting and not job.away:
-                self.put(job.ended_as(result, now))
+        for job in self.waiting_under(any_id):
+            self.put(job.ended_as(result, now))
 
     def regroup(self, uids: Container[int]) -> None:
         """The names of these users' groups may have changed, and the backlog holds copies of them."""
         for job in self.jobs.values():
-            waiting = self.backlog.get(job.id) if job.account.uid in uids and not job.away else None
+            waiting = self.backlog.get(job.id) if job.account.uid in uids else None
             if waiting and waiting.groups != (groups := group_names(job.account)):
                 self.backlog.add(replace(waiting, groups=groups))
 
     def store_again(self) -> None:
-        """After Redis has lost its latest writes."""
+        """Writes everything in memory again, after Redis has lost its latest writes."""
         changes = self._journal.changes
-        changes.jobs |= {job.id: (None, job) for job in (*self.recent_jobs.values(), *self.jobs.values())}
+        changes.jobs |= {job.id: (None, job) for job in (*self.recent_jobs.values(), *self.records())}
         changes.environments |= self._journal.environments
         changes.sweeps |= self.sweeps
         changes.grids |= self.grids
 
     def _open(self, any_id: int, job: Job, grid: Grid | None = None) -> None:
-        self.counters.hold(job, 1, grid)
-        # A job is posted only once these are met.
+        self.counters.count_bytes(job, 1, grid)
+        # A job that has been in the shared queue had its dependencies met before it was posted.
         if (job.after or job.after_any) and not (job.route and job.route.number):
             self.dependencies.add(any_id, job, self.is_open)
         if job.sweep in self.sweeps:
             self.members[job.sweep].add(job.id)
 
-    def _index(self, job: Job) -> None:
+    def _index(self, job: Job | Stub) -> None:
         self.counters.count(job, 1)
-        self.accounts[job.account] += 1
-        if job.away:
+        self.accounts[_record_of(job).account] += 1
+        if isinstance(job, Stub):
+            self.jobs.pop(job.id, None)
             self.stubs[job.id] = job
             return
+        self.jobs[job.id] = job
         if job.state.waiting and not job.sweep:
             self.singles[job.account.name][job.id] = None
         if job.state.waiting and job.holder:
             self.waiting_attached[job.id] = job
         if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
-            if job.roams:
-                self.leaving[job.id] = job
+            if job.needs_host:
+                self.to_post[job.id] = job
             else:
                 self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
 
-    def _unindex(self, job: Job) -> None:
+    def _unindex(self, job: Job | Stub) -> None:
+        """Leaves it in `jobs`, so that a change keeps the order there."""
+        account = _record_of(job).account
         self.counters.count(job, -1)
-        self.accounts[job.account] -= 1
-        self.singles[job.account.name].pop(job.id, None)
-        for index in (self.waiting_attached, self.leaving, self.stubs):
+        self.accounts[account] -= 1
+        for index in (self.singles[account.name], self.waiting_attached, self.to_post, self.stubs):
             index.pop(job.id, None)
         self.backlog.remove(job.id)
 
     def _close(self, job: Job) -> None:
-        del self.jobs[job.id]
-        self.counters.hold(job, -1)
+        self.jobs.pop(job.id, None)
+        self.counters.count_bytes(job, -1)
         if sweep := self.sweeps.get(job.sweep or 0):
             self.members[sweep.id].discard(job.id)
             self.put_sweep(sweep.but(ended=sweep.ended | {job.state: sweep.ended.get(job.state, 0) + 1}))
-        elif not job.sweep and not job.away:
+        elif _is_listed_singly(job):
             _remember(self.recent_jobs, job.id, job)
         self._tell_dependents(job.id, job.state)
 
@@ -308,9 +342,12 @@ class JobTable:
             self._ended.popleft()
 
 
-def state_of(job: Job) -> State:
-    """A stub's own state stays queued. A host takes a job only to start it, so it counts as running then."""
-    return job.state if job.away in (None, ANY_HOST, UNPOSTED) else State.RUNNING
+def _record_of(job: Job | Stub) -> Job:
+    return job.record if isinstance(job, Stub) else job
+
+
+def _is_listed_singly(record: Job) -> bool:
+    return not record.sweep and isinstance(job_or_stub(record), Job)
 
 
 def never_runs(needed: int, state: State) -> Result:

@@ -1,18 +1,16 @@
 """Keeps the names of users and groups across restarts, and brings open jobs up to date with them."""
 
-import asyncio
 from contextlib import suppress
 
 from gpuq.daemon import directory
-from gpuq.daemon.core import Daemon
+from gpuq.daemon.attempts import Attempts
+from gpuq.daemon.job_table import JobTable
 from gpuq.home import Home
 from gpuq.host import accounts
 from gpuq.host.accounts import group_names, user_name
 from gpuq.models.base import Record
 from gpuq.models.job import Job
 from gpuq.models.request import Account
-
-CHECK_EVERY_S = 1
 
 
 class _Known(Record):
@@ -33,20 +31,13 @@ class Names:
         directory.users.values |= self._saved.users
         directory.groups.values |= self._saved.groups
 
-    async def follow(self, daemon: Daemon) -> None:
-        while True:
-            await asyncio.sleep(CHECK_EVERY_S)
-            self.apply(daemon)
-            self.save()
-
-    def apply(self, daemon: Daemon) -> None:
-        job_table, before = daemon.job_table, self._groups
+    def update_jobs(self, job_table: JobTable, attempts: Attempts, host: str | None) -> None:
+        before = self._groups
         self._groups = {account: group_names(account) for account in +job_table.accounts}
         if changed := {account.uid for account, names in self._groups.items() if names != before.get(account)}:
             job_table.regroup(changed)
-            daemon.scheduler.wake()
         if any(map(_with_name, self._groups)):
-            _name_owners(daemon)
+            _name_owners(job_table, attempts, host)
 
     def save(self) -> None:
         if (directory.users.values, directory.groups.values) != (self._saved.users, self._saved.groups):
@@ -59,26 +50,25 @@ class Names:
 
 
 def _with_name(account: Account) -> Account | None:
-    """If it was recorded under its number. A name stays, since a rename cannot be told from a reused uid."""
+    """The account with its name, if it had only a number. A name is never changed: the uid may have been reused."""
     if account.name == str(account.uid) != (name := user_name(account.uid)):
         return account.but(name=name)
     return None
 
 
-def _name_owners(daemon: Daemon) -> None:
+def _name_owners(job_table: JobTable, attempts: Attempts, host: str | None) -> None:
     """Quotas and fair share go by name, so jobs left under a number would count as another person's."""
-    job_table, here = daemon.job_table, daemon.exchange and daemon.exchange.name
 
     def named(job: Job) -> Job | None:
         # On another host, the uid may be someone else.
-        account = _with_name(job.account) if not job.route or job.route.origin == here else None
+        account = _with_name(job.account) if not job.route or job.route.origin == host else None
         return job.but(account=account) if account else None
 
     for sweep in list(job_table.sweeps.values()):
         if template := named(sweep.template):
             job_table.put_sweep(sweep.but(template=template))
-    for job in list(filter(None, map(named, job_table.jobs.values()))):
-        if run := daemon.attempts.by_job.get(job.id):
-            daemon.attempts.amend(run, job)
+    for job in filter(None, map(named, job_table.records())):
+        if run := attempts.by_job.get(job.id):
+            attempts.amend(run, job)
         else:
             job_table.put(job)

@@ -6,25 +6,18 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpuq.daemon.attempts import Attempts
-from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.job_table import JobTable
-from gpuq.daemon.journal import Journal
-from gpuq.daemon.monitor import Monitor
-from gpuq.daemon.state import DaemonState
-from gpuq.home import Home
+from gpuq.daemon.cluster import Cluster, LocalQueue
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
-from gpuq.scheduler.estimator import Estimator
 from gpuq.scheduler.plan import plan
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
-# Anyone can take the shared folder's lock and keep it, so it is only waited for this long.
+# Queues on one machine take turns by a lock that anyone can hold for ever, so the wait for it is limited.
 TURN_PATIENCE_S = 0.1
 TURN_RETRY_S = 0.002
 
@@ -32,30 +25,16 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    def __init__(
-        self,
-        home: Home,
-        configuration: Configuration,
-        journal: Journal,
-        state: DaemonState,
-        job_table: JobTable,
-        runs: Attempts,
-        monitor: Monitor,
-        estimator: Estimator,
-        after_step: Callable[[], None],
-    ) -> None:
-        self._home, self._configuration, self._journal, self._state = home, configuration, journal, state
-        self._job_table, self._attempts, self._monitor, self._estimator = job_table, runs, monitor, estimator
-        self._neighbours = Neighbours(configuration.settings.host.shared_folder)
+    def __init__(self, local: LocalQueue, cluster: Cluster, after_step: Callable[[], None]) -> None:
+        self._home, self._configuration, self._journal = local.home, local.configuration, local.journal
+        self._state, self._job_table, self._attempts = local.state, local.job_table, local.attempts
+        self._monitor, self._estimator = local.monitor, local.estimator
+        self._neighbours = Neighbours(local.configuration.settings.host.shared_folder)
         self._cores = len(os.sched_getaffinity(0))
         self._due = False
         self._denied_since: float | None = None
         self.stopping = False
-        # In a lab with several hosts: jobs that would start if this one took them, and each user's use elsewhere.
-        self.shared_starts: list[Start] = []
-        self.use_elsewhere: Mapping[str, float] = {}
-        self.cards_elsewhere: Mapping[str, int] = {}
-        self._after_step = after_step
+        self._cluster, self._after_step = cluster, after_step
 
     def wake(self) -> None:
         if not self._due:
@@ -72,39 +51,37 @@ class Scheduler:
             half_life_s = self._configuration.settings.scheduling.half_life_s
             self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), time.time(), half_life_s)
             self._attempts.reconcile()
-            self._start_jobs()
+            self._cluster.after_step(self._start_jobs())
         finally:
             self._due = False
         self._after_step()
 
-    def _start_jobs(self) -> None:
-        self.shared_starts = []
+    def _start_jobs(self) -> list[Start]:
+        """Returns the planned starts of jobs in the shared queue, which this host must take first."""
+        shared: list[Start] = []
         try:
-            if self._job_table.backlog and self._has_turn():
-                while self._start_round():
-                    pass
+            plan_again = bool(self._job_table.backlog) and self._has_turn()
+            while plan_again:
+                snapshot, now = self.snapshot(), time.time()
+                starts, own = plan(snapshot, now), self._job_table.jobs
+                shared = [start for start in starts if start.job not in own]
+                plan_again = self._start([start for start in starts if start.job in own], snapshot.cards, now)
         except OSError as error:
             log.warning("A job cannot be handed to a worker: %s", error)
         finally:
             self._neighbours.publish(self._reservations())
             self._neighbours.end_turn()
+        return shared
 
-    def _start_round(self) -> bool:
-        """Whether a sweep has brought more members forward."""
-        snapshot, now = self.snapshot(), time.time()
-        sweeps, self.shared_starts = set(), []
-        for start in plan(snapshot, now):
-            if self._job_table.has(start.job):
-                sweeps.add(self._job_table.jobs[start.job].sweep or 0)
-                self._attempts.start(start, snapshot.cards, now)
-            else:
-                self.shared_starts.append(start)
-        exhausted = [
-            sweep for sweep in sweeps if sweep in self._job_table.sweeps and not self._has_waiting_member(sweep)
-        ]
+    def _start(self, starts: Sequence[Start], cards: Sequence[Card], now: float) -> bool:
+        """Returns whether a sweep ran out of waiting members, since those that replace them may fit too."""
+        sweeps = {self._job_table.jobs[start.job].sweep or 0 for start in starts}
+        for start in starts:
+            self._attempts.start(start, cards, now)
+        exhausted = any(sweep in self._job_table.sweeps and not self._has_waiting_member(sweep) for sweep in sweeps)
         for sweep in sweeps:
             self._job_table.fill(sweep)
-        return bool(exhausted)
+        return exhausted
 
     def _has_waiting_member(self, sweep_id: int) -> bool:
         return any(self._job_table.backlog.get(job_id) for job_id in self._job_table.members[sweep_id])
@@ -146,9 +123,9 @@ class Scheduler:
             return f"the disk that holds {self._home.folder} is full"
         return self._journal.problem
 
-    def snapshot(self, alone: bool = False) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         running, use = self._running(), Counter(self._state.recent_use.use)
-        use.update({} if alone else self.use_elsewhere)
+        use.update(self._cluster.use_elsewhere())
         stopping = "the daemon is stopping" if self.stopping else None
         return Snapshot(
             cards=self._cards(),
@@ -156,7 +133,7 @@ class Scheduler:
             backlog=self._job_table.backlog,
             estimator=self._estimator,
             recent_use=use,
-            cards_elsewhere=self.cards_elsewhere,
+            cards_elsewhere=self._cluster.cards_elsewhere(),
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
             ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),

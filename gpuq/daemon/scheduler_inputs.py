@@ -1,4 +1,4 @@
-"""Job records, as the policy sees them."""
+"""Converts job records into the scheduler's inputs."""
 
 from gpuq.execution.exit_classification import times_again
 from gpuq.host.accounts import group_names
@@ -37,7 +37,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
 
 
 def run_stats_of(job: Job) -> RunStats | None:
-    """What the last attempt showed, if it ran."""
+    """The measurements of the last attempt, if its command ran."""
     attempt, usage = job.attempt, job.attempt.usage
     assert attempt.result and attempt.ended_at
     if attempt.result.exit_code is None:

@@ -6,18 +6,17 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from pydantic import ValidationError
 
 from gpuq.daemon.caller import Caller, account_of
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests import HANDLERS, answer_here
+from gpuq.daemon.cluster import Answerer
+from gpuq.daemon.configuration import Configuration
 from gpuq.errors import Refused, Unavailable
-from gpuq.home import short_path
+from gpuq.home import Home, short_path
 from gpuq.host.processes import resource_limits
 from gpuq.models.base import FORMAT, Record, first_problem
 from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, Wait, frame, peer_of
@@ -28,8 +27,6 @@ TRANSFER_S = 30
 # Parsing blocks the daemon, so a user's next request waits in proportion to the size of their last.
 BYTES_A_SECOND = 4 * MIB
 CLOSING_S = 2
-
-Answering = Callable[[Caller, Record], AsyncGenerator[Record]]
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +39,20 @@ class _User:
 
 
 class _Unreadable(Refused):
-    """What follows on the connection cannot be told apart from this request."""
+    """The end of this request cannot be found, so the connection must be closed."""
 
 
 class Server:
-    def __init__(self, daemon: Daemon, answer: Answering | None = None) -> None:
-        self._daemon, self._answer_to = daemon, answer or partial(answer_here, daemon)
+    def __init__(
+        self, home: Home, configuration: Configuration, kinds: Iterable[type[Record]], answer: Answerer
+    ) -> None:
+        self._home, self._configuration, self._answer_to = home, configuration, answer
+        self._kinds = {kind.__name__: kind for kind in kinds}
         self._users: dict[int, _User] = defaultdict(_User)
         self._connections: dict[asyncio.Task[None], bool] = {}  # and whether each is owed a prompt answer
 
     async def open(self) -> None:
-        home = self._daemon.home
+        home = self._home
         home.socket.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         with short_path(home.socket) as path:
@@ -61,7 +61,7 @@ class Server:
         self._server = await asyncio.start_unix_server(self._converse, sock=listener, backlog=1024)
 
     async def close(self) -> None:
-        self._daemon.home.socket.unlink(missing_ok=True)
+        self._home.socket.unlink(missing_ok=True)
         self._server.close()
         deadline = time.monotonic() + CLOSING_S
         while any(self._connections.values()) and time.monotonic() < deadline:
@@ -82,12 +82,12 @@ class Server:
             self._admit(uid, user)
             while True:
                 header = await reader.readexactly(HEADER.size)
-                self._daemon.configuration.refresh()
+                self._configuration.refresh()
                 try:
                     request = await self._receive(header, reader, user)
                     # For each request, since a connection can outlast a name or an outage.
                     account = await account_of(connection, uid, gid)
-                    caller = Caller(account, pid, self._daemon.settings.host.admin_group, limits=limits)
+                    caller = Caller(account, pid, self._configuration.settings.host.admin_group, limits=limits)
                     self._connections[task] = not isinstance(request, Wait)
                     async with aclosing(self._answer_to(caller, request)) as parts:
                         async for part in parts:
@@ -108,7 +108,7 @@ class Server:
             pass
         except Exception:
             log.exception("A request failed.")
-            _write_error(writer, Answer.UNAVAILABLE, f"The daemon met an error: see {self._daemon.home.daemon_log}.")
+            _write_error(writer, Answer.UNAVAILABLE, f"The daemon met an error: see {self._home.daemon_log}.")
         finally:
             user.connections -= 1
             del self._connections[task]
@@ -116,19 +116,19 @@ class Server:
             writer.transport.abort()
 
     def _admit(self, uid: int, user: _User) -> None:
-        if uid != os.getuid() and not self._daemon.home.is_lab:
+        if uid != os.getuid() and not self._home.is_lab:
             raise Refused("This is someone else's personal queue: use a GPUQ_HOME of your own.")
-        if user.connections > (limit := self._daemon.settings.limits.connections):
+        if user.connections > (limit := self._configuration.settings.limits.connections):
             raise Refused(f"You have {limit} connections to gpuq open, which is the limit: end some commands first.")
 
     async def _receive(self, header: bytes, reader: asyncio.StreamReader, user: _User) -> Record:
         version, label_length, body_length = HEADER.unpack(header)
-        limits = self._daemon.settings.limits
+        limits = self._configuration.settings.limits
         if version != FORMAT:
             raise _Unreadable(OTHER_VERSION)
         if body_length > limits.request_mib * MIB:
             raise _Unreadable(f"The request is over the limit of {format_size(limits.request_mib)}: send it in parts.")
-        # One at a time for each user, so that many connections buy neither more turns nor more memory.
+        # One at a time for each user, so that many connections get them no more of the daemon's time or memory.
         async with user.turn:
             if (early_s := user.next_at - time.monotonic()) > 0:
                 await asyncio.sleep(early_s)
@@ -136,14 +136,18 @@ class Server:
             async with asyncio.timeout(TRANSFER_S):
                 label = (await reader.readexactly(label_length)).decode(errors="replace")
                 body = await reader.readexactly(body_length)
-        if label not in HANDLERS:
+        if label not in self._kinds:
             raise Refused(f"The daemon knows no request {label!r}: restart it after an upgrade.")
-        try:
-            return HANDLERS[label][0].decode(body, strict=True)
-        except ValidationError as error:
-            raise Refused(first_problem(error)) from None
-        except ValueError, RecursionError:
-            raise Refused("The request is not JSON: send it with gpuq.") from None
+        return decode_request(self._kinds[label], body)
+
+
+def decode_request(kind: type[Record], body: bytes | str) -> Record:
+    try:
+        return kind.decode(body, strict=True)
+    except ValidationError as error:
+        raise Refused(first_problem(error)) from None
+    except ValueError, RecursionError:
+        raise Refused("The request is not JSON: send it with gpuq.") from None
 
 
 async def _drain(writer: asyncio.StreamWriter) -> None:

@@ -1,14 +1,20 @@
 """The daemon's small state: the last id, drains, the GPUs' numbers, and recent use for fair share."""
 
+import logging
 import os
 import time
 from contextlib import suppress
 
 from gpuq.daemon.journal import Journal
+from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.host.processes import boot_id
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.store.records import SavedState
+
+REPAIR_SHOWN_S = 86400
+
+log = logging.getLogger(__name__)
 
 
 class DaemonState:
@@ -24,9 +30,24 @@ class DaemonState:
         # Jobs name GPUs by number. With none left, or after a reboot, gpuq goes back to the driver's numbers.
         self.gpu_numbers = dict(saved.gpu_numbers) if has_jobs and saved.boot_id == boot_id() else {}
         self.recent_use = RecentUse(saved.recent_use, saved.recent_use_at or time.time())
+        self._repair: tuple[float, str] | None = None
+
+    @property
+    def repair_notice(self) -> str | None:
+        return self._repair[1] if self._repair and time.time() - self._repair[0] < REPAIR_SHOWN_S else None
+
+    def report_repair(self, report: str) -> None:
+        """Redis's file was damaged and has been repaired, which `gpuq status` says for a day."""
+        log.error("%s.", report)
+        self._repair = time.time(), f"{report}."
+
+    def named_or_latest(self, uid: int, any_id: int | None) -> int:
+        if found := any_id or self.latest.get(uid):
+            return found
+        raise Refused("You have submitted no job yet: give the id of one from `gpuq status`.")
 
     def take_ids(self, uid: int, number: int, drawn: int | None = None) -> int:
-        """Returns the first, which in a lab with several hosts was `drawn` from their shared Redis."""
+        """Returns the first of `number` new ids. With several hosts, that is the one `drawn` from the cluster."""
         first = self.latest[uid] = drawn or self.last_id + 1
         self.last_id = max(self.last_id, first + number - 1)
         self.save()

@@ -1,42 +1,47 @@
-"""Jobs, sweeps and notices, as a given caller may see them."""
+"""Jobs and sweeps, as a given caller may see them."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.job_table import state_of
+from gpuq.daemon.cluster import Cluster
+from gpuq.daemon.configuration import Configuration
+from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.scheduler import Scheduler
 from gpuq.execution.receipt import advise, edit_notes, gpu_hours, uncapped_notes
-from gpuq.host.cuda_probe import REMEDY
-from gpuq.host.reading import Reading
-from gpuq.host.without_daemon import gpu_views
-from gpuq.models.job import Job, Result
+from gpuq.models.job import Job, Result, Stub
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
-from gpuq.models.views import GpuView, JobLine, JobView, Shown, SweepView
+from gpuq.models.views import JobLine, JobView, Shown, SweepView
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.snapshot import Explanation, Snapshot
 from gpuq.text import count, name_gpus
-from gpuq.units import format_duration, format_size
+from gpuq.units import format_duration
 
 
+@dataclass
 class Viewer:
-    """For one moment: it must not be kept across an `await`."""
+    """It caches the time and the scheduler's snapshot, so it must not be kept across an `await`."""
 
-    def __init__(self, daemon: Daemon, caller: Caller) -> None:
-        self._daemon, self._caller, self._job_table = daemon, caller, daemon.job_table
-        self.now = time.time()
-        self.host = daemon.exchange.name if daemon.exchange else None
+    configuration: Configuration
+    job_table: JobTable
+    attempts: Attempts
+    scheduler: Scheduler
+    cluster: Cluster
+    caller: Caller
+    now: float = field(default_factory=time.time)
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return self._daemon.scheduler.snapshot()
+        return self.scheduler.snapshot()
 
     def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
-        free = [job_id for job_id in ids if self._job_table.backlog.get(job_id)]
+        free = [job_id for job_id in ids if self.job_table.backlog.get(job_id)]
         return explain(self.snapshot, self.now, free, detail) if free else {}
 
     def lines(self, jobs: Sequence[Job]) -> list[JobLine]:
@@ -59,7 +64,7 @@ class Viewer:
             "ended_at": job.ended_at,
             "attempt": len(job.attempts),
             "sweep": job.sweep,
-            "host": None if job.roams else self.host,
+            "host": None if job.needs_host else self.cluster.name,
         }
         if job.state.waiting:
             return fields | {"message": self._waits_for(job, explanation)}
@@ -68,20 +73,16 @@ class Viewer:
             fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code, "message": message}
         if job.attempts:
             attempt = job.attempt
-            fields |= {
-                "gpus": attempt.gpus,
-                "reserved_mib": attempt.reserved_mib,
-                "started_at": attempt.started_at,
-            }
+            fields |= {"gpus": attempt.gpus, "reserved_mib": attempt.reserved_mib, "started_at": attempt.started_at}
             fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
-        if run := self._daemon.attempts.by_job.get(job.id):
+        if run := self.attempts.by_job.get(job.id):
             usage, shares = run.control.usage, run.shares.values()
             sizes = [share.mib for share in shares if share.mib is not None]
             utils = [share.util for share in shares if share.util is not None]
             fields["mem_mib"] = max(sizes, default=None)
             fields["util"] = round(sum(utils) / len(utils)) if utils else None
             fields["peak_mem_mib"] = usage.peak_mem_mib
-            fields["idle_s"] = usage.idle_s if usage.idle_s >= self._daemon.settings.jobs.idle_after_s else None
+            fields["idle_s"] = usage.idle_s if usage.idle_s >= self.configuration.settings.jobs.idle_after_s else None
             if job.attempt.stop:
                 fields["message"] = f"stopping: {job.attempt.stop.message}"
             elif run.orphaned:
@@ -90,20 +91,17 @@ class Viewer:
 
     def _ending(self, job: Job, result: Result) -> str | None:
         # That message names the program, the folder or the log.
-        private = result.reason is Reason.NOT_STARTED and not self._caller.may_see(job)
+        private = result.reason is Reason.NOT_STARTED and not self.caller.may_see(job)
         return "it could not be started" if private else result.message
 
     def _waits_for(self, job: Job, explanation: Explanation | None) -> str:
-        exchange = self._daemon.exchange
-        if job.roams and job.state is State.QUEUED and not self._job_table.dependencies.unmet(job.id):
-            return (
-                exchange.why(job, explanation.reason if explanation else None) if exchange else "waits for another host"
-            )
+        if job.needs_host and job.state is State.QUEUED and not self.job_table.dependencies.unmet(job.id):
+            return self.cluster.why_untaken(job, explanation.reason if explanation else None)
         if explanation:
             return explanation.reason
         if job.state is State.HELD:
             return f"held until `gpuq release {job.id}`"
-        if unmet := self._job_table.dependencies.unmet(job.id):
+        if unmet := self.job_table.dependencies.unmet(job.id):
             more = f" and {count(len(unmet) - 1, 'other')}" if len(unmet) > 1 else ""
             return f"after job {min(unmet)}{more}"
         return f"later in sweep {job.sweep}"
@@ -117,8 +115,8 @@ class Viewer:
             "after": job.after,
             "after_any": job.after_any,
         }
-        fields["mine"] = self._caller.owns(job)
-        if self._caller.may_see(job):
+        fields["mine"] = self.caller.owns(job)
+        if self.caller.may_see(job):
             log = None if job.command.attached else job.log
             fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log, "error_log": job.error_log}
         if explanation:
@@ -135,7 +133,7 @@ class Viewer:
 
     def _receipt(self, job: Job) -> dict[str, Any]:
         attempt = job.attempt
-        if run := self._daemon.attempts.by_job.get(job.id):
+        if run := self.attempts.by_job.get(job.id):
             attempt = attempt.but(usage=run.control.usage, notes=run.control.notes)
         usage = attempt.usage
         return {
@@ -151,20 +149,20 @@ class Viewer:
         }
 
     def _about_files(self, job: Job) -> list[str]:
-        if not self._caller.may_see(job):
+        if not self.caller.may_see(job):
             return []
         changed = job.attempt.result.changed if job.attempt.result else ()
-        if job.command.watched and (run := self._daemon.attempts.by_job.get(job.id)):
-            changed = self._daemon.attempts.edits_of(run)
+        if job.command.watched and (run := self.attempts.by_job.get(job.id)):
+            changed = self.attempts.edits_of(run)
         notes = edit_notes(job, changed)
         if job.command.snapshot:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")
         return notes
 
     def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
-        members = {sweep.id: self._job_table.members_of(sweep.id) for sweep in sweeps}
+        members = {sweep.id: self.job_table.members_of(sweep.id) for sweep in sweeps}
         first_queued = {
-            sweep_id: next((job for job in jobs if state_of(job) is State.QUEUED), None)
+            sweep_id: next((job for job in jobs if job.state is State.QUEUED), None)
             for sweep_id, jobs in members.items()
         }
         explanations = self._explain(job.id for job in first_queued.values() if job)
@@ -172,9 +170,10 @@ class Viewer:
         for sweep in sweeps:
             template, first = sweep.template, first_queued[sweep.id]
             counts = Counter(sweep.ended) + Counter({template.state: sweep.unmade})
-            counts.update(map(state_of, members[sweep.id]))
+            counts.update(job.state for job in members[sweep.id])
             if first:
-                message: str | None = self._waits_for(first, explanations.get(first.id))
+                job = first.record if isinstance(first, Stub) else first
+                message: str | None = self._waits_for(job, explanations.get(first.id))
             elif template.result:
                 message = template.result.message
             else:
@@ -196,43 +195,5 @@ class Viewer:
             )
         return views
 
-    def gpus(self) -> list[GpuView]:
-        return gpu_views(self.snapshot, self._daemon.monitor.attribution.reading)
 
-
-def notices(daemon: Daemon, caller: Caller, snapshot: Snapshot) -> Iterator[str]:
-    if snapshot.paused:
-        yield f"No job starts now: {snapshot.paused}."
-    if problem := daemon.monitor.attribution.reading.problem:
-        yield f"No GPU can be used: {problem}."
-    yield from _cuda_problems(daemon)
-    yield from _renumbered(daemon.monitor.attribution.reading)
-    yield from filter(None, (daemon.configuration.problem, daemon.repair_notice))
-    if snapshot.backlog:
-        yield from _own_outsiders(caller, snapshot)
-
-
-def _cuda_problems(daemon: Daemon) -> Iterator[str]:
-    problems = daemon.monitor.cuda.problems
-    if cards := [card for card in daemon.monitor.attribution.cards if card.uuid in problems]:
-        where = name_gpus(card.index for card in cards)
-        yield f"Jobs wait, as {problems[cards[0].uuid]} on {where}: {REMEDY}."
-
-
-def _renumbered(reading: Reading) -> Iterator[str]:
-    moved = {gpu.index: gpu.driver_index for gpu in reading.gpus if gpu.driver_index is not None}
-    if moved := {number: index for number, index in moved.items() if index != number}:
-        ours, theirs = name_gpus(moved), name_gpus(moved.values())
-        yield f"The driver has renumbered: what gpuq calls {ours}, nvidia-smi calls {theirs}."
-
-
-def _own_outsiders(caller: Caller, snapshot: Snapshot) -> Iterator[str]:
-    held: dict[tuple[str, int], list[tuple[int, int]]] = {}
-    for card in snapshot.cards:
-        harmless_mib = card.capacity_mib * snapshot.rules.idle_outsider_percent / 100
-        for outsider in card.outsiders:
-            if outsider.user == caller.account.name and outsider.pid and (outsider.util or outsider.mib > harmless_mib):
-                held.setdefault((outsider.what, outsider.pid), []).append((card.index, outsider.mib))
-    for (what, pid), parts in held.items():
-        where = ", ".join(f"{format_size(mib)} of GPU {index}" for index, mib in parts)
-        yield f"Your {what} (pid {pid}) holds {where} outside the queue while jobs wait."
+type ViewerFor = Callable[[Caller], Viewer]

@@ -24,7 +24,7 @@ class Use(Record):
     unmeasured_s: float = 0
     outside_s: float = 0
     waited_s: float = 0
-    waits: tuple[int, ...] = (0,) * (len(WAIT_BOUNDS_S) + 1)  # started jobs, by the first bound that they met
+    waits: tuple[int, ...] = (0,) * (len(WAIT_BOUNDS_S) + 1)  # a histogram of started jobs, by WAIT_BOUNDS_S
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
@@ -32,7 +32,7 @@ class Use(Record):
 
     @classmethod
     def of_attempt(cls, job: Job, now: float) -> Self:
-        """Of its last attempt, ended or not. Idle, unmeasured and outside time come from samples instead."""
+        """The use of the job's last attempt so far. Idle, unmeasured and outside time come from samples instead."""
         attempt = job.attempt
         figures: dict[str, Any] = {
             "reserved_s": attempt.share * attempt.seconds(now),
@@ -132,7 +132,7 @@ class Report(Record):
 
     @classmethod
     def joined(cls, reports: Sequence[Self], missing: Sequence[str]) -> Self:
-        """Of several hosts."""
+        """Adds up the reports of several hosts."""
         lines: dict[str, list[ReportLine]] = {}
         for line in (line for report in reports for line in report.people):
             lines.setdefault(line.user, []).append(line)

@@ -1,6 +1,7 @@
 """A job's record, which only the daemon writes."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -11,19 +12,18 @@ from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
 
 ANY_HOST = "any"
-UNPOSTED = "(unposted)"
+UNPOSTED = "(unposted)"  # the place of a job that has left its host, and is not yet in the shared queue
 # What Slurm writes for %a outside an array.
 _NO_INDEX = "4294967294"
 
 
 class Route(Record):
-    """Of a job that may run on another host than the one where it was submitted."""
+    """How a job travels, if it may run on another host than the one where it was submitted."""
 
-    origin: str
+    origin: str  # the host where it was submitted
     number: int = 0  # how often it has been put in the shared queue
-    taken: bool = False  # by this host, to run here
-    # Set on a stub, a copy that stands for a job which is elsewhere: a host, ANY_HOST, or UNPOSTED.
-    away: str | None = None
+    taken: bool = False  # this host has taken it, and will run it
+    away: str | None = None  # set only in the record of a `Stub`, to its place
 
 
 class Stop(Record):
@@ -60,7 +60,7 @@ class Attempt(Record):
 
     @property
     def share(self) -> float:
-        """How many GPUs' worth it holds."""
+        """How many GPUs it holds, counting a part of a card as a fraction."""
         return sum(min(1, (self.reserved_mib or capacity) / capacity) for capacity in self.capacities_mib)
 
 
@@ -94,7 +94,7 @@ class Job(Record):
 
     @property
     def attempt_id(self) -> str:
-        """Of the attempt that runs, or that waits to."""
+        """The id of the running attempt, or of the next one if the job waits."""
         return name_attempt(self.id, len(self.attempts) + self.state.waiting)
 
     @property
@@ -122,23 +122,41 @@ class Job(Record):
         return path.replace("{id}", str(self.id))
 
     @property
-    def away(self) -> str | None:
-        return self.route.away if self.route else None
-
-    @property
-    def roams(self) -> bool:
-        """Whether it has yet to find its host."""
+    def needs_host(self) -> bool:
+        """Whether it goes through the shared queue, and no host has taken it yet."""
         return self.route is not None and not self.route.taken
-
-    def at(self, away: str | None) -> Job:
-        assert self.route
-        return self.but(route=self.route.but(away=away))
 
     def ended_as(self, result: Result, at: float) -> Job:
         return self.but(state=result.state, result=result, ended_at=at)
 
     def with_attempt(self, attempt: Attempt) -> Job:
         return self.but(attempts=(*self.attempts[:-1], attempt))
+
+
+@dataclass(frozen=True, slots=True)
+class Stub:
+    """Stands in for a job that is not on this host, so that its sweep and its dependents can wait for it."""
+
+    record: Job  # what is stored: the job as it was when it left, until it ends
+    route: Route
+    place: str  # a host's name, ANY_HOST for the shared queue, or UNPOSTED
+
+    @property
+    def id(self) -> int:
+        return self.record.id
+
+    @property
+    def state(self) -> State:
+        """A host takes a job only in order to start it."""
+        return self.record.state if self.record.ended_at or self.place in (ANY_HOST, UNPOSTED) else State.RUNNING
+
+    def record_at(self, place: str | None) -> Job:
+        return self.record.but(route=self.route.but(away=place))
+
+
+def job_or_stub(record: Job) -> Job | Stub:
+    """Both are stored as a `Job`, and the route tells them apart."""
+    return Stub(record, record.route, record.route.away) if record.route and record.route.away else record
 
 
 def name_attempt(job_id: int, number: int) -> str:

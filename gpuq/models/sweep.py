@@ -19,7 +19,7 @@ class Sweep(Record):
     size: int
     max_running: int | None = None
     made: int = 0  # members before this position have records
-    made_early: tuple[int, ...] = ()  # and so do these later ones, in order, which were changed one by one
+    made_early: tuple[int, ...] = ()  # sorted positions of later members that got records, to be changed singly
     ended: dict[State, int] = Field(default_factory=dict)  # among members with records
     ended_at: float | None = None
 
@@ -37,7 +37,7 @@ class Sweep(Record):
         return position < self.made or self.made_early[place : place + 1] == (position,)
 
     def count(self, state: State) -> int:
-        """Of members that ended so."""
+        """How many members have ended in this state."""
         return self.ended.get(state, 0) + (self.unmade if self.template.state is state else 0)
 
     @property

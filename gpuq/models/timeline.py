@@ -1,4 +1,4 @@
-"""The cards' past: who had which, and how busy each was."""
+"""The history of the cards: who had which, and how busy each was."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

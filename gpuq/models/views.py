@@ -32,15 +32,15 @@ class JobLine(Record):
     started_at: float | None = None
     ended_at: float | None = None
     attempt: int = 0
-    host: str | None = None  # in a lab with several, once it has one
+    host: str | None = None  # in a lab with several hosts, once one has taken it
     sweep: int | None = None
 
 
 class JobView(JobLine):
-    """All about one job. Others than its owner and administrators get no argv, folder or log."""
+    """All about one job. Only its owner and administrators get its argv, folder and log."""
 
     mine: bool = False
-    elsewhere: bool = False  # than on the host that was asked
+    elsewhere: bool = False  # it is on another host than the one that was asked
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None
@@ -125,7 +125,7 @@ class Holding(Record):
 
 
 class GpuView(Record):
-    host: str | None = None  # in a lab with several
+    host: str | None = None  # in a lab with several hosts
     index: int
     uuid: str
     name: str
@@ -163,7 +163,7 @@ class Status(Record):
     sweeps: tuple[SweepView, ...] = ()
     counts: dict[State, int] = Field(default_factory=dict)  # of all jobs that run or wait, listed or not
     notices: tuple[str, ...] = ()
-    hosts: tuple[HostView, ...] = ()  # in a lab with several
+    hosts: tuple[HostView, ...] = ()  # in a lab with several hosts
 
     @property
     def here(self) -> HostView | None:
@@ -178,12 +178,12 @@ class Status(Record):
 
     @property
     def waiting_singly(self) -> int:
-        """Outside the sweeps that are listed."""
+        """How many waiting jobs belong to none of the listed sweeps."""
         return self.waiting - sum(n for sweep in self.sweeps for state, n in sweep.counts.items() if state.waiting)
 
 
 class Alike(Record):
-    """Waiting jobs whose lines differ only in id, name and age. A long queue is mostly such."""
+    """Waiting jobs whose lines differ only in id, name and age. Most of a long queue is sent this way."""
 
     line: JobLine  # of any one of them
     ids: tuple[int, ...]
@@ -209,7 +209,7 @@ def in_order[Shared](
 
 
 class Lines(Record):
-    """One or the other."""
+    """One page of waiting jobs. Exactly one of the fields is set."""
 
     jobs: tuple[JobLine, ...] | None = None
     alike: Alike | None = None

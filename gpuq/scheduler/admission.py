@@ -54,12 +54,7 @@ def suits(resources: Resources, card: Card) -> bool:
 
 
 def refusal(
-    resources: Resources,
-    user: str,
-    groups: Sequence[str],
-    cards: Sequence[Card],
-    rules: Scheduling,
-    host_ram_mib: int,
+    resources: Resources, user: str, groups: Sequence[str], cards: Sequence[Card], rules: Scheduling, host_ram_mib: int
 ) -> Objection | None:
     """Why the request can never run, and what to ask for instead."""
     if resources.ram_mib and resources.ram_mib > host_ram_mib:

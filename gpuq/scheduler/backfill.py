@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, held_mib, ram_held_mib
-from gpuq.scheduler.durations import time_left
 from gpuq.scheduler.order import Candidate
-from gpuq.scheduler.sizing import Need
+from gpuq.scheduler.predictions import Need, time_left
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 
 # A backfilled job's expected end leaves time for further backfill, so wrong estimates could delay the blocked job for

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpuq.scheduler.admission import gpu_quota, suits
-from gpuq.scheduler.sizing import Need
+from gpuq.scheduler.predictions import Need
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, WaitingJob
 
 # A `--mem auto` job on whole cards has no cap, so it holds this multiple of its steady peak.

@@ -104,9 +104,7 @@ def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
     if len(words) > MAX_WORDS:
         words[MAX_WORDS - 1 :] = ["\0".join(words[MAX_WORDS - 1 :])]
     return Signature(
-        user=user,
-        program=_digest(f"{folder}\0{program}", 8),
-        words=tuple(_digest(word, 4) for word in words),
+        user=user, program=_digest(f"{folder}\0{program}", 8), words=tuple(_digest(word, 4) for word in words)
     )
 
 

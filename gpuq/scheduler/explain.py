@@ -8,11 +8,10 @@ from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.backfill import BackfillReservation
 from gpuq.scheduler.backlog import request_key
 from gpuq.scheduler.capacity import as_running, held_mib
-from gpuq.scheduler.durations import duration, time_left
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.order import first_in_order
 from gpuq.scheduler.plan import Obstacle, Round, Shortage, plan
-from gpuq.scheduler.sizing import Need, need_of
+from gpuq.scheduler.predictions import Need, duration, need_of, time_left
 from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size

@@ -19,12 +19,7 @@ def no_driver(problem: str | None) -> str:
 
 
 def fit(
-    resources: Resources,
-    user: str,
-    groups: Sequence[str],
-    snapshot: Snapshot,
-    now: float,
-    problem: str | None,
+    resources: Resources, user: str, groups: Sequence[str], snapshot: Snapshot, now: float, problem: str | None
 ) -> Fit:
     """`problem` says why the driver cannot be read, if it cannot."""
     if resources.gpus and not snapshot.cards:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpuq.scheduler.durations import Duration, duration
 from gpuq.scheduler.fairshare import AHEAD_S, standings
+from gpuq.scheduler.predictions import Duration, duration
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
 # How many different requests are tried in order: of all users together, and at most of one.

@@ -61,13 +61,7 @@ def overuses(cards: Sequence[Card], running: Sequence[RunningJob]) -> list[Overu
             if victims and min(excess_mib, short_mib) > TOLERANCE_MIB and not _obeys_cap(job, card):
                 reserved_mib = used_mib - excess_mib
                 found.append(
-                    Overuse(
-                        job=job.id,
-                        card=card.index,
-                        used_mib=used_mib,
-                        reserved_mib=reserved_mib,
-                        victims=victims,
-                    )
+                    Overuse(job=job.id, card=card.index, used_mib=used_mib, reserved_mib=reserved_mib, victims=victims)
                 )
                 short_mib -= used_mib
     return found
@@ -92,10 +86,7 @@ def crowded_by(job: RunningJob, cards: Sequence[Card], running: Sequence[Running
             if job.reserved_mib is None or other.reserved_mib is None or _excess_mib(other, card)
         ]
         culprits += [
-            (
-                o.mib,
-                f"{o.user}'s {o.what} (pid {o.pid}, outside the queue)" if o.pid else "an unknown process",
-            )
+            (o.mib, f"{o.user}'s {o.what} (pid {o.pid}, outside the queue)" if o.pid else "an unknown process")
             for o in outsiders
         ]
         if culprits:

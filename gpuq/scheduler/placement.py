@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuq.scheduler.admission import suits
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
-from gpuq.scheduler.sizing import Need, need_of
+from gpuq.scheduler.predictions import Need, need_of
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 from gpuq.units import format_room
 

@@ -8,7 +8,7 @@ from gpuq.scheduler.backfill import BackfillReservation, worth_reserving_for
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
 from gpuq.scheduler.order import Candidate, LineKey, Order, line_of
 from gpuq.scheduler.placement import Placement
-from gpuq.scheduler.sizing import Need, need_of
+from gpuq.scheduler.predictions import Need, need_of
 from gpuq.scheduler.snapshot import Snapshot, Start, WaitingJob
 from gpuq.text import name_gpus
 from gpuq.units import format_size

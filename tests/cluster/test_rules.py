@@ -5,13 +5,13 @@ import pwd
 
 import pytest
 
-from gpuq.cluster.identity import local_account, toward, visitor
+from gpuq.cluster.eligibility import for_owner, local_account, visitor
+from gpuq.cluster.store import connect_shared
 from gpuq.daemon.caller import Caller
 from gpuq.errors import Refused
 from gpuq.models.job import Job
 from gpuq.models.request import Account
 from gpuq.models.settings import Hosts
-from gpuq.store.shared_connection import connect_shared
 from tests.cluster import site
 
 # Not whoever runs the tests, since a daemon's own account is an administrator.
@@ -32,7 +32,7 @@ def test_a_uid_that_is_someone_else_on_another_host_owns_nothing():
     job, stranger = Job.model_construct(account=ACCOUNT), ACCOUNT.but(name="no-such-user")
     assert visitor(ACCOUNT, is_admin=False).owns(job) and visitor(stranger, is_admin=True).may_see(job)
     assert not visitor(stranger, is_admin=False).may_see(job)
-    assert not toward(Caller(stranger, 0, None), USER).may_see(job)
+    assert not for_owner(Caller(stranger, 0, None), USER).may_see(job)
 
 
 @pytest.mark.skipif(os.geteuid(), reason="the password file must be root's")

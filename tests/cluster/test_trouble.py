@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from gpuq.cluster import store as shared
+from gpuq.cluster.messages import Question, Response
 from gpuq.errors import Unavailable
-from gpuq.models.cluster import Question, Response
 from gpuq.models.request import Account
 from gpuq.protocol import Cancel
-from gpuq.store import shared
 from tests.box import GPUQ, until
 from tests.cluster.site import OTHER_USER, USER, glance
 from tests.cluster.test_hosts import GATE, ONE_GPU, running
@@ -81,6 +81,20 @@ def test_a_host_claims_no_change_to_a_job_that_has_just_left_it(site):
         until(channel.get_message)
         site.redis.publish(shared.QUESTIONS + "a", late.encode())
         assert "has moved" in (Response.decode(until(channel.get_message)["data"]).failure or "")
+
+
+def test_a_relayed_request_with_an_unknown_field_is_refused(site):
+    (a,) = site.run("a", ONE_GPU)
+    job = running(a, a.submit("sleep", "600", user=USER)).id
+    root, body = Account(name="root", uid=0, gid=0, groups=()), f'{{"ids": [{job}], "only_if_idle": true}}'
+    newer = Question(token="t", sender="c", account=root, is_admin=True, label="Cancel", body=body)
+    with site.redis.pubsub() as channel:
+        channel.subscribe(shared.RESPONSES + "c")
+        until(channel.get_message)
+        site.redis.publish(shared.QUESTIONS + "a", newer.encode())
+        refusal = Response.decode(until(channel.get_message)["data"]).refusal
+    assert "On a: This daemon knows no only_if_idle" in (refusal or "")
+    running(a, job)
 
 
 @pytest.mark.slow

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
+from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.requests.admit import acknowledge, admit, bound_for_host, check_name
-from gpuq.daemon.requests.lookup import find, find_all, job_of
+from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.lookup import Lookup, job_of
+from gpuq.daemon.requests.admit import Admission, check_name
 from gpuq.errors import Refused
 from gpuq.models.job import Job, Result, Stop
 from gpuq.models.spec import JobOptions, JobSpec, Use, options_for
@@ -22,32 +24,119 @@ LISTED_IDS = 8
 CHUNK = 500
 
 
-async def _own(daemon: Daemon, caller: Caller, ids: Sequence[int]) -> list[Job | Sweep]:
-    """Nothing is changed unless all of them may be."""
-    subjects: dict[int, Job | Sweep] = {}
-    for start in range(0, len(ids), CHUNK):
-        subjects |= (found := await find_all(daemon, ids[start : start + CHUNK]))
-        for subject in found.values():
-            caller.must_own(job_of(subject))
-        await asyncio.sleep(0)
-    return list(subjects.values())
+@dataclass
+class JobChanges:
+    job_table: JobTable
+    lookup: Lookup
+    attempts: Attempts
+    admission: Admission
 
+    async def _own(self, caller: Caller, ids: Sequence[int]) -> list[Job | Sweep]:
+        """Finds all of them, and refuses unless the caller may change every one."""
+        subjects: dict[int, Job | Sweep] = {}
+        for start in range(0, len(ids), CHUNK):
+            subjects |= (found := await self.lookup.find_all(ids[start : start + CHUNK]))
+            for subject in found.values():
+                caller.must_own(job_of(subject))
+            await asyncio.sleep(0)
+        return list(subjects.values())
 
-async def _change_each(daemon: Daemon, subjects: Sequence[Job | Sweep], change: Callable[[int], None]) -> None:
-    """A transaction at a time, so that others' requests are not held up behind a long list."""
-    job_table, ids = daemon.job_table, [subject.id for subject in subjects]
-    records = accumulate(1 + len(job_table.members.get(any_id, ())) for any_id in ids)
-    chunks: dict[int, list[int]] = defaultdict(list, {0: []})
-    for any_id, so_far in zip(ids, records, strict=True):
-        chunks[so_far // CHUNK].append(any_id)
-    for chunk in chunks.values():
-        job_table.single_out(chunk)
-        sweeps = {job.sweep or 0 if (job := job_table.jobs.get(any_id)) else any_id for any_id in chunk}
-        for any_id in chunk:
-            change(any_id)
-        for sweep_id in sweeps:
-            job_table.fill(sweep_id)
-        await acknowledge(daemon)
+    async def _change_each(self, subjects: Sequence[Job | Sweep], change: Callable[[int], None]) -> None:
+        """Works in chunks of one transaction each, so that a long list does not hold up other requests."""
+        job_table, ids = self.job_table, [subject.id for subject in subjects]
+        records = accumulate(1 + len(job_table.members.get(any_id, ())) for any_id in ids)
+        chunks: dict[int, list[int]] = defaultdict(list, {0: []})
+        for any_id, so_far in zip(ids, records, strict=True):
+            chunks[so_far // CHUNK].append(any_id)
+        for chunk in chunks.values():
+            job_table.single_out(chunk)
+            sweeps = {job.sweep or 0 if (job := job_table.jobs.get(any_id)) else any_id for any_id in chunk}
+            for any_id in chunk:
+                change(any_id)
+            for sweep_id in sweeps:
+                job_table.fill(sweep_id)
+            await self.job_table.flush()
+
+    def end(self, any_id: int, why: str) -> None:
+        job_table = self.job_table
+        for job_id in sorted(job_table.members.get(any_id, [any_id])):
+            if run := self.attempts.by_job.get(job_id):
+                self.attempts.stop(run, Stop(reason=Reason.CANCELLED, message=why))
+        job_table.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
+
+    async def cancel(self, caller: Caller, request: Cancel) -> Message:
+        job_table, ids = self.job_table, list(request.ids)
+        if request.all_of not in (None, caller.account.name):
+            caller.must_be_admin("cancel other people's jobs")
+        if request.all_mine or request.all_of:
+            jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
+            ids += [job.id for job in jobs if not job.sweep and caller.clears(request, job)]
+        subjects = await self._own(caller, ids)
+        cancelled = [subject for subject in subjects if not subject.ended_at]
+        # Running ones last, or their places would go to jobs that are about to be cancelled.
+        in_order = sorted(cancelled, key=lambda subject: job_of(subject).state is State.RUNNING)
+        await self._change_each(in_order, lambda any_id: self.end(any_id, f"cancelled by {caller.account.name}"))
+        sentences = [f"Cancelled {_name(*cancelled)}."] if cancelled else []
+        if ended := [subject for subject in subjects if subject.ended_at]:
+            sentences.append(f"{_name(*ended).capitalize()} had already ended.")
+        return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
+
+    async def hold(self, caller: Caller, request: Hold) -> Message:
+        return Message(text=f"Held {await self._set_state(caller, request.ids, State.HELD)}.")
+
+    async def release(self, caller: Caller, request: Release) -> Message:
+        return Message(text=f"Released {await self._set_state(caller, request.ids, State.QUEUED)}.")
+
+    async def _set_state(self, caller: Caller, ids: Sequence[int], state: State) -> str:
+        job_table, now = self.job_table, time.time()
+        subjects = await self._own(caller, ids)
+        for subject in subjects:
+            if subject.ended_at or not job_of(subject).state.waiting:
+                running = not subject.ended_at and job_of(subject).state is State.RUNNING
+                way_out = "`gpuq cancel` stops it" if running else "`gpuq rerun` queues it"
+                raise Refused(
+                    f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}."
+                )
+
+        def move(any_id: int) -> None:
+            if (sweep := job_table.sweeps.get(any_id)) and sweep.template.state.waiting:
+                job_table.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
+            for job in job_table.waiting_under(any_id):
+                if job.state is not state:
+                    job_table.put(job.but(state=state, queued_at=now))
+
+        await self._change_each(subjects, move)
+        return _name(*subjects)
+
+    async def edit(self, caller: Caller, request: Edit) -> Message:
+        subject, amendment, job_table = await self.lookup.find(request.id), request.amendment, self.job_table
+        caller.must_own(job_of(subject))
+        if subject.ended_at:
+            raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
+        if amendment.max_running and isinstance(subject, Job):
+            raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
+
+        def changed(job: Job) -> Job:
+            return self.admission.admit(amended(job, amendment, caller), reroute=bool(amendment.host))
+
+        if isinstance(subject, Sweep):
+            members = [changed(job) for job in job_table.waiting_under(subject.id)]
+            max_running = amendment.max_running or subject.max_running
+            job_table.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
+            for member in members:
+                job_table.put(member)
+        elif run := self.attempts.by_job.get(subject.id):
+            if amendment.given().keys() - (changeable := options_for(Use.EDIT_RUNNING)).keys():
+                *flags, last = (option.flag for option in changeable.values())
+                raise Refused(f"Job {subject.id} is running: only its {', '.join(flags)} and {last} can change.")
+            # Admitting it again would apply a quota's time limit that was configured after its start.
+            self.attempts.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
+        else:
+            job = changed(subject)
+            job_table.single_out([job.id])
+            job_table.put(job)
+        await self.job_table.flush()
+        return Message(text=f"Changed {_name(subject)}.")
 
 
 def _name(*subjects: Job | Sweep) -> str:
@@ -61,60 +150,6 @@ def _name(*subjects: Job | Sweep) -> str:
     return " and ".join(parts)
 
 
-def end(daemon: Daemon, any_id: int, why: str) -> None:
-    job_table = daemon.job_table
-    for job_id in sorted(job_table.members.get(any_id, [any_id])):
-        if run := daemon.attempts.by_job.get(job_id):
-            daemon.attempts.stop(run, Stop(reason=Reason.CANCELLED, message=why))
-    job_table.withdraw(any_id, Result(state=State.CANCELLED, reason=Reason.CANCELLED, message=why))
-
-
-async def cancel(daemon: Daemon, caller: Caller, request: Cancel) -> Message:
-    job_table, ids = daemon.job_table, list(request.ids)
-    if request.all_of not in (None, caller.account.name):
-        caller.must_be_admin("cancel other people's jobs")
-    if request.all_mine or request.all_of:
-        jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
-        ids += [job.id for job in jobs if not (job.sweep or job.away) and caller.clears(request, job)]
-    subjects = await _own(daemon, caller, ids)
-    cancelled = [subject for subject in subjects if not subject.ended_at]
-    # Running ones last, or their places would go to jobs that are about to be cancelled.
-    in_order = sorted(cancelled, key=lambda subject: job_of(subject).state is State.RUNNING)
-    await _change_each(daemon, in_order, lambda any_id: end(daemon, any_id, f"cancelled by {caller.account.name}"))
-    sentences = [f"Cancelled {_name(*cancelled)}."] if cancelled else []
-    if ended := [subject for subject in subjects if subject.ended_at]:
-        sentences.append(f"{_name(*ended).capitalize()} had already ended.")
-    return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
-
-
-async def hold(daemon: Daemon, caller: Caller, request: Hold) -> Message:
-    return Message(text=f"Held {await _move(daemon, caller, request.ids, State.HELD)}.")
-
-
-async def release(daemon: Daemon, caller: Caller, request: Release) -> Message:
-    return Message(text=f"Released {await _move(daemon, caller, request.ids, State.QUEUED)}.")
-
-
-async def _move(daemon: Daemon, caller: Caller, ids: Sequence[int], state: State) -> str:
-    job_table, now = daemon.job_table, time.time()
-    subjects = await _own(daemon, caller, ids)
-    for subject in subjects:
-        if subject.ended_at or not job_of(subject).state.waiting:
-            running = not subject.ended_at and job_of(subject).state is State.RUNNING
-            way_out = "`gpuq cancel` stops it" if running else "`gpuq rerun` queues it"
-            raise Refused(f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}.")
-
-    def move(any_id: int) -> None:
-        if (sweep := job_table.sweeps.get(any_id)) and sweep.template.state.waiting:
-            job_table.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
-        for job in job_table.members_of(any_id) if sweep else [job_table.jobs.get(any_id)]:
-            if job and job.state.waiting and job.state is not state and not job.away:
-                job_table.put(job.but(state=state, queued_at=now))
-
-    await _change_each(daemon, subjects, move)
-    return _name(*subjects)
-
-
 def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
     if amendment.front:
         caller.must_be_admin("move a job past other people's")
@@ -124,36 +159,3 @@ def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
     if amendment.name:
         changes["name"] = check_name(amendment.name)
     return job.but(resources=job.resources.amended(amendment), **changes)
-
-
-async def edit(daemon: Daemon, caller: Caller, request: Edit) -> Message:
-    subject, amendment, job_table = await find(daemon, request.id), request.amendment, daemon.job_table
-    caller.must_own(job_of(subject))
-    if subject.ended_at:
-        raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
-    if amendment.max_running and isinstance(subject, Job):
-        raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
-
-    def changed(job: Job) -> Job:
-        job = amended(job, amendment, caller)
-        job = bound_for_host(daemon, job) if amendment.host else job
-        return job.but(resources=admit(daemon, job.account, job.resources))
-
-    if isinstance(subject, Sweep):
-        members = [changed(job) for job in job_table.members_of(subject.id) if job.state.waiting and not job.away]
-        max_running = amendment.max_running or subject.max_running
-        job_table.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
-        for member in members:
-            job_table.put(member)
-    elif run := daemon.attempts.by_job.get(subject.id):
-        if amendment.given().keys() - (changeable := options_for(Use.EDIT_RUNNING)).keys():
-            *flags, last = (option.flag for option in changeable.values())
-            raise Refused(f"Job {subject.id} is running: only its {', '.join(flags)} and {last} can change.")
-        # A time limit that was configured after its start must not reach it through a new name.
-        daemon.attempts.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
-    else:
-        job = changed(subject)
-        job_table.single_out([job.id])
-        job_table.put(job)
-    await acknowledge(daemon)
-    return Message(text=f"Changed {_name(subject)}.")

@@ -3,16 +3,19 @@
 import json
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from gpuq.daemon.caller import Caller
-from gpuq.daemon.core import Daemon
-from gpuq.daemon.job_table import environment_key, never_runs
-from gpuq.daemon.monitor import JUST_READ_S
-from gpuq.daemon.requests.admit import admit, bound_for_host, check_name, check_room
-from gpuq.daemon.requests.change import amended, end
-from gpuq.daemon.requests.lookup import find, find_all, job_of
-from gpuq.daemon.views import Viewer
+from gpuq.daemon.cluster import Cluster
+from gpuq.daemon.job_table import JobTable, environment_key, never_runs
+from gpuq.daemon.journal import Journal
+from gpuq.daemon.lookup import Lookup, job_of
+from gpuq.daemon.requests.admit import Admission, check_name
+from gpuq.daemon.requests.change import JobChanges, amended
+from gpuq.daemon.scheduler import Scheduler
+from gpuq.daemon.state import DaemonState
+from gpuq.daemon.views import ViewerFor
 from gpuq.errors import Refused, Unavailable
 from gpuq.host.processes import ProcessId, owner_of, read_process
 from gpuq.models.job import Job
@@ -26,28 +29,127 @@ from gpuq.store.records import Store
 from gpuq.text import printable
 
 
-async def submit(daemon: Daemon, caller: Caller, request: Submit) -> Submitted:
-    if caller.limits is None and daemon.home.is_lab:
-        raise Refused("The daemon cannot see this process, and so not its resource limits: submit from the host.")
-    resources, now = request.resources, time.time()
-    unsized = resources.gpus and not (resources.mem_mib or request.whole or request.command.attached)
-    if unsized and daemon.settings.scheduling.default_mem == "auto":
-        resources = resources.but(auto_mem=True)
-    options = request.given(JobOptions)
-    options["name"] = check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100]
-    job = Job(
-        **options,
-        id=0,
-        account=caller.account,
-        resources=resources,
-        command=request.command.but(limits=caller.limits or {}),
-        environment="",
-        submitted_at=now,
-        queued_at=now,
-        holder=_holder(caller, request),
-        state=State.HELD if request.held else State.QUEUED,
-    )
-    return await _enter(daemon, caller, job, request.environment, request.grid, request.max_running, request.dry_run)
+@dataclass
+class Submissions:
+    journal: Journal
+    state: DaemonState
+    job_table: JobTable
+    lookup: Lookup
+    scheduler: Scheduler
+    cluster: Cluster
+    admission: Admission
+    changes: JobChanges
+    viewer_for: ViewerFor
+
+    async def submit(self, caller: Caller, request: Submit) -> Submitted:
+        resources, now = self.admission.requested_resources(caller, request), time.time()
+        options = request.given(JobOptions)
+        options["name"] = (
+            check_name(request.name) if request.name else printable(program_name(request.command.argv))[:100]
+        )
+        job = Job(
+            **options,
+            id=0,
+            account=caller.account,
+            resources=resources,
+            command=request.command.but(limits=caller.limits or {}),
+            environment="",
+            submitted_at=now,
+            queued_at=now,
+            holder=_holder(caller, request),
+            state=State.HELD if request.held else State.QUEUED,
+        )
+        return await self._enqueue(caller, job, request.environment, request.grid, request.max_running, request.dry_run)
+
+    async def rerun(self, caller: Caller, request: Rerun) -> Submitted:
+        subject = await self.lookup.find(request.id)
+        old, now = job_of(subject), time.time()
+        if not caller.owns(old):
+            raise Refused(f"Job {old.id} is {old.account.name}'s: only they can run it again.")
+        if old.holder:
+            raise Refused(f"Job {old.id} ran in a terminal or a notebook: start it there again.")
+        if not subject.ended_at and not (request.failed_only and isinstance(subject, Sweep)):
+            raise Refused(f"Job {old.id} has not ended: change it with `gpuq edit {old.id}`, or cancel it first.")
+        grid, max_running = None, None
+        if isinstance(subject, Sweep):
+            await self.journal.synced()
+            grid = await self.journal.read(lambda store: _grid_again(store, subject.id, request.failed_only))
+            max_running = request.amendment.max_running or subject.max_running
+        if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
+            raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
+        afresh: dict[str, Any] = {
+            "state": State.QUEUED,
+            "attempts": (),
+            "result": None,
+            "ended_at": None,
+            "sweep": None,
+            "front": False,
+            # The user has probably edited the code on purpose, so its old checksums are dropped.
+            "command": old.command.but(
+                watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched),
+                limits=caller.limits or old.command.limits,  # an administrator may have lowered them since
+            ),
+        }
+        job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
+        environment = await self.journal.read(lambda store: store.environment(old.environment))
+        environment = request.environment if environment is None else environment
+        return await self._enqueue(caller, amended(job, request.amendment, caller), environment, grid, max_running)
+
+    async def _enqueue(
+        self,
+        caller: Caller,
+        job: Job,
+        environment: Mapping[str, str],
+        grid: Grid | None,
+        max_running: int | None,
+        dry_run: bool = False,
+    ) -> Submitted:
+        text = json.dumps(environment, sort_keys=True).encode()
+        job = job.but(id=0, route=None, environment=environment_key(job.account.uid, text))
+        job = await self.admission.admit_new(job, grid, len(text))
+        ids, needs = 1 + (grid.size if grid else 0), (*job.after, *job.after_any)
+        elsewhere = await self.cluster.find_elsewhere(needs)
+        drawn = None if dry_run else await self.cluster.draw_ids(ids)
+        needed = await self.lookup.find_all(any_id for any_id in needs if any_id not in elsewhere)
+        if dry_run:
+            return Submitted(size=grid.size if grid else None)
+
+        job_table = self.job_table
+        if job.environment not in job_table.counters.environments or job.environment not in self.journal.environments:
+            self.journal.changes.environments[job.environment] = text
+        job_table.single_out(needed)
+        needed |= self.cluster.add_stubs(elsewhere, job)
+        job = job.but(id=self.state.take_ids(job.account.uid, ids, drawn))
+        if grid:
+            job_table.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
+        else:
+            job_table.put(job)
+        for any_id in job.after:
+            subject = needed[any_id]
+            state = subject.result if isinstance(subject, Sweep) else subject.state
+            if state is State.FAILED or state is State.CANCELLED:
+                job_table.withdraw(job.id, never_runs(any_id, state))
+                break
+        # The scheduler runs now, so that one transaction stores the job and starts it.
+        self.scheduler.step()
+        if not await self.journal.synced():
+            self.changes.end(job.id, "it could not be stored in time")
+            raise Unavailable("Redis does not answer, so the job was withdrawn: submit it again later.")
+        return self._describe(caller, await self.lookup.find(job.id))
+
+    def _describe(self, caller: Caller, subject: Job | Sweep) -> Submitted:
+        shown = self.viewer_for(caller).shown(subject, detail=False)
+        view = shown.subject
+        return Submitted(
+            id=view.id,
+            state=view.state,
+            size=shown.sweep.size if shown.sweep else None,
+            gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
+            host=shown.job.host if shown.job else None,
+            message=view.message,
+            log=shown.job.log if shown.job else None,
+            snapshot=job_of(subject).command.snapshot,
+        )
 
 
 def _holder(caller: Caller, request: Submit) -> ProcessId | None:
@@ -59,41 +161,6 @@ def _holder(caller: Caller, request: Submit) -> ProcessId | None:
     if not process or owner_of(caller.pid) != caller.account.uid:
         raise Refused("The daemon cannot see this process, so it could not watch it: use `gpuq submit`.")
     return process.id
-
-
-async def rerun(daemon: Daemon, caller: Caller, request: Rerun) -> Submitted:
-    subject = await find(daemon, request.id)
-    old, now = job_of(subject), time.time()
-    if not caller.owns(old):
-        raise Refused(f"Job {old.id} is {old.account.name}'s: only they can run it again.")
-    if old.holder:
-        raise Refused(f"Job {old.id} ran in a terminal or a notebook: start it there again.")
-    if not subject.ended_at and not (request.failed_only and isinstance(subject, Sweep)):
-        raise Refused(f"Job {old.id} has not ended: change it with `gpuq edit {old.id}`, or cancel it first.")
-    grid, max_running = None, None
-    if isinstance(subject, Sweep):
-        await daemon.journal.synced()
-        grid = await daemon.journal.read(lambda store: _grid_again(store, subject.id, request.failed_only))
-        max_running = request.amendment.max_running or subject.max_running
-    if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
-        raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
-    afresh: dict[str, Any] = {
-        "state": State.QUEUED,
-        "attempts": (),
-        "result": None,
-        "ended_at": None,
-        "sweep": None,
-        "front": False,
-        # An edit between the two runs is most likely the reason for the second.
-        "command": old.command.but(
-            watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched),
-            limits=caller.limits or old.command.limits,  # an administrator may have lowered them since
-        ),
-    }
-    job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
-    environment = await daemon.journal.read(lambda store: store.environment(old.environment))
-    environment = request.environment if environment is None else environment
-    return await _enter(daemon, caller, amended(job, request.amendment, caller), environment, grid, max_running)
 
 
 def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:
@@ -111,66 +178,3 @@ def _grid_again(store: Store, sweep_id: int, failed_only: bool) -> Grid:
     if len(only) < sum(map(sweep.count, unsuccessful)):
         raise Refused(f"Some failed jobs of sweep {sweep_id} are no longer in the history: leave out --failed.")
     return grid.but(only=only)
-
-
-async def _enter(
-    daemon: Daemon,
-    caller: Caller,
-    job: Job,
-    environment: Mapping[str, str],
-    grid: Grid | None,
-    max_running: int | None,
-    dry_run: bool = False,
-) -> Submitted:
-    if job.resources.gpus:
-        await daemon.monitor.fresh(JUST_READ_S)
-    text = json.dumps(environment, sort_keys=True).encode()
-    job = bound_for_host(daemon, job.but(id=0, route=None, environment=environment_key(job.account.uid, text)))
-    job = job.but(resources=admit(daemon, job.account, job.resources))
-    check_room(daemon, job, grid, len(text))
-    ids, needs, drawn = 1 + (grid.size if grid else 0), (*job.after, *job.after_any), None
-    elsewhere = await daemon.exchange.stubs.elsewhere(needs) if daemon.exchange else {}
-    if daemon.exchange and not dry_run:
-        drawn = await daemon.exchange.draw_ids(ids)
-    needed = await find_all(daemon, (any_id for any_id in needs if any_id not in elsewhere))
-    if dry_run:
-        return Submitted(size=grid.size if grid else None)
-
-    job_table = daemon.job_table
-    if job.environment not in job_table.counters.environments or job.environment not in daemon.journal.environments:
-        daemon.journal.changes.environments[job.environment] = text
-    job_table.single_out(needed)
-    if daemon.exchange:
-        needed |= daemon.exchange.stubs.watch(elsewhere, job)
-    job = job.but(id=daemon.state.take_ids(job.account.uid, ids, drawn))
-    if grid:
-        job_table.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
-    else:
-        job_table.put(job)
-    for any_id in job.after:
-        subject = needed[any_id]
-        state = subject.result if isinstance(subject, Sweep) else subject.state
-        if state is State.FAILED or state is State.CANCELLED:
-            job_table.withdraw(job.id, never_runs(any_id, state))
-            break
-    # Now, so that one transaction stores the job and starts it.
-    daemon.scheduler.step()
-    if not await daemon.journal.synced():
-        end(daemon, job.id, "it could not be stored in time")
-        raise Unavailable("Redis does not answer, so the job was withdrawn: submit it again later.")
-    return _describe(daemon, caller, await find(daemon, job.id))
-
-
-def _describe(daemon: Daemon, caller: Caller, subject: Job | Sweep) -> Submitted:
-    shown = Viewer(daemon, caller).shown(subject, detail=False)
-    view = shown.subject
-    return Submitted(
-        id=view.id,
-        state=view.state,
-        size=shown.sweep.size if shown.sweep else None,
-        gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
-        host=shown.job.host if shown.job else None,
-        message=view.message,
-        log=shown.job.log if shown.job else None,
-        snapshot=job_of(subject).command.snapshot,
-    )

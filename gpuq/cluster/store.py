@@ -4,43 +4,53 @@ Each script is one atomic step, and can be repeated safely after an answer that 
 """
 
 import asyncio
+import ssl
+import stat
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import redis
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 from rq.job import Job as RqJob
 from rq.serializers import JSONSerializer
 
+from gpuq.cluster.messages import Ending, ForwardedJob, Heartbeat, if_readable
 from gpuq.errors import Refused
-from gpuq.models.cluster import Ending, ForwardedJob, Heartbeat, if_readable
 from gpuq.models.job import ANY_HOST, Result
+from gpuq.models.settings import Hosts
 from gpuq.scheduler.estimator import RunStats
 from gpuq.store.attempt_queue import AttemptQueue
 from gpuq.store.records import KEPT_PAST_RUNS
 
-GOODBYE_S = 0.2
+TIMEOUT_S = 3
+# A new connection blocks the daemon while it loads certificates, so requests share a few.
+CONNECTIONS = 6
+DISCONNECT_S = 0.2
 ENDING_KEPT_S = 3600
 KEPT_ORIGINS = 1_000_000
 
 MEMBERS = "gpuq:lab:members"  # host -> a token from its state folder
-RETIRED = "gpuq:lab:retired"  # hosts that an administrator has given up
+RETIRED = "gpuq:lab:retired"  # hosts that an administrator has retired
 LAST_ID = "gpuq:lab:last-id"
 ORIGINS = "gpuq:lab:origins"  # "ID:HOST", scored by the first id of each run of ids that one host drew
-VERSION = "gpuq:lab:version"  # of the shared queue
+VERSION = "gpuq:lab:version"  # goes up with each change of the shared queue
 FORWARDED_JOBS = "gpuq:lab:parcels"
 ENVIRONMENTS = "gpuq:lab:environments"  # by job, from its posting until a host has stored it
 PLACES = "gpuq:lab:places"  # job -> "any" while it is in the queue, then the host that took it
-ROUTES = "gpuq:lab:trips"  # job -> how often it has been posted
+POST_COUNTS = "gpuq:lab:trips"  # job -> how often it has been posted
 HEARTBEATS = "gpuq:lab:bulletins"
 PAST_RUNS = "gpuq:lab:lessons"
 TAKEN = "gpuq:lab:taken:"  # + host: taken, and perhaps not yet stored there
 WANTED = "gpuq:lab:wanted:"  # + host: ids whose endings others wait for
 ENDING = "gpuq:lab:ending:"  # + id
 CARDS = "gpuq:lab:cards:"  # + user: host -> the cards that their jobs are on, for quotas
-BELL = "gpuq:lab:bell"
+WAKE_UP = "gpuq:lab:bell"  # a channel that makes every host synchronise now
 QUESTIONS = "gpuq:lab:questions:"  # + host
 RESPONSES = "gpuq:lab:responses:"  # + host
 
@@ -74,21 +84,21 @@ end
 return first
 """
 _POST = f"""
-local host, id, trip = ARGV[1], ARGV[2], ARGV[3]
-if tonumber(redis.call('HGET', '{ROUTES}', id) or 0) >= tonumber(trip) then return end
-redis.call('HSET', '{ROUTES}', id, trip)
+local host, id, number = ARGV[1], ARGV[2], ARGV[3]
+if tonumber(redis.call('HGET', '{POST_COUNTS}', id) or 0) >= tonumber(number) then return end
+redis.call('HSET', '{POST_COUNTS}', id, number)
 redis.call('HSET', '{PLACES}', id, '{ANY_HOST}')
 redis.call('HSET', '{FORWARDED_JOBS}', id, ARGV[4])
 redis.call('HSET', '{ENVIRONMENTS}', id, ARGV[5])
 redis.call('SREM', '{TAKEN}' .. host, id)
-redis.call('HSET', '{_RQ_JOB}' .. id .. '-' .. trip, unpack(ARGV, 6))
+redis.call('HSET', '{_RQ_JOB}' .. id .. '-' .. number, unpack(ARGV, 6))
 redis.call('SADD', '{_RQ.redis_queues_keys}', '{_RQ.key}')
-redis.call('RPUSH', '{_RQ.key}', id .. '-' .. trip)
+redis.call('RPUSH', '{_RQ.key}', id .. '-' .. number)
 redis.call('INCR', '{VERSION}')
-redis.call('PUBLISH', '{BELL}', host)
+redis.call('PUBLISH', '{WAKE_UP}', host)
 """
 _TAKE = f"""
-local host, id, trip, user, cards, quota = unpack(ARGV)
+local host, id, number, user, cards, quota = unpack(ARGV)
 if quota ~= '' then
     local counts, total = redis.call('HGETALL', '{CARDS}' .. user), tonumber(cards)
     for place = 1, #counts, 2 do
@@ -96,16 +106,16 @@ if quota ~= '' then
     end
     if total > tonumber(quota) then return 0 end
 end
-if redis.call('LREM', '{_RQ.key}', 1, id .. '-' .. trip) == 0 then return 0 end
+if redis.call('LREM', '{_RQ.key}', 1, id .. '-' .. number) == 0 then return 0 end
 if quota ~= '' then redis.call('HSET', '{CARDS}' .. user, host, cards) end
-redis.call('DEL', '{_RQ_JOB}' .. id .. '-' .. trip)
+redis.call('DEL', '{_RQ_JOB}' .. id .. '-' .. number)
 redis.call('HSET', '{PLACES}', id, host)
 redis.call('SADD', '{TAKEN}' .. host, id)
 redis.call('INCR', '{VERSION}')
-redis.call('PUBLISH', '{BELL}', host)
+redis.call('PUBLISH', '{WAKE_UP}', host)
 return 1
 """
-_STOW = f"""
+_CONFIRM = f"""
 if redis.call('SREM', '{TAKEN}' .. ARGV[1], ARGV[2]) == 1 then
     redis.call('HDEL', '{FORWARDED_JOBS}', ARGV[2])
     redis.call('HDEL', '{ENVIRONMENTS}', ARGV[2])
@@ -127,14 +137,16 @@ return 1
 
 
 @dataclass(frozen=True)
-class News:
+class SharedState:
+    """What a host reads at the start of each round."""
+
     now: float
     token: str  # under which this host's name has joined; empty if it has not
     last_id: int
     version: int
     retired: set[str]
-    wanted: list[int]
-    taken: list[int]
+    wanted: list[int]  # this host's jobs whose endings others wait for
+    taken: list[int]  # jobs that this host has taken, and not yet confirmed
     past_runs: list[RunStats]  # of the other hosts
 
 
@@ -143,14 +155,14 @@ class SharedStore:
         self.redis: Any = connection
         self.host = host
         self._last_run_stats = "0"
-        self._join, self._draw, self._post, self._take, self._stow, self._retire = map(
-            self.redis.register_script, (_JOIN, _DRAW, _POST, _TAKE, _STOW, _RETIRE)
+        self._join, self._draw, self._post, self._take, self._confirm, self._retire = map(
+            self.redis.register_script, (_JOIN, _DRAW, _POST, _TAKE, _CONFIRM, _RETIRE)
         )
 
     async def join(self, token: str, last_id: int, first_time: bool) -> None:
-        # Idle connections may have died unnoticed, and a dead one would never answer a polite goodbye.
+        # Idle connections may have died unnoticed, and closing a dead one would wait for ever.
         with suppress(TimeoutError, redis.RedisError):
-            await asyncio.wait_for(self.redis.connection_pool.disconnect(inuse_connections=False), GOODBYE_S)
+            await asyncio.wait_for(self.redis.connection_pool.disconnect(inuse_connections=False), DISCONNECT_S)
         if not await self._is_durable():
             raise Refused("it could lose jobs in a crash: set `appendonly yes` and `appendfsync always` there")
         answer = await self._join(args=[self.host, token, last_id, "new" if first_time else "again"])
@@ -172,14 +184,14 @@ class SharedStore:
         return bool(await self._retire(args=[host, *counts]))
 
     async def is_retired(self, host: str) -> bool:
-        """The last news can be out of date: a new machine may have joined under the name, and taken a job."""
+        """The last `poll` can be out of date: a new machine may have joined under the name, and taken a job."""
         return bool(await self.redis.sismember(RETIRED, host))
 
     async def draw_ids(self, number: int, last_seen: int) -> int:
         """Returns the first, or 0 if Redis has forgotten ids up to `last_seen`, and would give them out again."""
         return int(await self._draw(args=[self.host, number, last_seen]))
 
-    async def news(self) -> News:
+    async def poll(self) -> SharedState:
         pipeline = self.redis.pipeline(transaction=False).time().mget(LAST_ID, VERSION).smembers(RETIRED)
         pipeline.smembers(WANTED + self.host).smembers(TAKEN + self.host).xread({PAST_RUNS: self._last_run_stats})
         pipeline.hget(MEMBERS, self.host)
@@ -187,7 +199,7 @@ class SharedStore:
         entries = streams[0][1] if streams else []
         self._last_run_stats = entries[-1][0] if entries else self._last_run_stats
         theirs = (fields.get(b"lesson") for _, fields in entries if fields.get(b"host") != self.host.encode())
-        return News(
+        return SharedState(
             now=seconds + micros / 1e6,
             token=(token or b"").decode(),
             last_id=int(last_id or 0),
@@ -199,10 +211,10 @@ class SharedStore:
         )
 
     async def queue(self) -> dict[int, int]:
-        """Each waiting job's id, with the number of its trip."""
+        """Each waiting job's id, with how often it has been posted."""
         return {
-            int(job): int(route)
-            for job, route in (name.split(b"-") for name in await self.redis.lrange(_RQ.key, 0, -1))
+            int(job): int(number)
+            for job, number in (name.split(b"-") for name in await self.redis.lrange(_RQ.key, 0, -1))
         }
 
     async def forwarded_jobs(self, ids: Sequence[int]) -> list[ForwardedJob]:
@@ -220,14 +232,15 @@ class SharedStore:
         job, route = forwarded.job, forwarded.route.number
         return bool(await self._take(args=[self.host, job.id, route, job.account.name, cards, quota or ""]))
 
-    async def unpack(self, job_id: int) -> tuple[ForwardedJob, bytes] | None:
-        """None unless this host has taken it and not yet stowed it."""
+    async def read_taken(self, job_id: int) -> tuple[ForwardedJob, bytes] | None:
+        """The job and its environment. None unless this host has taken it, and has not yet confirmed that."""
         pipeline = self.redis.pipeline().sismember(TAKEN + self.host, job_id)
         ours, forwarded, environment = await pipeline.hget(FORWARDED_JOBS, job_id).hget(ENVIRONMENTS, job_id).execute()
         return (ForwardedJob.decode(forwarded), environment) if ours else None
 
-    async def stow(self, job_id: int) -> None:
-        await self._stow(args=[self.host, job_id])
+    async def confirm_taken(self, job_id: int) -> None:
+        """Tells Redis that this host has stored the job, so that the shared copy can go."""
+        await self._confirm(args=[self.host, job_id])
 
     async def locate(self, ids: Sequence[int]) -> dict[int, tuple[str, bool]]:
         """The host that has each, or "any", and whether it was ever posted. Ids that nobody has drawn are left out."""
@@ -247,11 +260,11 @@ class SharedStore:
         texts = zip(ids, await self.redis.mget([f"{ENDING}{any_id}" for any_id in ids]), strict=True)
         return {any_id: ending.result for any_id, text in texts if (ending := if_readable(Ending, text))}
 
-    async def want(self, owners: Mapping[int, str]) -> None:
+    async def request_endings(self, owners: Mapping[int, str]) -> None:
         pipeline = self.redis.pipeline()
         for any_id, host in owners.items():
             pipeline.sadd(WANTED + host, any_id)
-        await pipeline.publish(BELL, self.host).execute()
+        await pipeline.publish(WAKE_UP, self.host).execute()
 
     async def announce(self, results: Mapping[int, Result], past_runs: Sequence[RunStats]) -> None:
         pipeline = self.redis.pipeline()
@@ -260,10 +273,10 @@ class SharedStore:
             pipeline.srem(WANTED + self.host, any_id)
         for run_stats in past_runs:
             pipeline.xadd(PAST_RUNS, {"host": self.host, "lesson": run_stats.encode()}, maxlen=KEPT_PAST_RUNS)
-        # Lessons alone can wait for the others' next round.
-        await (pipeline.publish(BELL, self.host) if results else pipeline).execute()
+        # Run statistics can wait for the other hosts' next round.
+        await (pipeline.publish(WAKE_UP, self.host) if results else pipeline).execute()
 
-    async def swap_heartbeats(self, own: Heartbeat, users: Collection[str]) -> dict[str, bytes]:
+    async def exchange_heartbeats(self, own: Heartbeat, users: Collection[str]) -> dict[str, bytes]:
         """`users` are those whose count of cards here has changed. Returns the others' heartbeats."""
         pipeline = self.redis.pipeline().hset(HEARTBEATS, self.host, own.encode())
         for user in users:
@@ -273,4 +286,54 @@ class SharedStore:
         return {name: text for host, text in heartbeats.items() if (name := host.decode()) != self.host}
 
     async def forget(self, ids: Sequence[int]) -> None:
-        await self.redis.pipeline().hdel(PLACES, *ids).hdel(ROUTES, *ids).execute()
+        await self.redis.pipeline().hdel(PLACES, *ids).hdel(POST_COUNTS, *ids).execute()
+
+
+def connect_shared(settings: Hosts) -> Redis:
+    """Whoever can write to this Redis can run jobs as any user, so nothing less than TLS and a password will do."""
+    try:
+        address = urlsplit(settings.redis or "")
+        if address.scheme != "rediss" or not address.hostname or address.password or address.query:
+            raise Refused(
+                "hosts.redis must use TLS, and hold no password or options: write it like rediss://HOST:6380."
+            )
+        pool = BlockingConnectionPool.from_url(
+            address.geturl(),
+            password=_password(settings),
+            ssl_ca_certs=_authority(settings),
+            ssl_cert_reqs="required",
+            ssl_check_hostname=True,
+            socket_timeout=TIMEOUT_S,
+            socket_connect_timeout=TIMEOUT_S,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+            max_connections=CONNECTIONS,
+            timeout=TIMEOUT_S,
+        )
+    except ValueError as error:
+        raise Refused(f"hosts.redis is not an address ({error}): write it like rediss://HOST:6380.") from None
+    return Redis.from_pool(pool)
+
+
+def _password(settings: Hosts) -> str:
+    if not settings.password_file:
+        raise Refused("A shared Redis needs a password: put it in a file of root's, and set hosts.password_file.")
+    path = Path(settings.password_file)
+    try:
+        status, password = path.stat(), path.read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise Refused(f"hosts.password_file cannot be read ({error}): correct its path.") from None
+    if status.st_uid or stat.S_IMODE(status.st_mode) & 0o077 or not password:
+        raise Refused(f"{path} must hold the password, and be root's alone: chown root and chmod 600 it.")
+    return password
+
+
+def _authority(settings: Hosts) -> str | None:
+    if not settings.ca_file:
+        return None
+    try:
+        ssl.create_default_context(cafile=settings.ca_file)
+    except OSError, ValueError:
+        way_out = "name the PEM file that the shared Redis's certificate is signed with"
+        raise Refused(f"hosts.ca_file, {settings.ca_file}, holds no certificate that can be read: {way_out}.") from None
+    return settings.ca_file

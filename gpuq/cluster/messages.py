@@ -1,4 +1,4 @@
-"""What the hosts of one lab tell each other through their shared Redis."""
+"""The records that hosts exchange through their shared Redis."""
 
 from pydantic import Field
 
@@ -9,8 +9,8 @@ from gpuq.models.states import State
 from gpuq.models.views import Status
 
 
-def if_readable[Told: Record](kind: type[Told], text: bytes | str | None) -> Told | None:
-    """Hosts are upgraded one by one, so what another gpuq wrote is left for those that understand it."""
+def if_readable[Kind: Record](kind: type[Kind], text: bytes | str | None) -> Kind | None:
+    """None for a record of a newer format. Hosts are upgraded one by one, so such records must be skipped."""
     try:
         record = kind.decode(text) if text else None
     except ValueError:
@@ -19,11 +19,11 @@ def if_readable[Told: Record](kind: type[Told], text: bytes | str | None) -> Tol
 
 
 class ForwardedJob(Record):
-    """A job in the shared queue. Its environment travels apart, to the host that takes it."""
+    """A job in the shared queue. Its environment is stored apart, and only the host that takes it reads that."""
 
     format: int = FORMAT
     job: Job
-    search_path: str
+    search_path: str  # its PATH, so that a host can check for its program
 
     @property
     def route(self) -> Route:
@@ -32,12 +32,14 @@ class ForwardedJob(Record):
 
 
 class Ending(Record):
+    """How a job or sweep ended, for the hosts that have a stub of it."""
+
     format: int = FORMAT
     result: Result
 
 
 class Heartbeat(Record):
-    """One host's word about itself, renewed every second."""
+    """One host's status, which it publishes every second."""
 
     format: int = FORMAT
     at: float  # by Redis's clock, the only one that all hosts share
