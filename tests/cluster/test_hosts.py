@@ -122,9 +122,10 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     assert len(site.ledger()) == 2
     a.gpuq("cancel", limited)
     a.ended(limited)
-    bounded = b.submit("--host", "any", "--array", "1-3", "--max-running", "1", *simjob(200, 0.2), user=OTHER_USER)
+    brief = simjob(200, 0.2, tag="one")
+    bounded = b.submit("--host", "any", "--array", "1-3", "--max-running", "1", *brief, user=OTHER_USER)
     b.ended(bounded)
-    events = [line["event"] for line in sorted(site.ledger(), key=lambda line: line["t"]) if line["mib"] == 200]
+    events = [line["event"] for line in sorted(site.ledger(), key=lambda line: line["t"]) if line["tag"] == "one"]
     assert events == ["start", "end"] * 3
 
     gate = c.submit(*GATE)
