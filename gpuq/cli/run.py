@@ -10,7 +10,7 @@ from gpuq.cli import options
 from gpuq.cli.output import remark
 from gpuq.client.attachment import Attachment
 from gpuq.errors import GpuqError
-from gpuq.execution.foreground import die_likewise, run_in_foreground
+from gpuq.execution.foreground import die_of_signal, run_in_foreground
 from gpuq.home import Home
 from gpuq.models.spec import JobSpec, Use
 from gpuq.models.states import Reason
@@ -54,7 +54,7 @@ def run(
         with suppress(OSError):  # the terminal may have hung up
             _report(attachment, code, verbose)
     if code < 0:
-        die_likewise(-code)
+        die_of_signal(-code)
     return code
 
 

@@ -14,7 +14,7 @@ from gpuq.daemon.scheduler_inputs import run_stats_of, signature
 from gpuq.errors import Refused
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
-from gpuq.execution.exit_classification import Exit, conclude, cut_short
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
 from gpuq.execution.processes import ClientItself, ClientsChildren, JobProcesses
 from gpuq.execution.supervisor import Supervisor
 from gpuq.host.processes import ProcessId, ProcessTable, boot_id
@@ -94,7 +94,7 @@ class Attempts:
     def _restore(self, launched: Job, last_stored_id: int) -> None:
         """A damaged Redis file can lose the record of a start, and the job must not run twice."""
         self._job_table.single_out([launched.id])
-        known = self._job_table.jobs.get(launched.id)
+        known = self._job_table.record(launched.id)
         if len(known.attempts) < len(launched.attempts) if known else launched.id > last_stored_id:
             self._job_table.put(launched)
 
@@ -165,7 +165,7 @@ class Attempts:
         """Takes a client's word of how its command ended. The job lasts until its last process has gone."""
         job, usage = run.job, run.control.usage.with_framework(framework)
         exit = Exit(code=code, seconds=run.seconds, stop=job.attempt.stop, log_tail=error)
-        result = conclude(job, exit, run.control, usage)
+        result = classify_exit(job, exit, run.control, usage)
         self.amend(run, job.with_attempt(job.attempt.but(result=result, usage=usage)))
 
     def note(self, run: RunningAttempt, note: str) -> None:

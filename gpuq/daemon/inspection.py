@@ -8,12 +8,11 @@ from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.exit_classification import more_memory
-from gpuq.execution.metering import add_sample
 from gpuq.host.attribution import Attribution
 from gpuq.host.reading import SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
-from gpuq.models.usage import FrameworkPeak, Sample
+from gpuq.models.usage import FrameworkPeak, Sample, add_sample
 from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
@@ -36,8 +35,8 @@ def watched_s(gap_s: float, configuration: Configuration) -> float:
 
 
 class Inspector:
-    def __init__(self, runs: Attempts, configuration: Configuration, samples: SampleFiles) -> None:
-        self._attempts, self._configuration, self._samples = runs, configuration, samples
+    def __init__(self, attempts: Attempts, configuration: Configuration, samples: SampleFiles) -> None:
+        self._attempts, self._configuration, self._samples = attempts, configuration, samples
 
     def inspect(
         self, attribution: Attribution, failing: Sequence[RunningAttempt], cuda_problems: Mapping[str, str]

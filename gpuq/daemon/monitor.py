@@ -30,7 +30,7 @@ from gpuq.units import MIB
 YOUNG_S, YOUNG_EVERY_S = 10, 0.2
 IDLE_EVERY_S = 5
 TROUBLED_EVERY_S = 2
-# A process that has the driver open cannot tell that a new one would fail to open it.
+# The driver is opened anew this often, since a process that has it open cannot tell that a new one would fail to.
 AFRESH_EVERY_S = 60
 SLOW_S = 0.5
 JUST_READ_S = 0.1
@@ -44,14 +44,14 @@ log = logging.getLogger(__name__)
 class Monitor:
     def __init__(
         self,
-        runs: Attempts,
+        attempts: Attempts,
         job_table: JobTable,
         state: DaemonState,
         configuration: Configuration,
         inspector: Inspector,
         on_sample: Callable[[], None],
     ) -> None:
-        self._attempts, self._job_table, self._state = runs, job_table, state
+        self._attempts, self._job_table, self._state = attempts, job_table, state
         self._configuration, self._inspector = configuration, inspector
         self._sampler, self._attributor = Sampler(), Attributor(state.gpu_numbers)
         self.cuda = CudaCheck()
@@ -143,7 +143,7 @@ class Monitor:
         if self._sampler.troubled:
             return max(every_s, TROUBLED_EVERY_S) if runs or self._job_table.backlog else AFRESH_EVERY_S
         young = any(run.job.attempt.gpus and run.job.attempt.seconds(time.time()) < YOUNG_S for run in runs)
-        if young and not self._reset_may_come():  # or each sample would cost a new process
+        if young and not self._reset_may_come():  # while a reset may come, each sample costs a new process
             return min(every_s, YOUNG_EVERY_S)
         return every_s if runs or self._job_table.backlog else max(every_s, IDLE_EVERY_S)
 
@@ -177,7 +177,7 @@ class Monitor:
         return [card for card in drained if card.index not in taken]
 
     def _may_rest(self) -> bool:
-        """Even a brief look could load the driver again in the middle of its upgrade."""
+        """A drained machine is not sampled, since that could load the driver again in the middle of its upgrade."""
         idle = self._drained_and_idle()
         # Whoever drained the machine wants to see who is still on it, and they hold the driver anyway.
         in_use = any(outsider.pid and not outsider.graphics for card in idle for outsider in card.outsiders)

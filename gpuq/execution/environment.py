@@ -43,7 +43,7 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
 
 
 def _defaults(job: Job, own: Mapping[str, str], port: int | None) -> dict[str, str]:
-    """The submitter's own value of any of these holds."""
+    """Variables that are set only where the submitter has not set them."""
     defaults: dict[str, str] = {}
     if port:
         # torchrun reads only the second.

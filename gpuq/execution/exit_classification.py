@@ -89,7 +89,7 @@ def _without_jax_reports(lines: Iterable[str]) -> list[str]:
     return kept
 
 
-def conclude(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result:
+def classify_exit(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result:
     job = job if control.retries is None else job.but(retries=control.retries)
     code = exit.code if exit.code >= 0 else 128 - exit.code
     if exit.stop:

@@ -57,8 +57,11 @@ def _reap(child: int) -> int | None:
     return None
 
 
-def die_likewise(number: int) -> None:
-    """A shell stops a loop at Ctrl-C only if the command itself died of it."""
+def die_of_signal(number: int) -> None:
+    """Ends this process as its command ended.
+
+    A shell stops a loop at Ctrl-C only if the command itself died of it.
+    """
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)

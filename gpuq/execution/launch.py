@@ -36,7 +36,7 @@ def acting_as(account: Account, umask: int) -> Iterator[None]:
 
 
 def become(account: Account) -> None:
-    """For good. Any failure raises, and the job does not run."""
+    """Drops the worker's rights permanently. Any failure raises, and the job does not run."""
     if _must_switch(account):
         os.setgroups(account.groups)
         os.setresgid(account.gid, account.gid, account.gid)
@@ -87,7 +87,8 @@ def _become_job(
         os.dup2(streams[1], 2)
         if report != _ERRORS:
             report = os.dup2(report, _ERRORS, inheritable=False)
-        os.closerange(_ERRORS + 1, os.sysconf("SC_OPEN_MAX"))
+        # Without close_range(), Python closes each number in turn, so the range ends at the last that is open.
+        os.closerange(_ERRORS + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         step = f"it could not be run as {job.account.name}"
         become(job.account)
         os.umask(command.umask)
@@ -108,7 +109,7 @@ def _become_job(
 
 
 def _set_limits(limits: Mapping[int, tuple[int, int]]) -> None:
-    """Never above the worker's own, which it has no right to raise by now."""
+    """Each limit is capped at the worker's hard limit, which the process no longer has the right to raise."""
     for kind, wanted in limits.items():
         ceiling = resource.getrlimit(kind)[1]
         soft, hard = (

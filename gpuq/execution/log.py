@@ -41,7 +41,7 @@ class Log:
         return ""
 
     def add(self, lines: Iterable[str]) -> None:
-        """A full disk costs these lines, and nothing else."""
+        """On a full disk the lines are dropped, and the job goes on."""
         text = "".join(f"gpuq: {printable(line)}\n" for line in lines)
         with suppress(OSError):
             if text and self._is_file:

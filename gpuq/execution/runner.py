@@ -13,7 +13,7 @@ from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.code import argv_to_run, find_changed
 from gpuq.execution.environment import environment_for, own_port
-from gpuq.execution.exit_classification import Exit, conclude, cut_short
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
 from gpuq.execution.launch import STOP_SIGNAL, NotStarted, acting_as, launch
 from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
@@ -121,7 +121,7 @@ class _Runner:
         job, command = self._job, self._job.command
         if submitted is None:
             raise NotStarted(f"its environment is no longer stored: run `gpuq rerun {job.id}`")
-        # With copies, both look at the user's files.
+        # A copy of the code is the user's own file, so it is looked up with the user's rights.
         with self._as_user() if command.snapshot or command.script else nullcontext():
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
@@ -157,11 +157,11 @@ class _Runner:
                 exit = replace(exit, log_tail="\n".join(log.tail() for log in self._logs))
             framework = read_peaks(self._peaks_folder, self._launch_file.context_mib)
         usage = self._reread_control().usage.but(cpu_s=self._cpu_s).with_framework(framework)
-        result = conclude(job, exit, self._control, usage)
+        result = classify_exit(job, exit, self._control, usage)
         if exit.code and not exit.stop and job.attempt.gpus:
             self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
             self._await_examination()
-            result = conclude(job, exit, self._control, usage)
+            result = classify_exit(job, exit, self._control, usage)
         self._finish(result, usage, ended_at)
         return not self._shutting_down
 

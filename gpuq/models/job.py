@@ -8,6 +8,7 @@ from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.request import ARRAY_PARAMETER, Account, Command, Resources, sweep_variable
+from gpuq.models.spec import JobOptions
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
 
@@ -64,7 +65,7 @@ class Attempt(Record):
         return sum(min(1, (self.reserved_mib or capacity) / capacity) for capacity in self.capacities_mib)
 
 
-class Job(Record):
+class Job(JobOptions):
     format: int = FORMAT
     id: int
     name: str
@@ -77,8 +78,6 @@ class Job(Record):
     queued_at: float  # when it last became free to start
     priority: int = 0
     front: bool = False
-    after: tuple[int, ...] = ()
-    after_any: tuple[int, ...] = ()
     retries: int = 0
     sweep: int | None = None
     holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time

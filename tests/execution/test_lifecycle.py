@@ -38,7 +38,7 @@ class Bench:
         self.restart()
 
     def restart(self):
-        table = SimpleNamespace(jobs=self.jobs, sweeps={}, waiting_attached={}, single_out=list)
+        table = SimpleNamespace(jobs=self.jobs, sweeps={}, waiting_attached={}, single_out=list, record=self.jobs.get)
         table.put = lambda record: self.jobs.update({record.id: record})
         journal = SimpleNamespace(changes=self.changes, problem=None, after_commit=lambda then: then())
         events = AttemptEvents(lambda *_: None, lambda: None, lambda: None)

@@ -136,3 +136,9 @@ def test_a_job_does_not_start_a_daemon_that_would_end_with_it(box):
     (box.work / "go").touch()
     until(lambda: not box.processes(), "the job to end")
     box.start().printed(job, "daemon is not running")
+
+
+def test_run_keeps_its_command_to_its_ram(box):
+    hungry = "import time; held = b'x' * (300 << 20); time.sleep(600)"
+    done = box.gpuq("run", "--ram", "100M", sys.executable, "-c", hungry, code=-signal.SIGKILL)
+    assert "100M of host RAM" in done.stderr and box.ended(1).reason == "out-of-ram"

@@ -1,13 +1,12 @@
 import pytest
 
-from gpuq.execution.exit_classification import Exit, conclude, cut_short, diagnose
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, diagnose
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Result, Stop
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import GpuUsage, Usage
-
-from .attempts import attempt, job
-from .lab import HOUR, G
+from tests.scheduler.attempts import attempt, job
+from tests.scheduler.lab import HOUR, G
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 ASYNC_OOM = """torch.cuda.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
@@ -24,7 +23,7 @@ JAX_OOM = (
 
 def out_of_memory(record: Job, seconds: float = 60, peak_mib: int = 0, blame: str | None = None) -> Result:
     usage = Usage(gpus={0: GpuUsage(peak_mib=peak_mib)})
-    return conclude(record, Exit(code=1, seconds=seconds, log_tail=OOM), ControlFile(crowded_by=blame), usage)
+    return classify_exit(record, Exit(code=1, seconds=seconds, log_tail=OOM), ControlFile(crowded_by=blame), usage)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_the_last_error_in_the_log_is_the_cause(log: str, reason: Reason | None)
 )
 def test_an_ambiguous_error_counts_only_near_the_cap(log: str, reserved: int | None, peak: int, reason: Reason) -> None:
     usage = Usage(gpus={0: GpuUsage(peak_mib=peak)})
-    assert conclude(job(reserved), Exit(code=1, seconds=1, log_tail=log), ControlFile(), usage).reason is reason
+    assert classify_exit(job(reserved), Exit(code=1, seconds=1, log_tail=log), ControlFile(), usage).reason is reason
 
 
 @pytest.mark.parametrize("cause", ["No space left on device", "Disk quota exceeded", "Too many open files"])
@@ -82,11 +81,11 @@ def test_tensorflows_other_exhausted_resources_are_not_gpu_memory(cause: str) ->
 
 
 def test_a_job_that_exits_cleanly_succeeded_whatever_it_printed() -> None:
-    assert conclude(job(), Exit(code=0, seconds=1, log_tail=OOM), ControlFile(), Usage()).state is State.SUCCEEDED
+    assert classify_exit(job(), Exit(code=0, seconds=1, log_tail=OOM), ControlFile(), Usage()).state is State.SUCCEEDED
 
 
 def test_a_signal_gives_the_shells_exit_code() -> None:
-    result = conclude(job(), Exit(code=-9, seconds=1), ControlFile(), Usage())
+    result = classify_exit(job(), Exit(code=-9, seconds=1), ControlFile(), Usage())
     assert (result.exit_code, result.message) == (137, "killed by signal 9 (Killed)")
 
 
