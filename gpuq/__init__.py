@@ -3,23 +3,12 @@
 Each is loaded when first used, so that importing gpuq costs a script nothing.
 """
 
-import importlib
+lazy from importlib.metadata import distributions
 
 from gpuq.errors import GpuqError, NoRoom, Refused, Unavailable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from gpuq.api.gpus import GpuMemory, freest_gpu, gpu_memory, require
-    from gpuq.api.jobs import Job, Sweep, submit, sweep
-    from gpuq.api.reservation import Reservation, reserve
-
-    __version__: str
-
-_MODULES = {
-    **dict.fromkeys(("GpuMemory", "freest_gpu", "gpu_memory", "require"), "gpus"),
-    **dict.fromkeys(("Job", "Sweep", "submit", "sweep"), "jobs"),
-    **dict.fromkeys(("Reservation", "reserve"), "reservation"),
-}
+lazy from gpuq.api.gpus import GpuMemory, freest_gpu, gpu_memory, require
+lazy from gpuq.api.jobs import Job, Sweep, submit, sweep
+lazy from gpuq.api.reservation import Reservation, reserve
 
 __all__ = [
     "GpuMemory",
@@ -39,16 +28,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> str:
     if name == "__version__":
-        from importlib.metadata import distributions
-
-        # A folder that was never installed has none, and those who probe for it expect AttributeError.
+        # A copy that was never installed has no version, and code that looks for one expects AttributeError.
         for installed in distributions(name="gpuq-scheduler"):
             return installed.version
-    if name not in _MODULES:
-        raise AttributeError(f"module 'gpuq' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpuq.api.{_MODULES[name]}"), name)
+    raise AttributeError(f"module 'gpuq' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

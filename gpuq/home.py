@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 LAB_FOLDER = Path("/var/lib/gpuq")
@@ -15,9 +14,17 @@ def state_folder() -> Path:
     return (Path(base) if os.path.isabs(base) else Path.home() / ".local/state") / "gpuq" / os.uname().nodename
 
 
-@dataclass(frozen=True)
 class Home:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.lab_marker = folder / "lab"  # tells clients that root runs this daemon, so they must not start one
+        self.socket = folder / "gpuq.sock"
+        self.config = folder / "config.toml"
+        self.daemon_log = folder / "daemon.log"
+        self.private = folder / "private"  # only the daemon's account can enter
+        self.redis = self.private / "redis"
+        self.attempts = self.private / "attempts"
+        self.samples = self.private / "samples"
 
     @classmethod
     def find(cls) -> Home:
@@ -33,40 +40,6 @@ class Home:
     @property
     def is_lab(self) -> bool:
         return os.path.exists(self.lab_marker)
-
-    @property
-    def lab_marker(self) -> Path:
-        """Tells clients that root runs this daemon, so they must not start one."""
-        return self.folder / "lab"
-
-    @property
-    def socket(self) -> Path:
-        return self.folder / "gpuq.sock"
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.toml"
-
-    @property
-    def daemon_log(self) -> Path:
-        return self.folder / "daemon.log"
-
-    @property
-    def private(self) -> Path:
-        """Only the daemon's account can enter."""
-        return self.folder / "private"
-
-    @property
-    def redis(self) -> Path:
-        return self.private / "redis"
-
-    @property
-    def attempts(self) -> Path:
-        return self.private / "attempts"
-
-    @property
-    def samples(self) -> Path:
-        return self.private / "samples"
 
     @property
     def log_folder(self) -> Path:

@@ -46,7 +46,7 @@ def peer_of(connection: socket.socket) -> tuple[int, int, int]:
 
 class Message(Record):
     text: str
-    option: str | None = None  # of a refusal, the option at fault
+    option: str | None = None  # the option at fault, if this is a refusal
 
 
 class Submit(JobOptions):

@@ -26,14 +26,22 @@ from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
 from gpuq.protocol import Cancel, Message, ReadSamples, Show
-from gpuq.submission.draft import Draft
+from gpuq.submission.command import Draft
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
 
 
 @dataclass(frozen=True)
-class _Handle:
+class _Handle[View]:
     id: int
+
+    def info(self) -> View:
+        """What `gpuq show --json` prints."""
+        return self._view(self._now())
+
+    def wait(self, timeout: float | None = None) -> View:
+        """Returns when it has ended, however it ended. Raises TimeoutError after `timeout` seconds."""
+        return self._view(deque(follow(self.id, Home.find(), math.inf if timeout is None else timeout), maxlen=1)[0])
 
     @refusing_invalid()
     def cancel(self) -> None:
@@ -44,20 +52,12 @@ class _Handle:
     def _now(self) -> Shown:
         return ask(Show(id=self.id), Shown)
 
-    def _at_end(self, timeout: float | None) -> Shown:
-        return deque(follow(self.id, Home.find(), math.inf if timeout is None else timeout), maxlen=1)[0]
+    def _view(self, shown: Shown) -> View:
+        raise NotImplementedError
 
 
-class Job(_Handle):
+class Job(_Handle[JobView]):
     """A job in the queue. `Job(12)` names one that was submitted earlier."""
-
-    def info(self) -> JobView:
-        """What `gpuq show --json` prints."""
-        return self._view(self._now())
-
-    def wait(self, timeout: float | None = None) -> JobView:
-        """Returns when it has ended, however it ended. Raises TimeoutError after `timeout` seconds."""
-        return self._view(self._at_end(timeout))
 
     def logs(self, lines: int | None = None) -> str:
         """Its output so far, or the last `lines` of it."""
@@ -79,15 +79,8 @@ class Job(_Handle):
         return shown.job
 
 
-class Sweep(_Handle):
+class Sweep(_Handle[SweepView]):
     """Many jobs under one id."""
-
-    def info(self) -> SweepView:
-        return self._view(self._now())
-
-    def wait(self, timeout: float | None = None) -> SweepView:
-        """Returns when all its jobs have ended. Raises TimeoutError after `timeout` seconds."""
-        return self._view(self._at_end(timeout))
 
     def jobs(self) -> list[Job]:
         """In the order of nested loops over the parameters."""

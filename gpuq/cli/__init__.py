@@ -1,19 +1,19 @@
 """The `gpuq` command. Each command parses, calls and prints, and only the one asked for is loaded."""
 
+import gc
 import importlib
 import io
 import os
 import sys
 from typing import Annotated, NoReturn
 
-import typer
+lazy import typer
 lazy from pydantic import ValidationError
 
-from gpuq.cli.commands import MODULES, PANELS, explain_usage_error
-from gpuq.cli.help import Command, Group
 from gpuq.errors import GpuqError, Refused
 from gpuq.text import printable
 lazy from gpuq import __version__
+lazy from gpuq.cli.commands import MODULES, PANELS, Command, Group, explain_usage_error
 lazy from gpuq.models.base import first_problem
 
 # For these, gpuq's own options end where the job's command begins.
@@ -77,7 +77,12 @@ def _run(arguments: list[str]) -> int:
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:2], "--help"]
     try:
-        return build(*_named_command(arguments))(arguments, prog_name="gpuq", standalone_mode=False) or 0
+        # Imports leave no garbage, so collecting during them, or scanning their objects later, only costs time.
+        gc.disable()
+        app = build(*_named_command(arguments))
+        gc.freeze()
+        gc.enable()
+        return app(arguments, prog_name="gpuq", standalone_mode=False) or 0
     except typer.TyperException as error:
         return _fail(explain_usage_error(error, arguments), error.exit_code)
     except GpuqError as error:

@@ -1,9 +1,13 @@
-"""The list of commands, which needs none of them loaded, and hints for people who type another queue's."""
+"""The list of commands, the layout of --help, and hints for people who type another queue's commands."""
 
+import inspect
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
-import typer
+from typer import TyperException
+from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
 # Each heading of --help lists its commands: the name, the module that defines that name, and the summary.
 PANELS = {
@@ -20,8 +24,8 @@ PANELS = {
     "Look": {
         "status": ("status", "List the GPUs and the jobs."),
         "show": ("show", "Show why a job waits or what it used, or a sweep's jobs."),
-        "logs": ("logs", "Print a job's output."),
-        "usage": ("usage", "Draw a job's GPU use over time."),
+        "logs": ("wait", "Print a job's output."),
+        "usage": ("report", "Draw a job's GPU use over time."),
         "report": ("report", "Show what each person has used."),
         "check": ("check", "Test whether that much GPU memory is free now."),
         "top": ("live", "Watch the GPUs and the jobs, live."),
@@ -32,9 +36,9 @@ PANELS = {
         "install": ("admin", "Serve every user of this machine from systemd, or upgrade."),
         "uninstall": ("admin", "Remove the services, and keep the history."),
         "doctor": ("admin", "Check this machine and its queue."),
-        "drain": ("drain", "Start no more jobs, on one GPU or on all."),
-        "resume": ("drain", "Start jobs again after a drain."),
-        "retire": ("drain", ""),  # unlisted, since a lab with one machine need not know of it
+        "drain": ("change", "Start no more jobs, on one GPU or on all."),
+        "resume": ("change", "Start jobs again after a drain."),
+        "retire": ("change", ""),  # unlisted, since a lab with one machine need not know of it
     },
 }
 MODULES = {name: module for commands in PANELS.values() for name, (module, _) in commands.items()}
@@ -66,7 +70,7 @@ _SLURM_OPTIONS = {
 }
 
 
-def explain_usage_error(error: typer.TyperException, arguments: Sequence[str]) -> str:
+def explain_usage_error(error: TyperException, arguments: Sequence[str]) -> str:
     """Returns a hint if the mistake is a common one, and otherwise typer's own message."""
     context, option = getattr(error, "ctx", None), getattr(error, "option_name", None)
     where, first = context.command_path if context else "gpuq", next(iter(arguments), "")
@@ -84,3 +88,52 @@ def explain_usage_error(error: typer.TyperException, arguments: Sequence[str]) -
         return f"status is for the whole queue: for one job, run `gpuq show {arguments[1]}`."
     problem = error.format_message().removesuffix(".")
     return problem and f"{problem} (see `{where} --help`)."
+
+
+class Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _write_help(self, ctx, formatter)
+
+
+class Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _write_help(self, ctx, formatter)
+
+
+def _write_help(command: Command | Group, context: Any, formatter: Any) -> None:
+    """typer's own layout shows Python's type names and ranges, and has no setting to hide them."""
+    usage = ["[OPTIONS]"]
+    sections: dict[str, list[tuple[str, str]]] = defaultdict(list, {"Arguments": [], "Options": []})
+    for parameter in command.get_params(context):
+        if isinstance(parameter, TyperArgument) and not parameter.hidden:
+            usage.append(parameter.metavar or str(parameter.name).upper())
+            sections["Arguments"].append((usage[-1], parameter.help or ""))
+        elif isinstance(parameter, TyperOption) and not parameter.hidden:
+            sections[_heading(parameter, "Options")].append(_option_row(parameter))
+    if isinstance(command, Group):
+        usage.append("COMMAND ...")
+        for name, member in command.commands.items():
+            if not member.hidden:
+                sections[_heading(member, "Commands")].append((name, (member.help or "").partition("\n")[0]))
+
+    formatter.write_usage(context.command_path, " ".join(usage))
+    formatter.write_paragraph()
+    with formatter.indentation():
+        # Line by line, so that each example keeps a line of its own.
+        for line in inspect.cleandoc(command.help or "").replace("\b\n", "").splitlines():
+            formatter.write_text(line) if line else formatter.write_paragraph()
+    for heading, rows in sections.items():
+        if rows:
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+
+def _heading(subject: object, default: str) -> str:
+    panel = getattr(subject, "rich_help_panel", None)
+    return panel if isinstance(panel, str) else default
+
+
+def _option_row(option: TyperOption) -> tuple[str, str]:
+    names = ", ".join(sorted([*option.opts, *option.secondary_opts], key=len))
+    default = f" [default: {option.default}]" if option.default and option.show_default else ""
+    return f"{names} {option.metavar or ''}".rstrip(), f"{option.help or ''}{default}"

@@ -8,7 +8,7 @@ import typer
 
 from gpuq.admin import units
 from gpuq.admin.control import check_code, manager_of, stop_daemon
-from gpuq.cli.help import Command, Group
+from gpuq.cli.commands import Command, Group
 from gpuq.cli.output import remark, say
 from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
 from gpuq.errors import Refused, Unavailable

@@ -13,11 +13,36 @@ from gpuq.cli.output import remark
 from gpuq.models.spec import MANY_JOBS, Use, options_for, parse_spec
 from gpuq.models.spec import Option as JobOption
 from gpuq.units import parse_id
-lazy from gpuq.client.completion import own_ids
+lazy from gpuq.client.connection import Client
+lazy from gpuq.errors import GpuqError
+lazy from gpuq.home import Home
+lazy from gpuq.host.accounts import user_name
+lazy from gpuq.models.states import State
+lazy from gpuq.models.views import JobLine, Status, SweepView
+lazy from gpuq.protocol import Look
+
+COMPLETION_TIMEOUT_S = 1
+MAX_SUGGESTED = 50
+_APPLIES: dict[str | None, Callable[[State], bool]] = {
+    **dict.fromkeys(("cancel", "edit"), lambda state: not state.ended),
+    "hold": lambda state: state is State.QUEUED,
+    "release": lambda state: state is State.HELD,
+    "rerun": lambda state: state.ended,
+}
 
 
 def _own_ids(ctx: Context) -> list[tuple[str, str]]:
-    return own_ids(ctx.info_name)
+    """For the Tab key: the caller's jobs that the command can act on. It neither starts a daemon nor waits for one."""
+    try:
+        with Client(Home.find()) as client:
+            client.socket.settimeout(COMPLETION_TIMEOUT_S)
+            status = client.call(Look(waiting=MAX_SUGGESTED, ended=MAX_SUGGESTED, user=user_name(os.getuid())), Status)
+    except GpuqError:
+        return []
+    subjects: list[JobLine | SweepView] = [*status.jobs, *status.sweeps]
+    applies = _APPLIES.get(ctx.info_name, lambda _: True)
+    newest_first = sorted(subjects, key=lambda subject: -subject.id)
+    return [(str(subject.id), subject.state) for subject in newest_first if applies(subject.state)]
 
 
 def _ids(metavar: str, help: str, **more: Any) -> Any:

@@ -14,7 +14,7 @@ from gpuq.errors import Refused
 from gpuq.models.spec import MANY_JOBS, JobSpec, Use
 from gpuq.models.states import State
 from gpuq.protocol import Amendment, Rerun, Submitted
-from gpuq.submission.draft import Draft
+from gpuq.submission.command import Draft
 from gpuq.submission.submit import keep_snapshot, submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus

@@ -1,10 +1,13 @@
-"""`gpuq wait`."""
+"""`gpuq wait` and `gpuq logs`, which follow a job."""
 
+import codecs
 import math
+import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Annotated
 
@@ -13,11 +16,16 @@ lazy from rich.console import Console
 lazy from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gpuq.cli import options
-from gpuq.cli.output import leaving_it_running, print_json, remark, say
+from gpuq.cli.output import print_json, remark, say
+from gpuq.client.connection import ask
+from gpuq.client.logs import open_log, read, read_until_ended, readable_job
 from gpuq.client.waiting import exit_code, follow
+from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.models.states import Reason, State
-from gpuq.models.views import Shown
+from gpuq.models.views import JobView, Shown
+from gpuq.protocol import Show
+from gpuq.text import printable
 from gpuq.ui import wording
 from gpuq.units import parse_duration, parse_ids
 
@@ -59,7 +67,7 @@ def _last(updates: Iterator[Shown], quiet: bool) -> Shown:
         remark(f"gpuq: nothing starts until `gpuq release {subject.id}`.")
     if first.sweep and not subject.ended_at and sys.stderr.isatty() and not quiet:
         updates = _with_progress_bar(updates)
-    with leaving_it_running(subject.id):
+    with _leaving_it_running(subject.id):
         return deque(updates, maxlen=1)[0]
 
 
@@ -82,3 +90,50 @@ def _ending(shown: Shown) -> str:
     took = f" after {wording.run_time(job, time.time())}" if job.started_at else ""
     why = f": {job.message}" if job.reason not in (None, Reason.ERROR, Reason.CANCELLED) else ""
     return f"Job {job.id} {wording.result(job)}{took}{why}."
+
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def logs(
+    job: options.LatestId = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    lines: Annotated[int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N lines.")] = None,
+) -> None:
+    """Print a job's output."""
+    view = readable_job(ask(Show(id=job), Shown))
+    if view.state.waiting and not view.attempt:
+        remark(f"Job {view.id} has not started: {view.message}.")
+    if view.error_log:
+        remark(f"gpuq: the errors of job {view.id} go to {view.error_log}.")
+    if follow and not view.ended_at:
+        with _leaving_it_running(view.id):
+            _write(read_until_ended(view, lines, Home.find()), view)
+    elif view.attempt and (file := open_log(view)):
+        with file:
+            _write(read(file, lines), view)
+    elif view.ended_at and (not view.attempt or view.reason in (Reason.NOT_STARTED, Reason.CANCELLED)):
+        remark(f"Job {view.id} never ran: {view.message}.")
+    elif view.ended_at:
+        raise Refused(f"The log {view.log} has been moved or deleted: `gpuq show {view.id}` has the job's figures.")
+
+
+def _write(blocks: Iterable[bytes], job: JobView) -> None:
+    if not job.mine:
+        # Someone else's output must not drive an administrator's terminal.
+        texts = codecs.iterdecode(blocks, "utf-8", "backslashreplace")
+        blocks = (_CONTROL.sub(lambda match: printable(match[0]), text).encode() for text in texts)
+    for block in blocks:
+        sys.stdout.buffer.write(block)
+        sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _leaving_it_running(any_id: int) -> Iterator[None]:
+    """On Ctrl-C, says that the job still runs, since people expect that key to stop it."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            print(f"\ngpuq: that stopped only the watching: `gpuq cancel {any_id}` stops the work.", file=sys.stderr)
+        raise

@@ -11,7 +11,7 @@ from gpuq.models.states import State
 
 
 class Sweep(Record):
-    """A member gets a record of its own only when its turn is near, so a sweep of any size costs one write."""
+    """A member gets its own record only shortly before it can start, so submitting any sweep takes one write."""
 
     format: int = FORMAT
     id: int

@@ -90,8 +90,10 @@ class Directive:
     @contextmanager
     def parsing(self) -> Iterator[str]:
         """Yields the value. A refusal raised in the block gets the directive's file and line."""
-        with _at(self.place):
+        try:
             yield self.value
+        except Refused as error:
+            raise self.refusal(str(error)) from None
 
     def refusal(self, problem: str) -> Refused:
         return Refused(f"{self.place}: {problem}")
@@ -108,14 +110,6 @@ class Header:
     warnings: list[str] = field(default_factory=list)
 
 
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as error:
-        raise Refused(f"{place}: {error}") from None
-
-
 def read_header(text: str, script: str) -> Header:
     header, late, unread = Header(), [], []
     in_body = False
@@ -126,8 +120,9 @@ def read_header(text: str, script: str) -> Header:
                 late.append(number)
                 continue
             found, dialect = (header.sbatch, SBATCH) if match[1] == "SBATCH" else (header.gpuq, GPUQ)
-            with _at(place := f"{script}, line {number}"):
-                for name, value in _options(split_words(match[2]), dialect):
+            place = f"{script}, line {number}"
+            with Directive(match[1], match[2], place).parsing() as written:
+                for name, value in _options(split_words(written), dialect):
                     found.pop(name, None)  # keeps the dict in the order of the winning lines
                     found[name] = Directive(name, value, place)
         elif _OPENS_TEXT.match(line):

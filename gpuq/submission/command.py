@@ -1,15 +1,18 @@
-"""Captures the caller's command, and refuses one that would fail as soon as it started."""
+"""A submission as the caller gives it, and the checks that refuse a command which could not start."""
 
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.models.request import Command, Grid
+from gpuq.models.request import Batch, Command, Grid
+from gpuq.models.spec import JobSpec
 
 _BOM = b"\xef\xbb\xbf"
 _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
@@ -128,3 +131,36 @@ def _check_first_line(program: str, path: str, folder: str) -> None:
             raise Refused(f"{program} needs {interpreter or 'an interpreter'}, which is missing: correct its #! line.")
     elif b"\0" not in line and not line.startswith(b"\x7fELF"):
         raise Refused(f"{program} has no #! line: add one, or put `bash` or `python` before it.")
+
+
+class Script(NamedTuple):
+    """A Slurm script, as it will be run."""
+
+    at: int  # its index in argv
+    text: str
+
+
+@dataclass(kw_only=True)
+class Draft:
+    argv: tuple[str, ...]
+    spec: JobSpec
+    environment: dict[str, str]
+    submit_folder: str = field(default_factory=current_folder)
+    parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of a sweep
+    array: tuple[tuple[str, ...], int | None] | None = None  # the indices, and how many may run at once
+    commands: tuple[tuple[str, ...], ...] = ()  # from --file
+    dry_run: bool = False
+    warnings: list[str] = field(default_factory=list)  # for the caller to show
+    # Only a script's directives set these.
+    script: Script | None = None
+    batch: Batch | None = None
+    chdir: str | None = None
+    held: bool = False
+    lines: dict[str, str] = field(default_factory=dict)  # by option, the line of the script that set it
+    ram_as_written: str | None = None  # the #SBATCH option that set --ram
+
+    def set_default(self, option: str, line: str, **fields: Any) -> None:
+        """Sets fields of the spec from a line of a script, unless they have been given already."""
+        if new := {name: value for name, value in fields.items() if name not in self.spec.given()}:
+            self.spec = self.spec.but(**new)
+            self.lines[option] = line

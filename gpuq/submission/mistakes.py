@@ -9,8 +9,7 @@ from itertools import chain, dropwhile, islice, pairwise
 from gpuq.errors import Refused
 from gpuq.execution.code import CODE_SUFFIXES, MAX_LOOKUPS, named_files, read_small
 from gpuq.models.request import ARRAY_PARAMETER, Command, Grid, sweep_variable
-from gpuq.submission.command import find_program
-from gpuq.submission.draft import Draft
+from gpuq.submission.command import Draft, find_program
 from gpuq.submission.sweeps import filled_in
 
 _SIZE = r"[0-9.]+[mg](i?b)?"

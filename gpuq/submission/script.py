@@ -15,7 +15,7 @@ from gpuq.protocol import Look
 from gpuq.slurm import values
 from gpuq.slurm.directives import GPUQ, VARIABLES, Directive, read_header
 from gpuq.slurm.variables import AT_START, OF_AN_ARRAY
-from gpuq.submission.draft import Draft, Script
+from gpuq.submission.command import Draft, Script
 from gpuq.submission.sweeps import parse_array
 from gpuq.units import format_size
 
@@ -59,7 +59,7 @@ def follow_directives(draft: Draft) -> None:
 
 
 def _read_script(name: str, folder: str) -> str:
-    """Returns the text with Unix line ends and no byte draft mark, however it was saved."""
+    """Returns the text with Unix line ends and no byte order mark, however it was saved."""
     path = os.path.join(folder, name)
     if os.path.getsize(path) > MAX_BYTES:
         raise Refused(f"{name} is over the limit of 1M for a script: move its data to a file of its own.")

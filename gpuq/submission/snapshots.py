@@ -1,17 +1,18 @@
-"""Copies the code under a job's folder, in the client. Data stays where it is, behind links."""
+"""Copies a job's code in the client: a Slurm script, or the code under a folder, with links to the data."""
 
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
 
-from filelock import FileLock
+lazy from filelock import FileLock
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.execution.code import CODE_SUFFIXES, read_small
@@ -112,6 +113,16 @@ def _is_intact(path: Path, checksum: str | None) -> bool:
     return (content := read_small(str(path))) is not None and _checksum(content) == checksum
 
 
+def copy_script(text: str, store: Path) -> str:
+    content = text.encode(errors="surrogateescape")
+    path = store / _checksum(content)
+    if not _is_intact(path, path.name):
+        with tempfile.TemporaryDirectory(dir=store) as folder:
+            _write(draft := Path(folder, path.name), content)
+            draft.replace(path)
+    return str(path)
+
+
 def take(root: str, named: frozenset[str], store: Path) -> str:
     """Returns the copy's folder. Submits of the same code share one."""
     tree = _Tree(root, named, str(store))
@@ -151,15 +162,12 @@ def clean_up(store: Path, has_not_ended: Callable[[int], bool]) -> None:
             ((each.parent.stat().st_mtime, each.parent) for each in store.glob(f"*-*/{_CONTENTS}")), reverse=True
         )
         for rank, (used_at, entry) in enumerate(entries):
-            age_s, jobs = time.time() - used_at, list(_jobs_of(entry))
+            age_s = time.time() - used_at
+            jobs = [int(mark.name.removeprefix("job-")) for mark in entry.glob("job-[0-9]*")]
             stale = age_s > KEEP_S or (rank >= KEEP_UNUSED and (jobs or age_s > UNMARKED_S))
             with suppress(Unavailable):  # its job may still run on a host that is away
                 if stale and not any(map(has_not_ended, jobs)):
                     _remove(entry)
-
-
-def _jobs_of(entry: Path) -> Iterator[int]:
-    return (int(mark.name.removeprefix("job-")) for mark in entry.glob("job-[0-9]*"))
 
 
 def _remove(entry: Path) -> None:

@@ -6,25 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# Most submissions need none of these.
-lazy import hashlib
-lazy import tempfile
-
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.execution.code import SHELL_SUFFIXES, argv_to_run, in_snapshot, named_files, named_in_shell, read_small, watch
 from gpuq.home import Home, under_umask
 from gpuq.models.request import MAX_WATCHED, Command, Grid, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
-from gpuq.submission.command import capture, check_programs, has_directives
-from gpuq.submission.draft import Draft, Script
+from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives
 from gpuq.submission.mistakes import check_logs, likely_mistakes
 from gpuq.submission.sweeps import check_stray_values, make_grid
 from gpuq.units import format_size
 lazy from gpuq.execution.notifier import check_settings
 lazy from gpuq.models.views import Shown
 lazy from gpuq.submission.script import follow_directives
-lazy from gpuq.submission.snapshots import clean_up, mark_used, take
+lazy from gpuq.submission.snapshots import clean_up, copy_script, mark_used, take
 
 MAX_NOTIFYING_JOBS = 25
 
@@ -103,7 +98,8 @@ def _with_code(command: Command, draft: Draft) -> Command:
         watched = watch(command.folder, [argv[script.at]], copied=True)
         argv = argv[: script.at] + argv[script.at + 1 :]
         if not draft.dry_run:
-            command = command.but(script=ScriptCopy(path=_copy_script(script, command), at=script.at))
+            with _private_folder(command, "scripts") as store:
+                command = command.but(script=ScriptCopy(path=copy_script(script.text, store), at=script.at))
     # With --file, argv is only the first command, and its files say nothing about the others.
     named = [] if draft.commands else list(named_files(argv))
     by_shell = list(_named_by_scripts(script, named, command.folder))
@@ -129,20 +125,6 @@ def _private_folder(command: Command, name: str) -> Iterator[Path]:
             yield folder
     except OSError as error:
         raise Refused(f"No copy of the code can be made in {folder} ({error.strerror}): make room there.") from None
-
-
-def _copy_script(script: Script, command: Command) -> str:
-    content = script.text.encode(errors="surrogateescape")
-    with _private_folder(command, "scripts") as folder:
-        path = folder / hashlib.sha256(content).hexdigest()[:20]
-        if read_small(str(path)) != content:
-            descriptor, temporary = tempfile.mkstemp(dir=folder)
-            with open(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())  # the job's record outlives a power cut, so this must too
-            os.replace(temporary, path)
-    return str(path)
 
 
 def _with_snapshot(command: Command, draft: Draft, named: list[str], by_shell: list[str]) -> tuple[Command, list[str]]:

@@ -15,8 +15,7 @@ from gpuq.models.spec import parse_spec
 from gpuq.slurm.directives import SBATCH, read_header, split_words
 from gpuq.slurm.values import parse_time
 from gpuq.submission import script
-from gpuq.submission.command import has_directives
-from gpuq.submission.draft import Draft
+from gpuq.submission.command import Draft, has_directives
 from gpuq.submission.script import follow_directives
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
