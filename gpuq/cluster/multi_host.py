@@ -12,7 +12,6 @@ from typing import override
 
 from redis import RedisError
 
-from gpuq.cluster.changes import ChangeRouter
 from gpuq.cluster.eligibility import Eligibility
 from gpuq.cluster.membership import Link, Roster
 from gpuq.cluster.messages import Heartbeat
@@ -65,11 +64,11 @@ class MultiHost(Cluster):
 
     @override
     async def start(self, here: ThisHost, tasks: asyncio.TaskGroup) -> Answerer:
-        link, relay = self._link, Relay(self._link, self._roster)
-        changes = ChangeRouter(here, self._job_table, link, self._roster, relay, self._queue, self._stubs)
-        overview = Overview(here, link, self._roster, relay, self._queue)
+        link, roster, queue = self._link, self._roster, self._queue
+        relay = Relay(link, roster)
+        overview = Overview(here, link, roster, relay, queue)
         router = Router(
-            here, self._configuration, self._state, self._job_table, link, relay, self._stubs, changes, overview
+            here, self._configuration, self._state, self._job_table, link, relay, self._stubs, roster, queue, overview
         )
         tasks.create_task(self._run(here))
         tasks.create_task(relay.listen(router.answer_relayed))

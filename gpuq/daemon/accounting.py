@@ -14,7 +14,7 @@ from gpuq.models.accounting import NOTHING, Totals, Use
 from gpuq.models.job import Job
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, AllocationInterval, GpuSample, gpu_sample_of
 from gpuq.scheduler.fairshare import shares
-from gpuq.store.history import TIERS
+from gpuq.store.records import TIERS
 
 # Totals are stored this often, so that sampling does not keep the disk busy.
 SAVE_EVERY_S = 60

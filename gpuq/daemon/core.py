@@ -5,26 +5,35 @@ import logging
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from functools import partial
+from typing import Any
 
 from redis import RedisError
 
+from gpuq import protocol
 from gpuq.caps import preload
 from gpuq.daemon import directory
 from gpuq.daemon.accounting import Accounting
 from gpuq.daemon.attempts import AttemptEvents, Attempts
-from gpuq.daemon.cluster import Cluster, LocalQueue, ThisHost
+from gpuq.daemon.caller import Caller
+from gpuq.daemon.cluster import Cluster, LocalQueue, Parts, ThisHost
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
+from gpuq.daemon.lookup import Lookup
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.names import Names
 from gpuq.daemon.pool import Pool
-from gpuq.daemon.requests import dispatch, make_handlers
-from gpuq.daemon.requests.queries import Watchers
+from gpuq.daemon.requests.admit import Admission
+from gpuq.daemon.requests.attach import Attachments
+from gpuq.daemon.requests.change import JobChanges
+from gpuq.daemon.requests.operate import Operations
+from gpuq.daemon.requests.queries import HistoryQueries, JobQueries, Watchers
+from gpuq.daemon.requests.status import StatusQueries
+from gpuq.daemon.requests.submit import Submissions
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.daemon.server import Server
@@ -33,6 +42,7 @@ from gpuq.daemon.views import Viewer
 from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
+from gpuq.models.base import Record
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
@@ -87,25 +97,62 @@ class Daemon:
         self.cluster = make_cluster(local)
         self.scheduler = Scheduler(local, self.cluster, self._after_step)
         self.viewer_for = partial(Viewer, configuration, job_table, attempts, self.scheduler, self.cluster)
-        self.handlers = make_handlers(
-            local,
-            self.scheduler,
-            self.cluster,
-            self.viewer_for,
-            self.accounting,
-            self.samples,
-            self.watchers,
-            self.stop_asked,
-        )
+        self.handlers = self._make_handlers()
         self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: journal.changes.gone_workers.append(name))
 
-        journal.changes.gone_workers += saved.workers
         attempts.adopt(saved.saved_state.last_id)
         state.save()
         if repair:
             lost = range(saved.saved_state.last_id + 1, state.last_id + 1)
             jobs = f"; of jobs {lost[0]} to {lost[-1]}, only those that had started are left" if lost else ""
             state.report_repair(repair + jobs)
+
+    def _make_handlers(self) -> dict[type[Record], Callable[[Caller, Any], Awaitable[Record] | Parts]]:
+        journal, state, job_table, attempts = self.journal, self.state, self.job_table, self.attempts
+        monitor, scheduler, cluster, viewer_for = self.monitor, self.scheduler, self.cluster, self.viewer_for
+        lookup = Lookup(journal, state, job_table)
+        admission = Admission(self.home, self.configuration, job_table, monitor, scheduler, cluster)
+        changes = JobChanges(job_table, lookup, attempts, admission)
+        submissions = Submissions(journal, state, job_table, lookup, scheduler, cluster, admission, changes, viewer_for)
+        status = StatusQueries(self.configuration, state, job_table, attempts, monitor, cluster, viewer_for)
+        jobs = JobQueries(journal, state, lookup, attempts, self.samples, viewer_for, self.watchers)
+        history = HistoryQueries(journal, attempts, self.accounting)
+        attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
+        operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)
+        return {
+            protocol.Check: admission.check,
+            protocol.Submit: submissions.submit,
+            protocol.Rerun: submissions.rerun,
+            protocol.Cancel: changes.cancel,
+            protocol.Hold: changes.hold,
+            protocol.Release: changes.release,
+            protocol.Edit: changes.edit,
+            protocol.Look: status.status,
+            protocol.ListWaiting: status.list_waiting,
+            protocol.Show: jobs.show,
+            protocol.Wait: jobs.wait,
+            protocol.ListMembers: jobs.list_members,
+            protocol.ReadSamples: jobs.read_samples,
+            protocol.ReadReport: history.read_report,
+            protocol.ReadTotals: history.read_totals,
+            protocol.ReadIntervals: history.read_intervals,
+            protocol.ReadGpuSamples: history.read_gpu_samples,
+            protocol.Attach: attachments.attach,
+            protocol.Detach: attachments.detach,
+            protocol.Drain: operations.drain,
+            protocol.Resume: operations.resume,
+            protocol.Retire: operations.retire,
+            protocol.Shutdown: operations.shut_down,
+        }
+
+    async def _answer(self, caller: Caller, request: Record) -> Parts:
+        answer = self.handlers[type(request)](caller, request)
+        if isinstance(answer, AsyncGenerator):
+            async with aclosing(answer):
+                async for part in answer:
+                    yield part
+        else:
+            yield await answer
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -118,9 +165,7 @@ class Daemon:
             self.names.update_jobs(self.job_table, self.attempts, self.cluster.name)
             group.create_task(self.monitor.run())
             await self.monitor.next_sample(FLUSH_S)
-            here = ThisHost(
-                partial(dispatch, self.handlers), self.viewer_for, self.scheduler.step, self.scheduler.snapshot
-            )
+            here = ThisHost(self._answer, self.viewer_for, self.scheduler.step, self.scheduler.snapshot)
             server = Server(self.home, self.configuration, self.handlers, await self.cluster.start(here, group))
             await server.open()
             group.create_task(self._tick())

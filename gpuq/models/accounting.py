@@ -2,14 +2,15 @@
 
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, Self
 
 from pydantic import Field
 
 from gpuq.models.base import Record
 from gpuq.models.job import Job
-from gpuq.models.states import Reason, State
+from gpuq.models.states import Reason
 
 WAIT_BOUNDS_S = (1, 10, 60, 600, 3600, 4 * 3600, 86400)
 LONG_WAIT_S = 3600
@@ -61,10 +62,6 @@ class Use(Record):
         theirs = vars(other)
         figures = {name: operation(value, theirs[name]) for name, value in vars(self).items() if name != "waits"}
         return type(self)(**figures, waits=tuple(map(operation, self.waits, other.waits, strict=True)))
-
-    @property
-    def endings(self) -> dict[State, int]:
-        return {State.SUCCEEDED: self.succeeded, State.FAILED: self.failed, State.CANCELLED: self.cancelled}
 
 
 NOTHING = Use()
@@ -121,11 +118,9 @@ class Report(Record):
 
     @classmethod
     def between(cls, earlier: Totals, later: Totals, user: str | None) -> Self:
-        uses = _gains(earlier.people, later.people)
-        uses = {name: use for name, use in uses.items() if user in (None, name) and use != NOTHING}
-        total = NOTHING
-        for use in uses.values():
-            total = total.plus(use)
+        gains = {name: use.since(earlier.people.get(name, NOTHING)) for name, use in later.people.items()}
+        uses = {name: use for name, use in gains.items() if user in (None, name) and use != NOTHING}
+        total = reduce(Use.plus, uses.values(), NOTHING)
         order = sorted(uses, key=lambda name: (-uses[name].reserved_s - uses[name].outside_s, name))
         people = tuple(ReportLine.of(name, uses[name]) for name in order)
         return cls(since=earlier.at, until=later.at, people=people, total=ReportLine.of("all", total))
@@ -150,7 +145,3 @@ def _sum(lines: Sequence[ReportLine]) -> ReportLine:
     }
     waited_s = sum((line.mean_wait_s or 0) * line.started for line in lines)
     return lines[0].but(**figures, mean_wait_s=waited_s / figures["started"] if figures["started"] else None)
-
-
-def _gains(earlier: Mapping[str, Use], later: Mapping[str, Use]) -> dict[str, Use]:
-    return {name: use.since(earlier.get(name, NOTHING)) for name, use in later.items()}

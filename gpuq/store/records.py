@@ -1,26 +1,28 @@
 """gpuq's own keys in Redis. Every call blocks, so the daemon makes them from a thread."""
 
+import json
 import logging
 import math
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 from redis import Redis
 from redis.client import Pipeline
 
 from gpuq.errors import Unavailable
+from gpuq.models.accounting import Totals, Use
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.job import Job
 from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
+from gpuq.models.timeline import AllocationInterval
 from gpuq.scheduler.estimator import RunStats
 from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
-from gpuq.store.history import History, HistoryChanges
 
 JOBS = "gpuq:jobs"  # id -> Job
 SWEEPS = "gpuq:sweeps"  # id -> Sweep
@@ -35,6 +37,8 @@ ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last n
 PAST_RUNS = "gpuq:lessons"  # a list of RunStats
 SAVED_STATE = "gpuq:bookmarks"  # SavedState
 LAST_COMMIT = "gpuq:last-commit"  # the token of the last transaction
+ACCOUNTS = "gpuq:accounts"  # user -> Use, without the attempts that still run
+INTERVALS = "gpuq:stints"  # AllocationInterval.key -> AllocationInterval
 
 WHOLE_MACHINE = ""
 KEPT_PAST_RUNS = 5000
@@ -43,6 +47,39 @@ CHUNK = 500
 
 
 log = logging.getLogger(__name__)
+
+
+class Tier(NamedTuple):
+    """Periodic copies of the totals, scored by time. Older copies are further apart, to save memory."""
+
+    key: str
+    every_s: int
+    keep_s: float
+
+
+TIERS = (
+    Tier("gpuq:totals:minutes", 600, 2 * 86400),
+    Tier("gpuq:totals:hours", 3600, 32 * 86400),
+    Tier("gpuq:totals:days", 86400, float("inf")),
+)
+
+
+@dataclass
+class HistoryChanges:
+    accounts: dict[str, Use] = field(default_factory=dict)
+    intervals: dict[str, AllocationInterval | None] = field(default_factory=dict)  # None removes one
+    totals: list[tuple[Tier, Totals]] = field(default_factory=list)
+
+    def write(self, pipeline: Pipeline) -> None:
+        for user, use in self.accounts.items():
+            pipeline.hset(ACCOUNTS, json.dumps(user), use.encode())
+        for key, interval in self.intervals.items():
+            if interval:
+                pipeline.hset(INTERVALS, json.dumps(key), json.dumps(interval))
+            else:
+                pipeline.hdel(INTERVALS, json.dumps(key))
+        for tier, totals in self.totals:
+            pipeline.zadd(tier.key, {totals.encode(): totals.at})
 
 
 class SavedState(Record):
@@ -84,7 +121,6 @@ class Saved:
     recent: list[Job]  # oldest first
     recent_sweeps: list[Sweep]
     past_runs: list[RunStats]
-    workers: list[str]  # the names of those that have died and that RQ still lists
 
 
 def _attempt_in_rq(job: Job | None) -> str | None:
@@ -98,6 +134,38 @@ def _outcome(job: Job | None, attempt_id: str) -> State:
         if attempt.result and attempt_id.endswith(f"-{number}"):
             return attempt.result.state
     return State.FAILED
+
+
+class History:
+    """The keys behind reports and timelines. They are sums, so reading them costs the same however many jobs ran."""
+
+    def __init__(self, connection: Any) -> None:
+        self._redis = connection
+
+    def accounts(self) -> dict[str, Use]:
+        return {json.loads(user): Use.decode(use) for user, use in self._redis.hgetall(ACCOUNTS).items()}
+
+    def intervals(self) -> list[AllocationInterval]:
+        """All intervals, in the order in which they ended."""
+        return sorted(
+            (AllocationInterval(*json.loads(text)) for text in self._redis.hvals(INTERVALS)),
+            key=lambda interval: interval.end,
+        )
+
+    def last_copied(self) -> dict[Tier, float]:
+        return {tier: at for tier in TIERS for _, at in self._redis.zrange(tier.key, -1, -1, withscores=True)}
+
+    def totals_at(self, moment: float) -> Totals | None:
+        """The last copy made by that moment, or the oldest copy if all are later."""
+        one = {"start": 0, "num": 1, "withscores": True}
+        if earlier := [copy for tier in TIERS for copy in self._redis.zrevrangebyscore(tier.key, moment, 0, **one)]:
+            return Totals.decode(max(earlier, key=lambda copy: copy[1])[0])
+        later = [copy for tier in TIERS for copy in self._redis.zrangebyscore(tier.key, moment, "+inf", **one)]
+        return Totals.decode(min(later, key=lambda copy: copy[1])[0]) if later else None
+
+    def prune(self, before: float, now: float) -> None:
+        for tier in TIERS:
+            self._redis.zremrangebyscore(tier.key, 0, max(before, now - tier.keep_s))
 
 
 class Store:
@@ -127,7 +195,6 @@ class Store:
             recent=recent,
             recent_sweeps=list(self._fetch(SWEEPS, Sweep, sorted(ended_sweeps))),
             past_runs=[RunStats.decode(text) for text in self._redis.lrange(PAST_RUNS, 0, -1)],
-            workers=self._run_queue.dead_workers(),
         )
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:

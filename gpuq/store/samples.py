@@ -1,7 +1,6 @@
 """Each job's samples, in a file of fixed-size rows that is thinned as it grows."""
 
 import math
-import os
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -41,8 +40,7 @@ class SampleFiles:
         return [Sample._make(_with_unknowns(row) if _UNKNOWN in row else row) for row in rows]
 
     def remove(self, job_id: int) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self._folder / str(job_id))
+        (self._folder / str(job_id)).unlink(missing_ok=True)
 
 
 def _with_unknowns(row: Sequence[float]) -> list[float | None]:

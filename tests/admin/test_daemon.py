@@ -56,7 +56,7 @@ def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(ma
 def test_an_earlier_daemon_still_shows_a_sweep_and_refuses_what_it_would_misread(make_box):
     box = make_box()
     code = upgradable(box)
-    handlers, protocol = code / "daemon/requests/__init__.py", code / "protocol.py"
+    handlers, protocol = code / "daemon/core.py", code / "protocol.py"
     protocol.write_text(re.sub(r".*all_of: .*\n", "", protocol.read_text()))
     handlers.write_text(re.sub(r".*protocol\.ListMembers:.*\n", "", handlers.read_text()))
     sweep = box.start().submit("--array", "1-2", "echo", "{index}")

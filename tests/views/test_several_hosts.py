@@ -1,9 +1,9 @@
 """The views of a lab with several hosts, from a status made up for the purpose."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from rich.cells import cell_len
 
@@ -12,7 +12,7 @@ from gpuq.models.timeline import GpuSample
 from gpuq.models.views import HostView
 from gpuq.ui.terminal.status_screen import status_lines
 from gpuq.ui.terminal.tables import Screen
-from gpuq.ui.web.metrics import exposition
+from gpuq.ui.web.metrics import QueueCollector
 from tests.views.test_screens import NOW, crowded, run_top, screen_lines, view_of
 
 SILENCE = "unreachable for 5m"
@@ -56,9 +56,7 @@ def test_this_hosts_curves_are_drawn_on_its_own_cards_alone():
 
 
 def test_metrics_count_each_card_and_job_on_one_host():
-    live_view = view_of(lab(3, 2))
-    source = SimpleNamespace(live_view=lambda: live_view, totals=lambda: Totals(at=NOW))
-    families = text_string_to_metric_families(exposition(source).decode())
+    families = text_string_to_metric_families(generate_latest(QueueCollector(lab(3, 2), Totals(at=NOW))).decode())
     samples = [(each.name, *each.labels.values(), each.value) for family in families for each in family.samples]
     assert [sample for sample in samples if sample[0] == "gpuq_gpu_jobs"] == [("gpuq_gpu_jobs", n, 1) for n in "01"]
     assert {("gpuq_jobs", "running", 2), ("gpuq_jobs", "queued", 0)} <= set(samples)

@@ -1,7 +1,6 @@
 """Draws curves with text characters."""
 
 import functools
-from collections.abc import Sequence
 from itertools import groupby
 
 from rich.text import Text
@@ -60,11 +59,8 @@ def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text
     lines = [Text.assemble((chart.title, "bold"), f"  {chart.summary}")]
     for row in reversed(range(height)):
         label = chart.top_label if row == height - 1 else "" if row else "0"
-        cells = [cell(job, card, row) for job, card in levels]
-        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *_join_by_style(cells)))
+        runs = groupby((cell(job, card, row) for job, card in levels), key=lambda each: each[1])
+        cells = [("".join(glyph for glyph, _ in run), style) for style, run in runs]
+        lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *cells))
     end = format_duration(chart.seconds)
     return [*lines, Text(f"{'':{AXIS_WIDTH}}0s{end:>{max(0, len(levels) - 2)}}", "dim")]
-
-
-def _join_by_style(cells: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [("".join(glyph for glyph, _ in run), style) for style, run in groupby(cells, lambda cell: cell[1])]

@@ -1,19 +1,16 @@
 """Prometheus metrics. Labels are cards, people and fixed words: never a job's id or name."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from itertools import accumulate
 
-from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuq.errors import GpuqError
 from gpuq.models.accounting import WAIT_BOUNDS_S, Totals, Use
 from gpuq.models.states import State
-from gpuq.models.views import GpuView, HostView
+from gpuq.models.views import GpuView, HostView, Status
 from gpuq.text import printable
-from gpuq.ui.web.source import Source
 from gpuq.units import MIB
 
 _OF_A_GPU: dict[str, tuple[str, Callable[[GpuView], float | None]]] = {
@@ -38,26 +35,19 @@ _OF_A_PERSON: dict[str, tuple[str, Callable[[Use], float]]] = {
 }
 
 
-def exposition(source: Source) -> bytes:
-    return generate_latest(_Queue(source))
-
-
-class _Queue(Collector):
-    def __init__(self, source: Source) -> None:
-        self._source = source
+@dataclass
+class QueueCollector(Collector):
+    status: Status
+    totals: Totals | None  # None if the daemon does not answer
 
     def collect(self) -> Iterator[Metric]:
-        live_view, totals = self._source.live_view(), None
-        if live_view.connected:
-            with suppress(GpuqError):
-                totals = self._source.totals()
-        yield GaugeMetricFamily("gpuq_up", "1 if the daemon answers.", value=totals is not None)
+        yield GaugeMetricFamily("gpuq_up", "1 if the daemon answers.", value=self.totals is not None)
         # Report this host alone, since Prometheus scrapes each host and adds them up.
-        status, here = live_view.status, live_view.status.here
+        status, here = self.status, self.status.here
         yield from _of_gpus(status.gpus_of(here))
-        if totals:
+        if self.totals:
             yield from _of_jobs((here or status).counts)
-            yield from _of_people(totals)
+            yield from _of_people(self.totals)
         if here:
             yield _of_hosts(status.hosts)
 
@@ -102,7 +92,7 @@ def _of_people(totals: Totals) -> Iterator[Metric]:
     waits = HistogramMetricFamily("gpuq_user_wait_seconds", "Time from being queued to starting.", labels=["user"])
     bounds = [*(str(float(bound)) for bound in WAIT_BOUNDS_S), "+Inf"]
     for user, use in people:
-        for state, number in use.endings.items():
-            ended.add_metric([user, state], number)
+        for state in (State.SUCCEEDED, State.FAILED, State.CANCELLED):
+            ended.add_metric([user, state], getattr(use, state))
         waits.add_metric([user], list(zip(bounds, accumulate(use.waits), strict=True)), use.waited_s)
     yield from (ended, waits)

@@ -6,25 +6,31 @@ import logging
 import os
 import re
 import socket
+import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import waitress
 from flask import Flask, Response, abort, render_template, request
 from markupsafe import Markup
+from prometheus_client import generate_latest
 from werkzeug.exceptions import HTTPException
 
 from gpuq import text, units
+from gpuq.client.feed import Feed, LiveView, connect
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
-from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES
+from gpuq.models.accounting import Report, Totals
+from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, AllocationIntervals
+from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals
 from gpuq.ui import wording
-from gpuq.ui.curves import Values, charts, outline
+from gpuq.ui.curves import Detail, JobFeed, Values, charts, outline
 from gpuq.ui.memory_map import memory_map
 from gpuq.ui.web import timeline
-from gpuq.ui.web.metrics import exposition
-from gpuq.ui.web.source import Cache, Source
+from gpuq.ui.web.metrics import QueueCollector
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; object-src 'none'",
@@ -39,13 +45,51 @@ PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400, "year": 365 * 8
 COLOURS = 10
 CURVE_COLUMNS = 300
 LIVE_S, SLOW_S = 1, 10
+LISTED_WAITING, LISTED_ENDED = 20, 8
+MAX_CACHED = 64
+
+
+class Cache:
+    """Keeps recent answers, so that twenty viewers cost the daemon what one does."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[Hashable, tuple[float, Any]] = {}
+
+    def get[Value](self, key: Hashable, fresh_s: float, make: Callable[[], Value]) -> Value:
+        with self._lock:
+            entry = self._entries.pop(key, None)
+            if not entry or time.monotonic() >= entry[0]:
+                value = make()
+                entry = time.monotonic() + fresh_s, value
+            self._entries[key] = entry
+            if len(self._entries) > MAX_CACHED:
+                del self._entries[next(iter(self._entries))]
+            found: Value = entry[1]
+            return found
+
+
+class Source:
+    """Asks the daemon only for what any user may see, whoever runs the dashboard."""
+
+    def __init__(self, home: Home) -> None:
+        self.home, self._feed = home, Feed(home)
+        self._live_views, self._jobs = Cache(), Cache()
+
+    def live_view(self) -> LiveView:
+        look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, public=True)
+        return self._live_views.get(None, 0.5, lambda: self._feed.read(look))
+
+    def detail(self, any_id: int) -> Detail:
+        return self._jobs.get(any_id, 3600, lambda: JobFeed(self.home, any_id, public=True)).read()
 
 
 def serve(home: Home, address: str, port: int, extra_names: Sequence[str]) -> None:
     """Runs until interrupted."""
     address = address.strip().strip("[]")
     listener = _listen(address, port)
-    app = create_app(home, {address, *extra_names, *_own_names()})
+    name = socket.gethostname()
+    app = create_app(home, {address, *extra_names, "localhost", name, name.partition(".")[0]})
     # Waitress would log a line for each request that has to wait for a thread.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     gc.freeze()
@@ -68,17 +112,24 @@ def _listen(address: str, port: int) -> socket.socket:
         ) from None
 
 
-def _own_names() -> set[str]:
-    name = socket.gethostname()
-    return {"localhost", name, name.partition(".")[0]}
-
-
 def create_app(home: Home, names: Collection[str]) -> Flask:
     app = Flask(__name__)
     _prepare_templates(app)
-    _guard(app, {name.strip().lower().removesuffix(".") for name in names})
+    names = {name.strip().lower().removesuffix(".") for name in names}
     # A cache builds one page at a time. Pages of history can be slow or wait for Redis, so they get a second cache.
     source, present, past = Source(home), Cache(), Cache()
+
+    @app.before_request
+    def check_host() -> Response | None:
+        if _is_ours(request.headers.get("Host", ""), names):
+            return None
+        advice = "This dashboard does not answer to that name: start it with `gpuq web --allow-host NAME`.\n"
+        return Response(advice, 403, mimetype="text/plain")
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        return response
 
     @app.get("/")
     def now() -> str:
@@ -100,7 +151,7 @@ def create_app(home: Home, names: Collection[str]) -> Flask:
 
     @app.get("/metrics")
     def metrics() -> Response:
-        return Response(present.get("metrics", LIVE_S, lambda: exposition(source)), content_type=METRICS_TYPE)
+        return Response(present.get("metrics", LIVE_S, lambda: _metrics(source)), content_type=METRICS_TYPE)
 
     @app.errorhandler(GpuqError)
     def unanswered(error: GpuqError) -> tuple[str, int]:
@@ -111,20 +162,6 @@ def create_app(home: Home, names: Collection[str]) -> Flask:
         return render_template("problem.html", problem="There is no such page: choose one from above."), 404
 
     return app
-
-
-def _guard(app: Flask, names: Collection[str]) -> None:
-    @app.before_request
-    def check_host() -> Response | None:
-        if _is_ours(request.headers.get("Host", ""), names):
-            return None
-        advice = "This dashboard does not answer to that name: start it with `gpuq web --allow-host NAME`.\n"
-        return Response(advice, 403, mimetype="text/plain")
-
-    @app.after_request
-    def add_headers(response: Response) -> Response:
-        response.headers.update(HEADERS)
-        return response
 
 
 def _is_ours(header: str, names: Collection[str]) -> bool:
@@ -152,7 +189,9 @@ def _now(source: Source) -> str:
 
 def _timeline(source: Source, span: str) -> str:
     length_s, every_s = TIMELINES[span]
-    intervals, until = source.intervals(length_s), time.time()
+    with connect(source.home) as client:
+        pages = client.stream(ReadIntervals(last_s=length_s), AllocationIntervals)
+        intervals, until = [interval for page in pages for interval in page.intervals], time.time()
     cards = timeline.lanes(intervals, until - length_s, until)
     status = source.live_view().status
     for gpu in status.gpus_of(status.here):
@@ -163,7 +202,8 @@ def _timeline(source: Source, span: str) -> str:
 
 
 def _people(source: Source, span: str) -> str:
-    report = source.report(PERIODS[span])
+    with connect(source.home) as client:
+        report = client.call(ReadReport(last_s=PERIODS[span]), Report)
     most = max(
         (max(line.reserved_gpu_hours + line.outside_gpu_hours, line.used_gpu_hours) for line in report.people),
         default=0,
@@ -174,6 +214,14 @@ def _people(source: Source, span: str) -> str:
 def _job(source: Source, any_id: int) -> str:
     detail = source.detail(any_id)
     return render_template("job.html", detail=detail, pairs=detail.samples and charts(detail.samples, CURVE_COLUMNS))
+
+
+def _metrics(source: Source) -> bytes:
+    live_view, totals = source.live_view(), None
+    if live_view.connected:
+        with suppress(GpuqError), connect(source.home) as client:
+            totals = client.call(ReadTotals(), Totals)
+    return generate_latest(QueueCollector(live_view.status, totals))
 
 
 def _prepare_templates(app: Flask) -> None:
