@@ -42,6 +42,7 @@ class Link:
         self._home, self.name = home, _own_name(home, settings)
         self.store = SharedStore(connect_shared(settings), self.name)
         self.problem: str | None = "the shared Redis has not answered yet"
+        self.roster = Roster()
         self.sync_due = asyncio.Event()  # set it to start the next round of synchronising now
         self._token = _own_token(home.private / "host-token")
         self._joined_file = home.private / "joined"
@@ -59,25 +60,16 @@ class Link:
         # A closed connection is reopened without an error, so this may be the only sign of a restart.
         if shared.token != self._token or shared.last_id < last_id:
             raise Unavailable(LOST_WRITES)
+        self.roster.retired, self.roster.ahead_s = shared.retired, shared.now - time.monotonic()
         return shared
 
     def note_failure(self, error: Exception) -> None:
         expected = isinstance(error, RedisError | OSError | GpuqError)
         cause = str(error).removesuffix(".") if expected else f"see {self._home.daemon_log}"
-        problem = SILENT if isinstance(error, TimeoutError | RedisTimeout) else _unusable(cause)
+        problem = SILENT if isinstance(error, TimeoutError | RedisTimeout) else unusable(cause)
         if problem != self.problem:
             log.warning("Cut off: %s.", problem, exc_info=not expected)
         self.problem = problem
-
-    async def draw_ids(self, number: int, last_id: int) -> int:
-        if not (problem := self.problem):
-            problem = SILENT
-            with suppress(RedisError, OSError):
-                if first := await self.store.draw_ids(number, last_id):
-                    return first
-                problem = _unusable(LOST_WRITES)
-            self.sync_due.set()
-        raise Unavailable(f"Nothing was submitted, because {problem}: try again when it is back.")
 
     @contextmanager
     def needed_for(self, job_id: int) -> Iterator[None]:
@@ -89,7 +81,7 @@ class Link:
         raise Unavailable(f"Job {job_id} is not on this host, and {self.problem or SILENT}: try again later.")
 
 
-def _unusable(cause: str) -> str:
+def unusable(cause: str) -> str:
     return f"the shared Redis cannot be used ({cause})"
 
 
@@ -122,14 +114,11 @@ class Roster:
         self.retired: set[str] = set()
         self.standings: Counter[str] = Counter()  # by user: fair-share use on the hosts that can be reached
         self.cards: Counter[str] = Counter()  # by user: cards in use, also on hosts that cannot be reached
-        self._ahead_s = 0.0  # how far Redis's clock is ahead of the monotonic one
+        self.ahead_s = 0.0  # how far Redis's clock is ahead of the monotonic one
 
     @property
     def now(self) -> float:
-        return time.monotonic() + self._ahead_s
-
-    def set_clock(self, redis_now: float) -> None:
-        self._ahead_s = redis_now - time.monotonic()
+        return time.monotonic() + self.ahead_s
 
     def update(self, texts: Mapping[str, bytes]) -> None:
         self.heartbeats = {host: read for host in sorted(texts) if (read := if_readable(Heartbeat, texts[host]))}

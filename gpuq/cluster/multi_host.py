@@ -13,7 +13,7 @@ from typing import override
 from redis import RedisError
 
 from gpuq.cluster.eligibility import Eligibility
-from gpuq.cluster.membership import Link, Roster
+from gpuq.cluster.membership import LOST_WRITES, SILENT, Link, unusable
 from gpuq.cluster.messages import Heartbeat
 from gpuq.cluster.overview import Overview
 from gpuq.cluster.relay import Relay
@@ -23,7 +23,6 @@ from gpuq.cluster.stubs import Stubs
 from gpuq.daemon import directory
 from gpuq.daemon.caller import ANYONE
 from gpuq.daemon.cluster import HERE, Answerer, Cluster, LocalQueue, ThisHost
-from gpuq.daemon.lookup import Lookup
 from gpuq.errors import Refused, Unavailable
 from gpuq.models.job import ANY_HOST, Job, Route
 from gpuq.models.request import Account, Resources
@@ -47,12 +46,11 @@ class MultiHost(Cluster):
     def __init__(self, local: LocalQueue) -> None:
         self._configuration, self._journal, self._state = local.configuration, local.journal, local.state
         self._job_table, self._monitor, self._estimator = local.job_table, local.monitor, local.estimator
-        self._link, self._roster = Link(local.home, local.configuration.settings.hosts), Roster()
-        self._store, self.name = self._link.store, self._link.name
+        self._link = Link(local.home, local.configuration.settings.hosts)
+        self._store, self._roster, self.name = self._link.store, self._link.roster, self._link.name
         self._eligibility = Eligibility(local.configuration, local.monitor, self._on_eligibility_change)
         self._queue = SharedQueue(self._link, self._eligibility, local)
-        lookup = Lookup(local.journal, local.state, local.job_table)
-        self._stubs = Stubs(self._link, self._roster, self._queue, local.job_table, lookup)
+        self._stubs = Stubs(self._link, self._queue, local)
         self._first_round_over = asyncio.Event()
         self._runs_to_share = [] if self._link.has_ever_joined else list(local.past_runs)
         self._forgotten: list[int] = []
@@ -64,12 +62,9 @@ class MultiHost(Cluster):
 
     @override
     async def start(self, here: ThisHost, tasks: asyncio.TaskGroup) -> Answerer:
-        link, roster, queue = self._link, self._roster, self._queue
-        relay = Relay(link, roster)
-        overview = Overview(here, link, roster, relay, queue)
-        router = Router(
-            here, self._configuration, self._state, self._job_table, link, relay, self._stubs, roster, queue, overview
-        )
+        link, relay, queue, job_table = self._link, Relay(self._link), self._queue, self._job_table
+        overview = Overview(here, link, relay, queue)
+        router = Router(here, self._configuration, self._state, job_table, link, relay, self._stubs, queue, overview)
         tasks.create_task(self._run(here))
         tasks.create_task(relay.listen(router.answer_relayed))
         await self._first_round_over.wait()
@@ -138,15 +133,35 @@ class MultiHost(Cluster):
 
     @override
     async def draw_ids(self, number: int) -> int:
-        return await self._link.draw_ids(number, self._state.last_id)
+        if not (problem := self._link.problem):
+            problem = SILENT
+            with suppress(RedisError, OSError):
+                if first := await self._store.draw_ids(number, self._state.last_id):
+                    return first
+                problem = unusable(LOST_WRITES)
+            self._link.sync_due.set()
+        raise Unavailable(f"Nothing was submitted, because {problem}: try again when it is back.")
 
     @override
     async def find_elsewhere(self, ids: Sequence[int]) -> dict[int, str]:
-        return await self._stubs.find_elsewhere(ids)
+        unknown = [any_id for any_id in ids if not await self._stubs.find(any_id)]
+        try:
+            located = await self._queue.locate(unknown) if unknown else {}
+        except RedisError, OSError:
+            raise Unavailable("Nothing was submitted, because the shared Redis does not answer: try again.") from None
+        return {any_id: place for any_id, place in located.items() if place != self.name}
 
     @override
     def add_stubs(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
-        return self._stubs.add(places, dependent)
+        """Only the id and the ending of these stubs matter, so the other fields are copied from the dependent."""
+        blank = dependent.but(after=(), after_any=(), holder=None, name="elsewhere")
+        records = {}
+        for any_id, place in places.items():
+            if not (record := self._job_table.record(any_id)):
+                self._job_table.put(record := blank.but(id=any_id, route=Route(origin="", away=place)))
+                self._link.sync_due.set()
+            records[any_id] = record
+        return records
 
     @override
     async def retire(self, host: str) -> None:
@@ -182,8 +197,7 @@ class MultiHost(Cluster):
             self._first_round_over.set()
             await asyncio.sleep(HEARTBEAT_EVERY_S if link.problem else ROUND_GAP_S)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._heartbeat_due_at - time.monotonic()):
-                    await link.sync_due.wait()
+                await asyncio.wait_for(link.sync_due.wait(), self._heartbeat_due_at - time.monotonic())
 
     async def _join(self) -> None:
         await self._link.join(self._state.last_id)
@@ -198,8 +212,7 @@ class MultiHost(Cluster):
         await self._queue.post()
         shared = await self._link.poll(self._state.last_id)
         self._state.last_id = max(self._state.last_id, shared.last_id)
-        self._roster.set_clock(shared.now)
-        self._roster.retired, self._wanted = shared.retired, shared.wanted
+        self._wanted = shared.wanted
         for run_stats in shared.past_runs:
             self._estimator.learn(run_stats)
         # This comes before `_announce`, which would report a job that is taken and not yet stored as lost.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import batched, islice
 
 from gpuq import protocol
-from gpuq.cluster.membership import Link, Roster
+from gpuq.cluster.membership import Link
 from gpuq.cluster.relay import Relay
 from gpuq.cluster.shared_queue import SharedQueue
 from gpuq.daemon.caller import ANYONE, Caller
@@ -25,7 +25,6 @@ STATUS_TIMEOUT_S, REPORT_TIMEOUT_S = 1, 4
 class Overview:
     here: ThisHost
     link: Link
-    roster: Roster
     relay: Relay
     queue: SharedQueue
 
@@ -54,8 +53,10 @@ class Overview:
         wants_all = request.ended == protocol.MAX_LISTED
         asked = await self.relay.ask_all(caller, request, Status, STATUS_TIMEOUT_S) if wants_all else {}
         return {
-            host: asked[host][0] if host in asked else _as_last_seen(heartbeat.status, host, self.roster.silence(host))
-            for host, heartbeat in self.roster.heartbeats.items()
+            host: asked[host][0]
+            if host in asked
+            else _as_last_seen(heartbeat.status, host, self.link.roster.silence(host))
+            for host, heartbeat in self.link.roster.heartbeats.items()
         }
 
     def _hosts(self, own: Status, shared: Sequence[Job], user: str | None) -> tuple[HostView, ...]:
@@ -65,10 +66,10 @@ class Overview:
             return dict(+sum(map(Counter, counts), Counter({State.QUEUED: posted[host]})))
 
         hosts = [HostView(name=self.link.name, here=True, counts=with_posted(self.link.name, [own.counts]))]
-        for host, heartbeat in self.roster.heartbeats.items():
+        for host, heartbeat in self.link.roster.heartbeats.items():
             counts = with_posted(host, (each for name, each in heartbeat.counts.items() if user in (None, name)))
-            hosts.append(HostView(name=host, silence=self.roster.silence(host), counts=counts))
-        hosts += (HostView(name=host, silence="of another gpuq version") for host in self.roster.unreadable)
+            hosts.append(HostView(name=host, silence=self.link.roster.silence(host), counts=counts))
+        hosts += (HostView(name=host, silence="of another gpuq version") for host in self.link.roster.unreadable)
         return tuple(sorted(hosts, key=lambda host: host.name))
 
     def _notices(self, hosts: Sequence[HostView], others: Mapping[str, Status]) -> Iterator[str]:
@@ -77,7 +78,7 @@ class Overview:
             return
         if silent := [host.name for host in hosts if host.silence and host.name in others]:
             yield f"No word from {', '.join(silent)}: jobs there are shown as last seen, and start nowhere else."
-        if unreadable := self.roster.unreadable:
+        if unreadable := self.link.roster.unreadable:
             yield f"Another version of gpuq runs on {', '.join(unreadable)}: upgrade every host to the same."
         yield from (f"{host}: {notice}" for host, status in others.items() for notice in status.notices)
 
@@ -95,7 +96,9 @@ class Overview:
         reports = [await self.here.ask(caller, request, Report)]
         answers = await self.relay.ask_all(caller, request, Report, REPORT_TIMEOUT_S)
         reports += (report for parts in answers.values() for report in parts)
-        yield Report.joined(reports, sorted({*self.roster.heartbeats, *self.roster.unreadable} - answers.keys()))
+        yield Report.joined(
+            reports, sorted({*self.link.roster.heartbeats, *self.link.roster.unreadable} - answers.keys())
+        )
 
 
 def _origin(job: Job) -> str | None:

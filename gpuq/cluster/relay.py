@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from gpuq.cluster.membership import UNREACHABLE_AFTER_S, Link, Roster
+from gpuq.cluster.membership import UNREACHABLE_AFTER_S, Link
 from gpuq.cluster.messages import Question, Response, if_readable
 from gpuq.cluster.store import QUESTIONS, RESPONSES, WAKE_UP
 from gpuq.daemon.caller import Caller
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, link: Link, roster: Roster) -> None:
-        self._link, self._redis, self._name, self._roster = link, link.store.redis, link.name, roster
+    def __init__(self, link: Link) -> None:
+        self._link, self._redis, self._name, self._roster = link, link.store.redis, link.name, link.roster
         self._awaited: dict[str, asyncio.Future[Response]] = {}
         self._answering: set[asyncio.Task[None]] = set()
 

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from gpuq import protocol
 from gpuq.cluster.eligibility import NO_ANSWER, find_account, for_owner, visitor
-from gpuq.cluster.membership import Link, Roster
+from gpuq.cluster.membership import Link
 from gpuq.cluster.messages import Question
 from gpuq.cluster.overview import Overview
 from gpuq.cluster.relay import Relay
@@ -78,7 +78,6 @@ class Router:
     link: Link
     relay: Relay
     stubs: Stubs
-    roster: Roster
     queue: SharedQueue
     overview: Overview
 
@@ -247,8 +246,10 @@ class Router:
 
     def _hosts_to_clear(self, user: str) -> list[str]:
         """A host that is cut off takes no submits, so it is skipped if its last heartbeat shows no job of the user."""
-        heartbeats = self.roster.heartbeats
-        others = [host for host in heartbeats if not self.roster.silence(host) or heartbeats[host].counts.get(user)]
+        heartbeats = self.link.roster.heartbeats
+        others = [
+            host for host in heartbeats if not self.link.roster.silence(host) or heartbeats[host].counts.get(user)
+        ]
         return [self.link.name, *others]
 
     async def _send(self, host: str, caller: Caller, request: Change, ids: Sequence[int]) -> str:

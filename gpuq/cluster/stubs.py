@@ -4,17 +4,15 @@ A job's place is a host's name, ANY_HOST while it is in the shared queue, or UNP
 """
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from redis import RedisError
-
-from gpuq.cluster.membership import Link, Roster
+from gpuq.cluster.membership import Link
 from gpuq.cluster.shared_queue import SharedQueue
 from gpuq.cluster.store import ENDING_KEPT_S
-from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.cluster import LocalQueue
 from gpuq.daemon.lookup import Lookup, job_of
-from gpuq.errors import Refused, Unavailable
-from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Route, Stub, job_or_stub
+from gpuq.errors import Refused
+from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Stub, job_or_stub
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 
@@ -22,12 +20,13 @@ _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or s
 
 
 class Stubs:
-    def __init__(self, link: Link, roster: Roster, queue: SharedQueue, job_table: JobTable, lookup: Lookup) -> None:
-        self._link, self._store, self._name, self._roster = link, link.store, link.name, roster
-        self._queue, self._job_table, self._lookup = queue, job_table, lookup
+    def __init__(self, link: Link, queue: SharedQueue, local: LocalQueue) -> None:
+        self._link, self._store, self._name, self._roster = link, link.store, link.name, link.roster
+        self._queue, self._job_table = queue, local.job_table
+        self._lookup = Lookup(local.journal, local.state, local.job_table)
         self.asked: dict[int, tuple[str, float]] = {}  # which host was asked for each job's ending, and when
 
-    async def _find(self, any_id: int) -> Job | Sweep | None:
+    async def find(self, any_id: int) -> Job | Sweep | None:
         try:
             return await self._lookup.find(any_id)
         except Refused:
@@ -42,30 +41,11 @@ class Stubs:
         return {any_id: place or self._name for any_id, place in places.items()}
 
     async def _place_if_here(self, any_id: int) -> str | None:
-        if not (subject := await self._find(any_id)):
+        if not (subject := await self.find(any_id)):
             return None
         if isinstance(stub := job_or_stub(job_of(subject)), Stub):
             return UNPOSTED if stub.place == UNPOSTED else None  # a posted job may have moved since
         return self._name
-
-    async def find_elsewhere(self, ids: Sequence[int]) -> dict[int, str]:
-        unknown = [any_id for any_id in ids if not await self._find(any_id)]
-        try:
-            located = await self._queue.locate(unknown) if unknown else {}
-        except RedisError, OSError:
-            raise Unavailable("Nothing was submitted, because the shared Redis does not answer: try again.") from None
-        return {any_id: place for any_id, place in located.items() if place != self._name}
-
-    def add(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
-        """Only the id and the ending of these stubs matter, so the other fields are copied from the dependent."""
-        blank = dependent.but(after=(), after_any=(), holder=None, name="elsewhere")
-        records = {}
-        for any_id, place in places.items():
-            if not (record := self._job_table.record(any_id)):
-                self._job_table.put(record := blank.but(id=any_id, route=Route(origin="", away=place)))
-                self._link.sync_due.set()
-            records[any_id] = record
-        return records
 
     async def update(self) -> None:
         """Ends each stub whose job has ended or is lost, and asks the hosts of the rest to announce their endings."""
@@ -106,7 +86,7 @@ class Stubs:
         return {any_id: result for any_id, result in results.items() if result}
 
     async def _ending(self, any_id: int) -> Result | None:
-        if not (subject := await self._find(any_id)):
+        if not (subject := await self.find(any_id)):
             return _VANISHED
         state = subject.result if isinstance(subject, Sweep) else subject.state
         return Result(state=state) if state and state.ended else None

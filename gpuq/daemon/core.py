@@ -31,7 +31,7 @@ from gpuq.daemon.requests.admit import Admission
 from gpuq.daemon.requests.attach import Attachments
 from gpuq.daemon.requests.change import JobChanges
 from gpuq.daemon.requests.operate import Operations
-from gpuq.daemon.requests.queries import HistoryQueries, JobQueries, Watchers
+from gpuq.daemon.requests.queries import Queries, Watchers
 from gpuq.daemon.requests.status import StatusQueries
 from gpuq.daemon.requests.submit import Submissions
 from gpuq.daemon.run import RunningAttempt
@@ -115,8 +115,7 @@ class Daemon:
         changes = JobChanges(job_table, lookup, attempts, admission)
         submissions = Submissions(journal, state, job_table, lookup, scheduler, cluster, admission, changes, viewer_for)
         status = StatusQueries(self.configuration, state, job_table, attempts, monitor, cluster, viewer_for)
-        jobs = JobQueries(journal, state, lookup, attempts, self.samples, viewer_for, self.watchers)
-        history = HistoryQueries(journal, attempts, self.accounting)
+        queries = Queries(journal, state, lookup, attempts, self.accounting, self.samples, viewer_for, self.watchers)
         attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
         operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)
         return {
@@ -129,14 +128,14 @@ class Daemon:
             protocol.Edit: changes.edit,
             protocol.Look: status.status,
             protocol.ListWaiting: status.list_waiting,
-            protocol.Show: jobs.show,
-            protocol.Wait: jobs.wait,
-            protocol.ListMembers: jobs.list_members,
-            protocol.ReadSamples: jobs.read_samples,
-            protocol.ReadReport: history.read_report,
-            protocol.ReadTotals: history.read_totals,
-            protocol.ReadIntervals: history.read_intervals,
-            protocol.ReadGpuSamples: history.read_gpu_samples,
+            protocol.Show: queries.show,
+            protocol.Wait: queries.wait,
+            protocol.ListMembers: queries.list_members,
+            protocol.ReadSamples: queries.read_samples,
+            protocol.ReadReport: queries.read_report,
+            protocol.ReadTotals: queries.read_totals,
+            protocol.ReadIntervals: queries.read_intervals,
+            protocol.ReadGpuSamples: queries.read_gpu_samples,
             protocol.Attach: attachments.attach,
             protocol.Detach: attachments.detach,
             protocol.Drain: operations.drain,

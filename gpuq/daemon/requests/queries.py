@@ -37,11 +37,12 @@ type Watchers = defaultdict[int, set[asyncio.Event]]  # by id: set whenever that
 
 
 @dataclass
-class JobQueries:
+class Queries:
     journal: Journal
     state: DaemonState
     lookup: Lookup
     attempts: Attempts
+    accounting: Accounting
     samples: SampleFiles
     viewer_for: ViewerFor
     watchers: Watchers
@@ -63,8 +64,7 @@ class JobQueries:
                 if isinstance(subject, Sweep):
                     await asyncio.sleep(PROGRESS_EVERY_S)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_S):
-                        await changed.wait()
+                    await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
         finally:
             self.watchers[any_id].discard(changed)
             if not self.watchers[any_id]:
@@ -124,22 +124,6 @@ class JobQueries:
             fields |= {"peak_mem_mib": usage.peak_mem_mib, "run_s": job.attempt.seconds(time.time())}
         return Member(id=job_id, values=values, **fields)
 
-
-def _values(sweep: Sweep, grid: Grid | None, job_id: int) -> str:
-    if not grid:
-        return ""
-    position = job_id - sweep.id - 1
-    if grid.commands:
-        return shlex.join(grid.argv_at(position, ()))
-    return " ".join(f"{name}={value}" for name, value in reversed(grid.values_at(position).items()))
-
-
-@dataclass
-class HistoryQueries:
-    journal: Journal
-    attempts: Attempts
-    accounting: Accounting
-
     async def read_report(self, caller: Caller, request: ReadReport) -> Report:
         await self.journal.synced(1)  # a new daemon's first copy of the totals may be on its way
         earlier = await self.journal.read(lambda store: store.history.totals_at(time.time() - request.last_s))
@@ -159,3 +143,12 @@ class HistoryQueries:
     async def read_gpu_samples(self, caller: Caller, request: ReadGpuSamples) -> GpuSamples:
         later = tuple(sample for sample in self.accounting.gpu_samples if sample.at > request.after)
         return GpuSamples.model_construct(gpu_samples=later)
+
+
+def _values(sweep: Sweep, grid: Grid | None, job_id: int) -> str:
+    if not grid:
+        return ""
+    position = job_id - sweep.id - 1
+    if grid.commands:
+        return shlex.join(grid.argv_at(position, ()))
+    return " ".join(f"{name}={value}" for name, value in reversed(grid.values_at(position).items()))
