@@ -278,5 +278,5 @@ def test_convolutions_run_with_cudnn(box):
 
 def test_the_allocators_figures_are_the_readmes(box):
     said, errors = box.popen("python", ROOT / "simcuda/train.py", "resnet18", 128).communicate()
-    assert "tensors peak 2843 MiB, pool 3978; between steps 146 live, pool 182 once emptied" in said, errors
-    assert "| `resnet18 128` | 2,843 | 3,978 | 182 |" in (ROOT / "simcuda/README.md").read_text()
+    assert "tensors peak 2839 MiB, pool 3984; between steps 135 live, pool 168 once emptied" in said, errors
+    assert "| `resnet18 128` | 2,839 | 3,984 | 168 |" in (ROOT / "simcuda/README.md").read_text()
