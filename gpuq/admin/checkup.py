@@ -9,20 +9,21 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from gpuq.admin.control import check_code, manager_of
 from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Checkup, Finding, Level, from_error, ok, problem, warning
-from gpuq.admin.logout import check_logout
 from gpuq.caps import preload
 from gpuq.client.connection import Client, NotRunning
 from gpuq.config import read_settings
-from gpuq.errors import GpuqError
+from gpuq.errors import GpuqError, Unavailable
 from gpuq.execution.cgroup import ROOT as CGROUPS
 from gpuq.home import Home
+from gpuq.host.accounts import user_name
 from gpuq.host.cuda_probe import REMEDY, probe
 from gpuq.host.reading import Reading
-from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
 from gpuq.models.settings import Settings
 from gpuq.models.views import Status
 from gpuq.protocol import Look
@@ -47,7 +48,7 @@ def examine(home: Home, pending_reading: PendingReading, gpu: bool = False, pyth
         *_check_redis(home, daemon_pid),
         _check_disk(home, settings),
         *_check_workers(home, daemon_pid),
-        *check_logout(home.is_lab, daemon_pid),
+        _check_logout(home.is_lab, daemon_pid),
         *_check_earlier_queue(home),
         *_check_preload(home),
     )
@@ -206,6 +207,46 @@ def _check_workers(home: Home, daemon_pid: int | None) -> Iterator[Finding]:
         yield warning("workers", text, "Boot with systemd.unified_cgroup_hierarchy=1.")
     else:
         yield ok("workers", f"{count(len(workers), 'worker')} in scopes of their own, with a cgroup for each job.")
+
+
+def lingers() -> bool:
+    return os.path.exists(f"/var/lib/systemd/linger/{user_name(os.getuid())}")
+
+
+def _check_logout(lab: bool, daemon_pid: int | None) -> Finding:
+    """Checks what logind would do to the queue and its jobs when their owner logs out."""
+    if not systemd_runs():
+        return ok("logind", "systemd does not run this machine, so a logout ends nothing.")
+    try:
+        removes_ipc, kills = _logind_says("RemoveIPC"), _logind_says("KillUserProcesses")
+    except Unavailable:
+        return warning("logind", "logind does not say what a logout does.", "See `systemctl status systemd-logind`.")
+    cgroup = ""
+    with suppress(OSError):
+        cgroup = Path(f"/proc/{daemon_pid or 'self'}/cgroup").read_text()
+    return judge_logout(lab=lab, cgroup=cgroup, removes_ipc=removes_ipc, kills=kills, lingering=lingers())
+
+
+def judge_logout(*, lab: bool, cgroup: str, removes_ipc: bool, kills: bool, lingering: bool) -> Finding:
+    """`cgroup` is the daemon's, or the one that a daemon started from here would have."""
+    linger = f"Run `loginctl enable-linger {user_name(os.getuid())}`, with sudo if it is refused."
+    service = "Run `sudo gpuq install`." if lab else "Run `gpuq install --user`, and submit long jobs after that."
+    if kills and "/session-" in cgroup:
+        return problem("logind", "A logout kills the daemon and its jobs, as KillUserProcesses is on.", service)
+    if "/user@" in cgroup and (lab or not lingering):
+        text = "The last logout stops your own systemd, and with it the daemon and its jobs."
+        return problem("logind", text, service if lab else linger)
+    # logind counts a user as present for as long as a process of one of their sessions lives.
+    if removes_ipc and (lab or not (lingering or "/session-" in cgroup)):
+        text = "A user's last logout deletes their shared memory, which kills PyTorch's data loaders."
+        for_lab = "Run `sudo gpuq install`, which sets RemoveIPC=no, and see that no other logind drop-in sets it."
+        return warning("logind", text, for_lab if lab else linger)
+    return ok("logind", "Logging out harms no job.")
+
+
+def _logind_says(name: str) -> bool:
+    logind = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+    return call("busctl", "get-property", *logind, name, timeout_s=ANSWER_TIMEOUT_S) == "b true"
 
 
 def _check_earlier_queue(home: Home) -> Iterator[Finding]:

@@ -21,8 +21,9 @@ STOP_TIMEOUT_S = 30
 def manager_of(home: Home) -> Manager | None:
     """Returns the systemd, the system's or the user's, that has a unit for this home."""
     if systemd_runs():
-        for manager, unit in ((Manager.SYSTEM, SYSTEM_UNITS / DAEMON_UNIT), (Manager.USER, user_unit())):
+        for manager in Manager:
             with suppress(OSError, RuntimeError):  # RuntimeError: the account has no home folder
+                unit = SYSTEM_UNITS / DAEMON_UNIT if manager is Manager.SYSTEM else user_unit()
                 if f'gpuq.daemon "{home.folder}"' in unit.read_text():
                     return manager
     return None

@@ -42,4 +42,4 @@ def from_error(check: str, error: Exception) -> Finding:
     cause, colon, remedy = str(error).rpartition(": ")
     if not colon:
         return problem(check, str(error), "Correct that, and run `gpuq doctor` again.")
-    return problem(check, f"{cause}.", remedy[0].upper() + remedy[1:])
+    return problem(check, f"{cause}.", remedy[:1].upper() + remedy[1:])

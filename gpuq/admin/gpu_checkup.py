@@ -35,7 +35,7 @@ CUDA_MIB, FRAMEWORK_MIB = 1024, 3072
 # A trial starts only where this much more is free, so that even a cap which fails takes nobody's room.
 SPARE_MIB = 512
 DEADLINE_S = 50
-# For the daemon to have sampled a trial that has stopped allocating.
+# The longest that the daemon takes to sample a trial after it has stopped allocating.
 SAMPLED_WITHIN_S = 1.5
 REPORT_IT = "Please report this, with the block below."
 
@@ -61,7 +61,7 @@ class _Trial:
     job: JobView | None = None
     figures: _Figures | None = None
     figures_at: float = 0
-    held_mib: int | None = None  # by the driver, once it had stopped allocating
+    held_mib: int | None = None  # the driver's figure, once the trial had stopped allocating
     obstacle: str | None = None  # why it has not run
 
     @property
@@ -70,7 +70,7 @@ class _Trial:
 
 
 def find_python(named: str | None) -> str:
-    """By default the one that the user's jobs would run."""
+    """Returns the named Python, or else the one that the user's jobs would run."""
     if named is None:
         return shutil.which("python") or shutil.which("python3") or sys.executable
     if found := shutil.which(os.path.expanduser(named)):

@@ -11,11 +11,8 @@ import os
 import sys
 import time
 import uuid
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from collections.abc import Callable
+from typing import Any
 
 MIB = 2**20
 CUDA_TAKES_MIB = 128
@@ -92,5 +89,6 @@ def _main(subject: str, path: str) -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # gpuq's own modules in this folder must not hide those of a framework
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # gpuq's own modules in this folder must not hide those of a framework
     _main(*sys.argv[1:])

@@ -9,12 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuq.admin import units
-from gpuq.admin.checkup import examine
+from gpuq.admin.checkup import examine, lingers
 from gpuq.admin.control import stop_daemon
 from gpuq.admin.default_config import default_config
 from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Level
-from gpuq.admin.logout import lingers
 from gpuq.admin.trust import code_in_use, require_trusted
 from gpuq.config import read_settings
 from gpuq.daemon.serving import prepare
@@ -58,8 +57,7 @@ class Installation:
         self._check_first(redis)
         upgrade = self.units[DAEMON_UNIT].exists()
         self.write_files(redis, login_defaults)
-        systemctl("daemon-reload")
-        self._reload_logind()
+        self._reload_systemd()
         systemctl("stop", DAEMON_UNIT, REDIS_UNIT)
         stop_daemon(self.home)  # in case it was started by hand
         earlier_workers = Manager.SYSTEM.workers()
@@ -125,8 +123,7 @@ class Installation:
         if self.units[REDIS_UNIT].exists():
             systemctl("stop", REDIS_UNIT)
         self.remove_files(purge)
-        systemctl("daemon-reload")
-        self._reload_logind()
+        self._reload_systemd()
         stopped = f", and stopped {count(running, 'job')}" if running else ""
         yield f"Removed gpuq's services{stopped}."
         if not purge:
@@ -150,8 +147,9 @@ class Installation:
         if purge and self.home.folder.exists():
             shutil.rmtree(self.home.folder)
 
-    def _reload_logind(self) -> None:
-        """Sends SIGHUP, because older versions of logind refuse `reload`, and a restart ends desktop sessions."""
+    def _reload_systemd(self) -> None:
+        systemctl("daemon-reload")
+        # SIGHUP, because older versions of logind refuse `reload`, and a restart ends desktop sessions.
         if Manager.SYSTEM.is_active("systemd-logind.service"):
             systemctl("kill", "--signal=HUP", "systemd-logind.service")
 

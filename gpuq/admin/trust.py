@@ -35,7 +35,8 @@ def require_trusted(paths: Iterable[Path], *, readable: bool) -> None:
         seen.add(path)
         for step in _steps_to(path):
             _check(step, readable=readable, is_parent=True)
-        for entry in _tree(Path(os.path.realpath(path))):
+        top = Path(os.path.realpath(path))
+        for entry in (top, *top.rglob("*")) if top.exists() else ():
             if entry.is_symlink():
                 pending.append(entry)
             else:
@@ -58,13 +59,6 @@ def _steps_to(path: Path) -> Iterator[Path]:
             ahead[:0] = step.readlink().parts
         else:
             return
-
-
-def _tree(top: Path) -> Iterator[Path]:
-    if top.exists():
-        yield top
-    for folder, folders, files in os.walk(top):
-        yield from (Path(folder, name) for name in (*folders, *files))
 
 
 def _check(path: Path, *, readable: bool, is_parent: bool) -> None:

@@ -10,7 +10,6 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 # JSON, {name: [the submitter's value, ours]}: what it takes to undo a job's environment.
 CHANGES = "GPUQ_JOB_CHANGES"
-_OWN_PREFIX = "GPUQ_JOB_"
 # JAX refuses to start with both names set, and only the old one works in every version.
 _JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -46,13 +45,17 @@ def job_environment(
     if gpus and preload and preload not in environment.get("LD_PRELOAD", ""):
         changes["LD_PRELOAD"] = ":".join(filter(None, [environment.get("LD_PRELOAD"), preload]))
     if gpus and (reserved_mib is not None or may_share):
-        # One share serves all the job's GPUs, so it is taken of the largest.
+        # JAX takes one fraction for all of the job's GPUs, so the fraction is of the largest.
         capacity_mib = max([1, *capacities_mib])
-        limit_mib = cap_mib(reserved_mib or capacity_mib, context_mib)
+        room_mib = reserved_mib or capacity_mib
+        # What a framework may allocate until its context is measured. A tiny reservation keeps half.
+        limit_mib = max(room_mib - context_mib, room_mib // 2, 1)
         # Without a reservation, this lifts JAX's own limit of three quarters of the card.
         fraction = min(1.0, limit_mib / capacity_mib)
         own["GPUQ_JOB_CAP_FRACTION"] = str(fraction)
-        changes |= _jax_variables(environment, fraction)
+        asked = environment.get(_JAX_NEW_FRACTION) or environment.get(_JAX_FRACTION, "")
+        changes["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        changes |= {_JAX_FRACTION: str(_lower(asked, fraction)), _JAX_NEW_FRACTION: None}
         if reserved_mib is not None:
             own["GPUQ_JOB_MEM_MIB"] = str(reserved_mib)
             own["GPUQ_JOB_CAP_MIB"] = str(limit_mib)
@@ -63,7 +66,7 @@ def job_environment(
     search_path = os.pathsep.join(filter(None, [HOOK_FOLDER, environment.get("PYTHONPATH")]))
     kept = {name: value for name, value in environment.items() if name not in changes}
     changed = {name: value for name, value in changes.items() if value is not None}
-    # Ours come first, so that a hooked process can copy this into os.environ without tripping its guard.
+    # gpuq's variables come first, so that a hooked process can copy this into os.environ and not be corrected midway.
     return own | kept | changed | {"PYTHONPATH": search_path}
 
 
@@ -80,12 +83,7 @@ def outside_job(environment: Mapping[str, str]) -> dict[str, str]:
     entries = outside.pop("PYTHONPATH", "").split(os.pathsep)
     if search_path := os.pathsep.join(entry for entry in entries if entry != outside.get("GPUQ_JOB_HOOK")):
         outside["PYTHONPATH"] = search_path
-    return {name: value for name, value in outside.items() if not name.startswith(_OWN_PREFIX)}
-
-
-def cap_mib(reserved_mib: int, context_mib: int) -> int:
-    """What a framework may allocate until its context is measured. A tiny reservation keeps half."""
-    return max(reserved_mib - context_mib, reserved_mib // 2, 1)
+    return {name: value for name, value in outside.items() if not name.startswith("GPUQ_JOB_")}
 
 
 def _recorded_changes(text: str) -> dict[str, tuple[str | None, str | None]]:
@@ -94,15 +92,6 @@ def _recorded_changes(text: str) -> dict[str, tuple[str | None, str | None]]:
     except ValueError, TypeError, AttributeError, RecursionError:
         return {}
     return {name: pair for name, pair in changes.items() if isinstance(pair[0], str | None)}
-
-
-def _jax_variables(environment: Mapping[str, str], fraction: float) -> dict[str, str | None]:
-    asked = environment.get(_JAX_NEW_FRACTION) or environment.get(_JAX_FRACTION, "")
-    return {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        _JAX_FRACTION: str(_lower(asked, fraction)),
-        _JAX_NEW_FRACTION: None,
-    }
 
 
 def _cupy_limit(environment: Mapping[str, str], limit_mib: int, capacity_mib: int) -> int:

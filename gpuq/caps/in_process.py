@@ -13,7 +13,7 @@ _GIVEN_GPUS = "GPUQ_JOB_GPUS"
 def cuda_is_initialised() -> bool:
     """Whether CUDA has read CUDA_VISIBLE_DEVICES, which it does once. Loads nothing and creates no context.
 
-    That takes less than a tensor: torch.cuda.is_available() is enough.
+    CUDA can start before any tensor exists: torch.cuda.is_available() is enough.
     """
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
@@ -33,7 +33,7 @@ def apply(environment: Mapping[str, str]) -> Callable[[], None]:
     before = {name: os.environ.get(name) for name in names}
     applied = {name: environment.get(name) for name in names}
     _set_variables(applied)
-    # It stays after the undo: without a job's variables it does nothing.
+    # The hook stays installed after the undo, and does nothing without a job's variables.
     if hook.install():
         hook.call("after_import", "cap_imported", hook.call)
 

@@ -6,7 +6,7 @@ import stat
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Annotated
 
 from pydantic import Field
@@ -35,12 +35,11 @@ class Report(Record):
 
 
 def read_all_reports(folder: str) -> list[Report]:
-    """Of all the job's processes, ended or not."""
-    reports: list[Report] = []
+    """The reports of all the job's processes, ended or not."""
     with suppress(OSError), _opened(folder) as descriptor, os.scandir(descriptor) as entries:
         names = (entry.name for entry in islice(entries, MAX_FILES) if entry.name.endswith(".json"))
-        reports += filter(None, (_read(descriptor, name) for name in names))
-    return reports
+        return [report for name in names if (report := _read(descriptor, name))]
+    return []
 
 
 def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
@@ -49,14 +48,14 @@ def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
 
 
 def last_error(reports: Collection[Report]) -> str:
-    """Of the processes that were the last to run, the first error, since other ranks fail because of it."""
+    """The earliest error among the job's last processes, since the other ranks fail because of that one."""
     last_start_s = max((report.first_s for report in reports), default=0)
     failed = [(report.last_s, report.error) for report in reports if report.error and report.last_s >= last_start_s]
     return min(failed)[1] if failed else ""
 
 
 def read_reports(folder: str, owner: int, pids: Iterable[int]) -> dict[int, Report] | None:
-    """Of those processes that have written one. None if the folder is missing, and so says nothing of them."""
+    """The reports that these processes have written, by pid. None if the folder is missing or is not `owner`'s."""
     with suppress(OSError), _opened(folder) as descriptor:
         if os.fstat(descriptor).st_uid == owner:
             return {pid: report for pid in pids if (report := _read(descriptor, f"{pid}.json"))}
@@ -92,7 +91,7 @@ def _peak_on(gpu: str, reports: Sequence[Report], assumed_context: int) -> Frame
 
 
 def _measured_context(report: Report, gpu: str, assumed: int) -> int:
-    """0 if it is not known. Anything past the largest context is another library's, and may have come and gone."""
+    """0 if it is not known. Memory beyond the largest real context is another library's, and is left out."""
     context = min(report.context.get(gpu, 0), LARGEST_CONTEXT_MIB * MIB)
     # With no figure for the pool, it was measured only before the first tensor, and has grown since.
     only_a_start = report.tensors.get(gpu) and gpu not in report.pool
@@ -104,10 +103,7 @@ def _most_at_once_mib(reports: Sequence[Report], sizes: Sequence[int]) -> int:
     for report, size in zip(reports, sizes, strict=True):
         steps[report.first_s, False] += size
         steps[report.last_s, True] -= size
-    held = most = 0
-    for _, step in sorted(steps.items()):
-        held += step
-        most = max(most, held)
+    most = max(accumulate((steps[moment] for moment in sorted(steps)), initial=0))
     return min(math.ceil(most / MIB), MAX_MIB)
 
 

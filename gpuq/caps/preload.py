@@ -14,12 +14,12 @@ _SOURCE = Path(__file__).with_name("preload.c")
 
 
 def library_path(folder: Path) -> Path:
-    """Named for its source, so that an upgrade never changes the file under a running job."""
+    """The name includes a checksum of the source, so that an upgrade never changes the file under a running job."""
     return folder / f"preload-{zlib.crc32(_SOURCE.read_bytes()):08x}.so"
 
 
 def obstacle(folder: Path) -> str | None:
-    """Why the library cannot be had in that folder, and the way out."""
+    """Why the library cannot be built or loaded in that folder, and what to do about it."""
     if re.search(r"[\s:$]", str(folder)):
         return f"LD_PRELOAD cannot name a file in {folder}: use a GPUQ_HOME with no space, colon or $ in its path."
     if folder.exists() and os.statvfs(folder).f_flag & os.ST_NOEXEC:

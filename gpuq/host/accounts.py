@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gpuq.models.request import Account
 
 FRESH_S = 20
-# Containers can bring any number of uids.
+# The most keys whose age is kept, since containers can bring any number of uids.
 MAX_TIMED = 4096
 
 

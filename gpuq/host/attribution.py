@@ -1,6 +1,6 @@
 """Shares out each card's memory and utilisation among jobs and outsiders.
 
-All of it is given an owner when it is read, so a job that ends takes its share with it, and the next job
+Memory is assigned to its owner when it is read, so a job that ends takes its share with it, and the next job
 need not wait for another reading.
 """
 
@@ -54,11 +54,7 @@ class Attributor:
         self._earlier_loads: dict[tuple[int, str, int], float] = {}
 
     def attribution(
-        self,
-        reading: Reading,
-        owners: Sequence[JobOnGpus],
-        vacated: Collection[int],
-        fallback_mib: tuple[int, bool],
+        self, reading: Reading, owners: Sequence[JobOnGpus], vacated: Collection[int], fallback_mib: tuple[int, bool]
     ) -> Attribution:
         """`vacated` are cards that a job left during the reading. `fallback_mib` is from `fallback_size`."""
         self._earlier_loads, self._loads = self._loads, {}
@@ -74,7 +70,7 @@ class Attributor:
         for index, card in sorted(self._cards.items()):
             if index not in read:
                 card = replace(card, unavailable=LOST, outsiders=())
-            cards.append(replace(card, unavailable=reading.problem) if reading.problem else card)
+            cards.append(replace(card, unavailable=reading.problem or card.unavailable))
         return Attribution(reading, cards, shares)
 
     def _describe(self, gpu: GpuReading, fallback_mib: tuple[int, bool]) -> Card:
@@ -122,14 +118,15 @@ class Attributor:
         used_mib = sum(process.mib or 0 for process in gpu.processes or ()) if gpu.used_mib is None else gpu.used_mib
         unowned_mib = max(0, used_mib - explained_mib)
         sizeless = any(process.mib is None for process in gpu.processes or ())
-        murky = bool(nameless) or sizeless or gpu.processes is None or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
+        # Whether some memory on the card cannot be traced to a process.
+        untraced = bool(nameless) or sizeless or gpu.processes is None or unowned_mib > OVERHEAD_MIB * (1 + len(ours))
         unowned_util = splitter.unlisted if gpu.processes is None else sum(utilisation[p.pid] for p in nameless)
 
         unseen = []
         for owner in owners:
             processes = ours.get(owner.job, [])
             if card.index in owner.gpus or processes:
-                share = self._share_of(owner.job, gpu, processes, utilisation, murky)
+                share = self._share_of(owner.job, gpu, processes, utilisation, untraced)
                 shares[owner.job][card.index] = share
                 if share.mib is None and card.index in owner.gpus:
                     unseen.append(owner)
@@ -138,10 +135,10 @@ class Attributor:
                 load = self._smooth((card.index, "unseen", owner.job), unowned_util / len(unseen))
                 shares[owner.job][card.index] = replace(shares[owner.job][card.index], load=load)
 
-        if not murky:
+        if not untraced:
             self._unowned_before_mib[card.index] = 0
             return replace(card, capacity_mib=card.capacity_mib - unowned_mib, outsiders=tuple(outsiders))
-        # What was there before our jobs is not theirs; what came since is, up to what they reserved.
+        # Untraced memory that predates our jobs is an outsider's. The rest is theirs, up to what they reserved.
         if unseen or vacated:
             theirs_mib = sum(owner.reserved_mib or card.capacity_mib for owner in unseen)
             before_mib = min(self._unowned_before_mib.get(card.index, 0), unowned_mib)
@@ -157,15 +154,10 @@ class Attributor:
         return replace(card, outsiders=tuple(outsiders))
 
     def _share_of(
-        self,
-        job: int,
-        gpu: GpuReading,
-        processes: list[GpuProcess],
-        utilisation: dict[int, float],
-        murky: bool,
+        self, job: int, gpu: GpuReading, processes: list[GpuProcess], utilisation: dict[int, float], untraced: bool
     ) -> Share:
         if not processes:
-            return Share(mib=None, util=None, load=None) if murky else Share(mib=0, util=0, load=None)
+            return Share(mib=None, util=None, load=None) if untraced else Share(mib=0, util=0, load=None)
         sizes = [process.mib for process in processes if process.mib is not None]
         util = sum(utilisation[process.pid] for process in processes)
         computing = [process for process in gpu.processes or () if not process.graphics]

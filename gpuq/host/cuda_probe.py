@@ -6,6 +6,7 @@ This file is also that process. It creates no context, and loads nothing of gpuq
 import ctypes
 import os
 import sys
+lazy import subprocess
 
 REMEDY = "run `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm` once nothing uses the GPUs, or reboot"
 _OUT_OF_MEMORY = 2
@@ -13,8 +14,6 @@ _OUT_OF_MEMORY = 2
 
 def probe(uuid: str, timeout_s: float) -> str | None:
     """Why CUDA does not start on that GPU. None if it does, or if the probe cannot tell."""
-    import subprocess
-
     try:
         command, environment = [sys.executable, "-I", "-S", __file__], os.environ | {"CUDA_VISIBLE_DEVICES": uuid}
         child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True)
@@ -23,7 +22,7 @@ def probe(uuid: str, timeout_s: float) -> str | None:
     try:
         return child.communicate(timeout=timeout_s)[0].strip() or None
     except subprocess.TimeoutExpired:
-        child.kill()  # and no wait, since a process asleep inside the driver outlasts SIGKILL
+        child.kill()  # without waiting for it, since a process asleep inside the driver outlasts SIGKILL
         return None
 
 

@@ -18,7 +18,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
-from gpuq.models.request import Size
+from gpuq.models.spec import Size
 
 MAX_FILES = 256
 MAX_BYTES = 64 * 1024

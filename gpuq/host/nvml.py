@@ -42,7 +42,7 @@ class Driver:
             self._sound_lists = _process_lists_are_sound()
 
     def set_up_gpus(self) -> Iterator[int]:
-        """One at a time. The driver may set a GPU up only when its handle is first asked for, which takes seconds."""
+        """Yields after each GPU, since the first request for a GPU's handle can take seconds."""
         for index in range(0 if self._failure else _optional(pynvml.nvmlDeviceGetCount) or 0):
             _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
             yield index
@@ -111,7 +111,7 @@ def _initialise() -> Reading | None:
 
 
 def _loaded_library_file() -> str:
-    """Its name carries the driver's version, so an upgrade removes it."""
+    """The path of the NVML library in use. Its name has the driver's version, so an upgrade removes the file."""
     lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
     return next(line.split(maxsplit=5)[5] for line in lines if "libnvidia-ml.so" in line)
 
@@ -193,6 +193,6 @@ def _utilisation(handle: Any) -> dict[int, int] | None:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - UTILISATION_WINDOW_S) * 1e6))
     except pynvml.NVMLError as error:
         return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
-    # Some drivers mix in junk.
+    # Some drivers include samples of over 100%, which are junk.
     in_order = sorted(samples, key=lambda sample: sample.timeStamp)
     return {sample.pid: sample.smUtil for sample in in_order if sample.smUtil <= 100}

@@ -1,4 +1,4 @@
-"""One look at the driver. None means unknown. Plain dataclasses keep the sampler small and quick to start."""
+"""One reading of the driver. None means unknown. Plain dataclasses keep the sampler small and quick to start."""
 
 import sys
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class GpuProcess:
 
 @dataclass(frozen=True, kw_only=True)
 class GpuReading:
-    index: int  # the driver's, until numbering.py has put gpuq's in its place
+    index: int  # the driver's, until `renumber` replaces it with gpuq's
     driver_index: int | None = None  # None for a GPU that the driver no longer lists
     cuda_name: str | None = None  # for CUDA_VISIBLE_DEVICES
     problem: str | None = None  # why it cannot be used
@@ -55,7 +55,7 @@ LOST = "lost by the driver"
 
 
 def renumber(reading: Reading, numbers: dict[str, int]) -> Reading:
-    """`numbers` are by UUID, and gain any GPU that is new. It gets the driver's index if that is free."""
+    """Gives each GPU its number in `numbers`, by UUID. A new GPU is added, at the driver's index if that is free."""
     if not reading.gpus:
         return reading
     for gpu in reading.gpus:
@@ -82,7 +82,7 @@ def _free_number(wanted: int, taken: set[int]) -> int:
 
 
 def _numbered(gpu: GpuReading, by_index: Mapping[int, int], reading: Reading) -> GpuReading:
-    # CUDA may not count a GPU that it cannot use. Some programs fail on a UUID, so that is for when it must be.
+    # CUDA may skip an unusable GPU, which shifts later indices. Only then is the UUID used, as some programs reject it.
     in_doubt = any(earlier.problem for earlier in reading.gpus[: gpu.index])
     return replace(
         gpu,

@@ -1,4 +1,4 @@
-"""Reads the driver through a child process, and replaces the child whenever its word is in doubt."""
+"""Reads the driver through a child process, and replaces the child when it hangs or the driver is upgraded."""
 
 import asyncio
 from contextlib import suppress
@@ -18,18 +18,18 @@ class Sampler:
     def __init__(self) -> None:
         self._child: Child | None = None
         self._stuck: list[Child] = []
-        # What a newly started job would meet. A child that has loaded the driver carries on through an upgrade.
-        self._newcomers_meet: Reading | None = None
+        # The failure that a new process gets from the driver. An older child can still read it after an upgrade.
+        self._failure: Reading | None = None
 
     @property
     def troubled(self) -> bool:
-        return self._newcomers_meet is not None
+        return self._failure is not None
 
     async def read(self, timeout_s: float, *, afresh: bool = False) -> Reading:
         if self._child and not afresh:
             reading = await self._ask(self._child, timeout_s, first_s=timeout_s)
-            if reading and self._newcomers_meet:
-                return Reading(gpus=reading.gpus, problem=self._newcomers_meet.problem)
+            if reading and self._failure:
+                return Reading(gpus=reading.gpus, problem=self._failure.problem)
             if reading and not reading.replaced:
                 return reading
             if not reading:
@@ -54,10 +54,10 @@ class Sampler:
             raise
         if reading.problem:
             self._kill(child)
-            self._newcomers_meet = reading
+            self._failure = reading
         else:
             self.release()
-            self._child, self._newcomers_meet = child, None
+            self._child, self._failure = child, None
         return reading
 
     async def _ask(self, child: Child, timeout_s: float, first_s: float) -> Reading | None:

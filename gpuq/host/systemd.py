@@ -35,7 +35,7 @@ class Manager(StrEnum):
 
     @classmethod
     def of_daemon(cls) -> Manager | None:
-        """The one that runs this daemon, or this worker's. Only gpuq's units set the variable."""
+        """The systemd that runs this daemon, or this worker's daemon. Only gpuq's units set the variable."""
         name = os.environ.get("GPUQ_SYSTEMD")
         return cls(name) if name else None
 

@@ -13,7 +13,7 @@ LAG_S = 1.5
 
 
 class UtilisationSplitter:
-    """For one card."""
+    """Splits one card's utilisation, reading after reading."""
 
     def __init__(self) -> None:
         self._before: dict[int, float] = {}  # by pid
@@ -37,7 +37,7 @@ class UtilisationSplitter:
         return {process.pid: shares.get(process.pid, 0) for process in gpu.processes or ()}
 
     def _guess(self, pids: Collection[int], ours: Collection[int], total: float, lagging: bool) -> dict[int, float]:
-        """While a job could account for the figure, outsiders stay as busy as they were without it."""
+        """With no figures for single processes, outsiders keep their earlier shares and the jobs split the rest."""
         jobs, outsiders = [pid for pid in pids if pid in ours], [pid for pid in pids if pid not in ours]
         if not jobs and not lagging:
             return dict.fromkeys(outsiders, total / max(1, len(outsiders)))

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from gpuq.admin.checkup import check_driver
-from gpuq.admin.logout import judge_logout
+from gpuq.admin.checkup import check_driver, judge_logout
 from gpuq.host.reading import GpuReading, Reading
 from tests.box import simjob
 

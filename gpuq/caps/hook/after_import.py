@@ -1,10 +1,7 @@
 """Runs a framework's cap as soon as the job itself has imported the module to be patched."""
 
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 CAPS = {
     "torch": ("cap_pytorch", "patch"),
@@ -21,9 +18,9 @@ CAPS = {
 _being_found: "set[str]" = set()
 
 
-def find_spec(name: str, path: "Any", target: "Any", call: "Any") -> "Any":
-    """What the other finders find, with its cap added to its loading."""
-    # The loop below comes back here, and so does any other hook that searches in the same way.
+def find_spec(name: str, path: Any, target: Any, call: Any) -> Any:
+    """Returns the spec that the other finders give, with a loader that patches the module once it has run."""
+    # The loop below calls this finder again, as does any other hook that searches sys.meta_path.
     if name not in CAPS or name in _being_found:
         return None
     _being_found.add(name)
@@ -39,17 +36,17 @@ def find_spec(name: str, path: "Any", target: "Any", call: "Any") -> "Any":
         _being_found.remove(name)
 
 
-def cap_imported(call: "Any") -> None:
-    """For a hook that was installed after start-up."""
+def cap_imported(call: Any) -> None:
+    """Patches the modules that were imported before the hook was installed."""
     for name, cap in CAPS.items():
         if name in sys.modules:
             call(*cap, sys.modules[name])
 
 
-def _extend(loader: "Any", name: str, then: "Any") -> None:
+def _extend(loader: Any, name: str, then: Any) -> None:
     execute = loader.exec_module
 
-    def execute_then(module: "Any") -> None:
+    def execute_then(module: Any) -> None:
         if module.__name__ != name:  # one loader serves a whole zip file
             execute(module)
             return

@@ -5,7 +5,7 @@ from collections import namedtuple
 # `need` is the peak of its live tensors, and `pool` is what its allocator holds now, cache included.
 Process = namedtuple("Process", "context need pool")
 
-# Every process of the job has looked at the GPU by then, and given back the cache that it was not using.
+# Long enough for every process of the job to measure the GPU and give back its unused cache.
 SETTLE_S = 2.5
 
 
@@ -14,7 +14,7 @@ class Budget:
 
     def __init__(self, reserved: int) -> None:
         self._reserved = reserved
-        self._first_over_s: float | None = None
+        self._first_over_s = float("inf")
         self._held_to_share = False
 
     def decide(self, own: Process, others: "list[Process]", now_s: float) -> "tuple[int, bool]":
@@ -24,14 +24,13 @@ class Budget:
         held to its share only if the pools together are still too large after their caches have been emptied.
         """
         processes = [own, *others]
-        # A tiny reservation keeps half, since a cap of nothing runs nothing.
+        # At least half of the reservation is left for tensors, so that a tiny one can still run.
         room = max(self._reserved - sum(process.context for process in processes), self._reserved // 2)
         share = _share(own, processes, room)
         over = own.pool > share and sum(process.pool for process in processes) > room
-        if over and self._first_over_s is None:
-            self._first_over_s = now_s
-        elif over and self._first_over_s is not None and now_s - self._first_over_s > SETTLE_S:
-            self._held_to_share = True
+        if over:
+            self._first_over_s = min(self._first_over_s, now_s)
+            self._held_to_share |= now_s - self._first_over_s > SETTLE_S
         return share if self._held_to_share else room, over
 
 

@@ -1,21 +1,18 @@
-"""JAX: the cap is in the job's environment. This holds a script that sets those variables to it."""
+"""JAX: the cap is in the job's environment. This keeps a script from raising it through the same variables."""
 
 import os
+from typing import Any
 
 from . import report
 from .patching import after, before
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
-
-def patch_options(xla_client: "Any") -> None:
+def patch_options(xla_client: Any) -> None:
     before(xla_client, "generate_pjrt_gpu_plugin_options", _keep_one_fraction)
     after(xla_client, "generate_pjrt_gpu_plugin_options", _clamp)
 
 
-def patch_backends(xla_bridge: "Any") -> None:
+def patch_backends(xla_bridge: Any) -> None:
     def read() -> "dict[int, report.Memory]":
         memories = {}
         # Not backends(), which would start them again after the script has cleared them.
@@ -27,7 +24,7 @@ def patch_backends(xla_bridge: "Any") -> None:
                     memories[device.local_hardware_id] = report.Memory(*sizes)
         return memories
 
-    def start_report(backend: "Any", platform: str) -> None:
+    def start_report(backend: Any, platform: str) -> None:
         if backend.platform == "gpu":
             allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
             report.add("JAX", read, capped=allocator in ("default", "bfc"))

@@ -2,19 +2,16 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 from . import report
 from .patching import after, before
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # Older versions can create a context on each GPU that is capped, in every rank of a job.
 CAPS_WITHOUT_CONTEXT_SINCE = (2, 11)
 
 
-def patch(torch: "Any") -> None:
+def patch(torch: Any) -> None:
     cap = _Cap(torch)
     before(torch._C, "_cuda_setMemoryFraction", cap.clamp)
     after(torch._C, "_cuda_setDevice", lambda _, device: cap.apply(device))
@@ -24,12 +21,12 @@ def patch(torch: "Any") -> None:
 
 
 class _Cap:
-    def __init__(self, torch: "Any") -> None:
+    def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._set_fraction = getattr(torch._C, "_cuda_setMemoryFraction", None)  # as it is before the patch
         self._devices = range(0)
         self._native = True
-        self._limits: dict[int, int] = {}  # gpuq's, in bytes, on the GPUs that are capped so far
+        self._limits: dict[int, int] = {}  # gpuq's limit in bytes, on each GPU that is capped so far
         self._asked: dict[int, float] = {}  # the script's own shares
 
     def start(self) -> None:

@@ -6,16 +6,13 @@ where it would make the script's own set_memory_growth raise.
 
 import os
 import sys
+from typing import Any
 
 from . import report
 from .patching import after, before
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
-
-def patch_context(module: "Any") -> None:
+def patch_context(module: Any) -> None:
     physical: list[int] = []  # the GPU under each logical device
 
     def read() -> "dict[int, report.Memory]":
@@ -28,7 +25,7 @@ def patch_context(module: "Any") -> None:
         # TensorFlow does not tell the size of its pool, which is known only while it is still empty.
         return {device: report.Memory(total, None, None if total else 0) for device, total in totals.items()}
 
-    def start_report(_: None, context: "Any") -> None:
+    def start_report(_: None, context: Any) -> None:
         physical[:] = _physical_devices(context.config.gpu_options)
         if physical:
             report.add("TensorFlow", read, _obeys_limits())
@@ -38,8 +35,8 @@ def patch_context(module: "Any") -> None:
     before(module.Context, "reset_memory_stats", lambda context, device: report.write())
 
 
-def patch_session(module: "Any") -> None:
-    def limit(session: "Any", target: "Any" = "", graph: "Any" = None, config: "Any" = None) -> "Any":
+def patch_session(module: Any) -> None:
+    def limit(session: Any, target: Any = "", graph: Any = None, config: Any = None) -> Any:
         report.add("TensorFlow session", None, _obeys_limits())
         # With no configuration of its own, a session takes the context's.
         return session, target, graph, config if config is None else _limited_copy(config)
@@ -47,9 +44,9 @@ def patch_session(module: "Any") -> None:
     before(module.BaseSession, "__init__", limit)
 
 
-def patch_device_lib(module: "Any") -> None:
+def patch_device_lib(module: Any) -> None:
     # Listing the devices creates their allocators, whose limits then last as long as the process.
-    def limit(session_config: "Any" = None) -> "Any":
+    def limit(session_config: Any = None) -> Any:
         default = sys.modules["tensorflow.core.protobuf.config_pb2"].ConfigProto()
         return (_limited_copy(session_config or default),)
 
@@ -60,7 +57,7 @@ def _obeys_limits() -> bool:
     return not os.environ.get("TF_GPU_ALLOCATOR")
 
 
-def _limit_devices(options: "Any") -> None:
+def _limit_devices(options: Any) -> None:
     if "GPUQ_JOB_CAP_MIB" not in os.environ:
         return
     if options.per_process_gpu_memory_fraction:  # TensorFlow refuses a share and a limit together
@@ -78,7 +75,7 @@ def _limit_devices(options: "Any") -> None:
             device.priority.extend(0 for _ in limits)
 
 
-def _limited_copy(config: "Any") -> "Any":
+def _limited_copy(config: Any) -> Any:
     """A share, where possible: a list of limits must match the GPUs that the session turns out to use."""
     if "GPUQ_JOB_CAP_MIB" not in os.environ:
         return config
@@ -91,16 +88,16 @@ def _limited_copy(config: "Any") -> "Any":
     return copy
 
 
-def _limit_share(options: "Any") -> None:
+def _limit_share(options: Any) -> None:
     asked = options.per_process_gpu_memory_fraction or 1.0
     options.per_process_gpu_memory_fraction = min(asked, float(os.environ["GPUQ_JOB_CAP_FRACTION"]))
 
 
-def _visible_devices(options: "Any") -> "list[int]":
+def _visible_devices(options: Any) -> "list[int]":
     return [int(device) for device in options.visible_device_list.split(",") if device]
 
 
-def _physical_devices(options: "Any") -> "list[int]":
+def _physical_devices(options: Any) -> "list[int]":
     splits = options.experimental.virtual_devices
     return [
         device

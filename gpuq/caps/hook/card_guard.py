@@ -6,7 +6,7 @@ _renumbering_checked = False
 
 
 def check() -> None:
-    # Read afresh: a process can be given other GPUs while it runs, and os.environ.clear() must end.
+    # Not cached: `gpuq.reserve` can change it, and os.environ.clear() would never end if variables kept coming back.
     given = os.environ.get("GPUQ_JOB_GPUS")
     if given is None:
         return
@@ -25,7 +25,7 @@ def check() -> None:
 
 
 def follow_renumbering() -> None:
-    """If a GPU has vanished since the job started, its numbers may mean other cards, so it goes by UUID."""
+    """Switches to UUIDs if a GPU has vanished since the job started, as its numbers may then mean other cards."""
     global _renumbering_checked
     own, uuids = _own_cards(), _own_uuids()
     if _renumbering_checked or not uuids or not all(card.isdigit() for card in own):
@@ -46,7 +46,7 @@ def follow_renumbering() -> None:
 
 
 def visible_uuids() -> "list[str]":
-    """Of each GPU that this process sees, in CUDA's order. One whose UUID is not known keeps its number."""
+    """The UUID of each GPU that this process sees, in CUDA's order, or its number if the UUID is not known."""
     uuids = dict(zip(_own_cards(), _own_uuids()))
     return [uuids.get(card, card) for card in _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
 
@@ -105,7 +105,7 @@ def _meant_by(card: str, own: "list[str]") -> str:
 
 
 def _tell(asked: str, corrected: str, given: str) -> None:
-    """Once for each value in the whole job, since every rank and data worker runs the same script."""
+    """Logs the change once for each value in the whole job, since every rank and data worker repeats it."""
     marker = os.path.join(os.environ["GPUQ_JOB_PEAKS"], "told-" + os.fsencode(asked).hex()[:200])
     try:
         os.close(os.open(marker, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))

@@ -1,22 +1,19 @@
-"""Moves the launchers that read no variable for it from port 29500 to the job's own."""
+"""Moves launchers that ignore MASTER_PORT from port 29500 to the job's own port."""
 
 import os
+from typing import Any
 
 from .patching import before
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
-
-def patch_deepspeed(constants: "Any") -> None:
+def patch_deepspeed(constants: Any) -> None:
     constants.TORCH_DISTRIBUTED_DEFAULT_PORT = int(os.environ["GPUQ_JOB_PORT"])
 
 
-def patch_torchrun(module: "Any") -> None:
-    """accelerate calls it with 29500 spelt out. A run across machines needs the port that they agreed on."""
+def patch_torchrun(module: Any) -> None:
+    """accelerate passes 29500 to torchrun explicitly. A run across machines keeps it, as they must all agree."""
 
-    def move(options: "Any") -> None:
+    def move(options: Any) -> None:
         if str(options.master_port) == "29500" and str(options.nnodes) in ("1", "1:1"):
             options.master_port = int(os.environ["GPUQ_JOB_PORT"])
 

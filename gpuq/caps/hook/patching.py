@@ -1,22 +1,19 @@
 """Adds a step to a framework's function. If the step fails, the function runs as it always did."""
 
 import functools
+from collections.abc import Callable
 from contextlib import suppress
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+from typing import Any
 
 
-def before(owner: "Any", name: str, step: "Callable[..., Any]") -> None:
+def before(owner: Any, name: str, step: "Callable[..., Any]") -> None:
     """`step` gets the call's arguments, and may return a tuple of them all to use instead."""
     function = getattr(owner, name, None)
     if function is None:  # not in this version or build
         return
 
     @functools.wraps(function)
-    def patched(*arguments: "Any", **named: "Any") -> "Any":
+    def patched(*arguments: Any, **named: Any) -> Any:
         with suppress(Exception):
             replaced = step(*arguments, **named)
             if replaced is not None:
@@ -26,7 +23,7 @@ def before(owner: "Any", name: str, step: "Callable[..., Any]") -> None:
     setattr(owner, name, patched)
 
 
-def after(owner: "Any", name: str, step: "Callable[..., None]") -> None:
+def after(owner: Any, name: str, step: "Callable[..., None]") -> None:
     """`step` gets the result, which it may change in place, then the call's arguments."""
     original = getattr(owner, name, None)
     if original is None:
@@ -34,7 +31,7 @@ def after(owner: "Any", name: str, step: "Callable[..., None]") -> None:
     function: Any = original.fget if isinstance(original, property) else original
 
     @functools.wraps(function)
-    def patched(*arguments: "Any", **named: "Any") -> "Any":
+    def patched(*arguments: Any, **named: Any) -> Any:
         result = function(*arguments, **named)
         with suppress(Exception):
             step(result, *arguments, **named)

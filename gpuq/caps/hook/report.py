@@ -1,6 +1,6 @@
 """Measures this process's GPU memory about once a second, and keeps the figures in a file named for its pid.
 
-The file is fresh whenever the process is killed. gpuq/caps/peaks.py reads it, and so do the job's other processes.
+The figures therefore survive a kill. gpuq/caps/peaks.py reads the file, and so do the job's other processes.
 """
 
 import _thread
@@ -10,17 +10,12 @@ import os
 import sys
 import time
 from collections import namedtuple
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from .budget import Budget, Process
 from .card_guard import visible_uuids
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-    from .nvml import Nvml
 
 # One allocator's bytes on one GPU. The last two are None if the framework does not tell.
 Memory = namedtuple("Memory", "peak_tensors peak_pool pool")
@@ -30,7 +25,7 @@ Allocator = namedtuple("Allocator", "read capped set_limit")
 
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 1.0
-# Every write covers the last one, so the file is never truncated and never half written.
+# Each write is padded to this size and overwrites the last, so a reader never finds the file empty or half written.
 FILE_BYTES = 4096
 ERROR_CHARACTERS = 250
 
@@ -43,7 +38,7 @@ def add(
     capped: bool,
     set_limit: "Callable[[int, int, bool], None] | None" = None,
 ) -> None:
-    """`read` starts a thread, so give it only once the framework is on the GPU and forking is unsafe anyway."""
+    """Passing `read` starts a thread, so wait until the framework is on the GPU, when forking is unsafe anyway."""
     if os.getpid() not in _reporters:
         _reporters[os.getpid()] = _Reporter()
     _reporters[os.getpid()].add(framework, Allocator(read, capped, set_limit))
@@ -67,7 +62,7 @@ class _Reporter:
         self._allocators: dict[str, Allocator] = {}
         self._budgets: dict[str, Budget] = {}
         self._uuids: list[str] = []
-        self._nvml: Nvml | None = None
+        self._nvml: Any = None
         self._record: dict[str, Any] = {"first_s": time.monotonic(), "tensors": {}, "pool": {}, "context": {}}
         self._most_tensors = 0
         self._lock = _thread.allocate_lock()
@@ -82,7 +77,7 @@ class _Reporter:
         if allocator.read and self._thread is None:
             self._uuids = visible_uuids()
             with suppress(Exception):
-                from .nvml import Nvml
+                from .nvml import Nvml  # some Pythons are built without ctypes
 
                 self._nvml = Nvml()
             atexit.register(finish)
@@ -130,7 +125,7 @@ class _Reporter:
             here = memories.get(device, {})
             self._note_peaks(uuid, here)
             pools = [memory.pool for memory in here.values()]
-            # The driver's figure and the pool's can be compared only if the pool stood still in between.
+            # The driver's figure and the pool's can be compared only if the pool did not change in between.
             steady = pools == [memory.pool for memory in before.get(device, {}).values()] and None not in pools
             context = listed[device].get(os.getpid(), 0) - sum(filter(None, pools))
             if steady and context > 0:
@@ -146,7 +141,7 @@ class _Reporter:
 
     def _list_processes(self, uuid: str) -> "dict[int, int]":
         with suppress(OSError, AttributeError):
-            return self._nvml.bytes_by_pid(uuid) if self._nvml else {}
+            return dict(self._nvml.bytes_by_pid(uuid)) if self._nvml else {}
         return {}
 
     def _note_peaks(self, uuid: str, memories: "dict[str, Memory]") -> None:
@@ -173,7 +168,7 @@ class _Reporter:
             set_limit = self._allocators[framework].set_limit
             # Setting a limit changes the calling thread's current GPU, so the script's own threads never do it.
             if self._reserved and set_limit and _thread.get_ident() == self._thread:
-                # Another framework's pool is, like the context, room that this one cannot have.
+                # Another framework's pool counts as context, since this framework cannot use that memory either.
                 outside = context + sum(other.pool for other in memories.values()) - memory.pool
                 own = Process(outside, max(memory.peak_tensors, self._record["tensors"].get(uuid, 0)), memory.pool)
                 budget = self._budgets.setdefault(uuid, Budget(self._reserved))
@@ -190,7 +185,7 @@ class _Reporter:
         return others
 
     def _note_error(self, error: "BaseException | None") -> None:
-        """`gpuq run` has no log in which to find it."""
+        """Records the exception that ended the process, since `gpuq run` has no log to search for it."""
         if error is not None:
             self._record["error"] = f"{type(error).__module__}.{type(error).__name__}: {error}"[:ERROR_CHARACTERS]
 

@@ -37,7 +37,7 @@ def guard(method: str) -> None:
 
 
 def putenv(name: "Any", value: "Any", unguarded: "Any" = os.putenv) -> None:
-    # os.environ comes back here, but with bytes.
+    # Setting os.environ calls this function again, with bytes, which ends the recursion.
     if isinstance(name, str) and name == "CUDA_VISIBLE_DEVICES":
         os.environ[name] = os.fsdecode(value)
     else:
