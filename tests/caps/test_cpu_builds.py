@@ -112,16 +112,25 @@ def test_tensorflow_on_whole_gpus_has_a_peak_and_no_limit(tmp_path: Path) -> Non
 
 def test_pytorch_is_capped_when_it_starts_cuda_and_not_before(tmp_path: Path) -> None:
     script = """
-        import types, torch
+        import types
+        from importlib.machinery import ExtensionFileLoader
+
+        # The hook wraps this function as PyTorch is imported, so its stand-in has to be there by then.
+        def load(loader, module, real=ExtensionFileLoader.exec_module):
+            real(loader, module)
+            if module.__name__ == "torch._C":
+                module._cuda_setMemoryFraction = print
+        ExtensionFileLoader.exec_module = load
+
+        import torch
         assert not torch.cuda.is_initialized()
-        # The calls into CUDA that this build lacks.
+        # The calls into CUDA that need a GPU.
         torch.cuda._cudart = object()
         torch.cuda._queued_calls[:] = [call for call in torch.cuda._queued_calls if "gpuq" in repr(call[0])]
         torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(total_memory=10000 * 2**20)
         torch._C._cuda_init = lambda: None
         torch._C._cuda_getDeviceCount = lambda: 2
         torch._C._cuda_getMemoryFraction = lambda device: [1.0, 0.25][device]
-        torch._C._cuda_setMemoryFraction = print
         torch.cuda.init()
     """
     assert job_with("torch", tmp_path).run(script).stdout == "0.4 0\n0.25 1\n"
