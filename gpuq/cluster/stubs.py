@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 
 from gpuq.cluster.membership import Link
 from gpuq.cluster.shared_queue import SharedQueue
-from gpuq.cluster.store import ENDING_KEPT_S
 from gpuq.daemon.cluster import LocalQueue
 from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.errors import Refused
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Result, Stub, job_or_stub
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
+
+# An ending expires by the shared Redis's clock, which can jump before this host has read it.
+ASK_AGAIN_S = 60
 
 _VANISHED = Result(state=State.FAILED, reason=Reason.LOST, message="no host or shared queue knows of it any more")
 
@@ -73,7 +75,7 @@ class Stubs:
                 if place != stub.place:
                     self._job_table.put(stub.record_at(place))
                 asked, at = self.asked.get(stub.id, (None, now))
-                if asked != place or now - at > ENDING_KEPT_S / 2:
+                if asked != place or now - at > ASK_AGAIN_S:
                     to_ask[stub.id] = place
             self._job_table.fill(stub.record.sweep or 0)
         if to_ask:

@@ -10,6 +10,7 @@ from gpuq.daemon.inspection import watched_s
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import RunningAttempt
 from gpuq.host.attribution import Attribution
+from gpuq.host.processes import boot_id
 from gpuq.models.accounting import NOTHING, Totals, Use
 from gpuq.models.job import Job
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, AllocationInterval, GpuSample, gpu_sample_of
@@ -23,6 +24,15 @@ SHORT_S, INTERVAL_GAP_S = 600, 60
 KEEP_INTERVALS_S, MAX_INTERVALS = 8 * 86400, 10_000
 # Containers can bring any number of uids, and each name is a row in every copy of the totals.
 MAX_PEOPLE, OTHERS = 500, "(others)"
+CLOCK_TOLERANCE_S = 60
+
+
+def as_timed(run: RunningAttempt) -> Job:
+    """The job, with the end of its attempt corrected if a step of the wall clock has made the attempt look longer."""
+    attempt = run.job.attempt
+    if attempt.boot_id == boot_id() and attempt.seconds(time.time()) > run.seconds + CLOCK_TOLERANCE_S:
+        return run.job.with_attempt(attempt.but(ended_at=attempt.started_at + run.seconds))
+    return run.job
 
 
 class Accounting:
@@ -39,10 +49,11 @@ class Accounting:
         self._sampled_at = self._saved_at = time.monotonic()
         self.gpu_samples: deque[GpuSample] = deque(maxlen=KEPT_GPU_SAMPLES)
 
-    def note_sample(self, attribution: Attribution, runs: Sequence[RunningAttempt]) -> None:
+    def note_sample(self, attribution: Attribution, runs: Sequence[RunningAttempt], steady_time: float) -> None:
         now, tick = time.time(), time.monotonic()
         seconds, self._sampled_at = watched_s(tick - self._sampled_at, self._configuration), tick
-        self.copy_totals(runs, now)
+        if now > steady_time - CLOCK_TOLERANCE_S:  # today's totals under an earlier date would falsify reports
+            self.copy_totals(runs, now)
         self._note_idleness(runs, seconds, now)
         if not attribution.reading.problem:
             self._note_outsiders(attribution, seconds, now)
@@ -79,7 +90,8 @@ class Accounting:
     def totals(self, runs: Sequence[RunningAttempt], now: float) -> Totals:
         people = dict(self._accounts)
         for run in runs:
-            job = run.job.with_attempt(run.job.attempt.but(usage=run.control.usage))
+            job = as_timed(run)
+            job = job.with_attempt(job.attempt.but(usage=run.control.usage))
             user = self._payer(job.account.name)
             people[user] = people.get(user, NOTHING).plus(Use.of_attempt(job, now))
         # A job ends a moment before the daemon learns of it, and Prometheus reads any fall as a reset.
@@ -90,8 +102,12 @@ class Accounting:
         running = [interval for run in runs for interval in _intervals_of(run.job, now)]
         return [interval for interval in self._intervals.values() if interval.end > since] + running
 
-    async def forget_old(self, before: float) -> None:
-        now = time.time()
+    def forget_after(self, moment: float) -> None:
+        for key in [key for key, interval in self._intervals.items() if interval.end > moment]:
+            self._remove_interval(key)
+
+    async def forget_old(self, before: float, now: float | None = None) -> None:
+        now = now or time.time()
         oldest = max(before, now - KEEP_INTERVALS_S)
         for key in [key for key, interval in self._intervals.items() if interval.end < oldest]:
             self._remove_interval(key)
@@ -138,7 +154,7 @@ class Accounting:
         if joins:
             place = interval.gpu, interval.user, bool(interval.jobs)
             last = self._intervals.get(self._extendable.get(place, ""))
-            if last and interval.start - last.end <= INTERVAL_GAP_S:
+            if last and max(interval.start - last.end, last.start - interval.end) <= INTERVAL_GAP_S:
                 self._remove_interval(last.key)
                 start, end = min(last.start, interval.start), max(last.end, interval.end)
                 interval = last._replace(start=start, end=end, jobs=last.jobs + interval.jobs)

@@ -15,7 +15,7 @@ from redis import RedisError
 from gpuq import protocol
 from gpuq.caps import preload
 from gpuq.daemon import directory
-from gpuq.daemon.accounting import Accounting
+from gpuq.daemon.accounting import Accounting, as_timed
 from gpuq.daemon.attempts import AttemptEvents, Attempts
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.cluster import Cluster, LocalQueue, Parts, ThisHost
@@ -45,7 +45,7 @@ from gpuq.home import Home
 from gpuq.models.base import Record
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
-from gpuq.store.records import Store
+from gpuq.store.records import MISDATED_S, Store
 from gpuq.store.samples import SampleFiles
 from gpuq.store.server import RedisServer
 from gpuq.units import MIB
@@ -53,6 +53,8 @@ from gpuq.units import MIB
 TICK_S = 1
 UPKEEP_EVERY_S = 60
 FLUSH_S = 5
+# Even an idle daemon saves its state this often, so that its clock is recent after a power cut.
+SAVE_EVERY_S = 3600
 
 log = logging.getLogger(__name__)
 
@@ -212,10 +214,10 @@ class Daemon:
         if run_stats:
             self.cluster.share(run_stats)
         self.monitor.vacate(run)
-        self.accounting.note_attempt(run.job)
+        self.accounting.note_attempt(as_timed(run))
 
     def _on_sample(self) -> None:
-        self.accounting.note_sample(self.monitor.attribution, self.attempts.all)
+        self.accounting.note_sample(self.monitor.attribution, self.attempts.all, self.state.steady_time())
         self.scheduler.wake()
 
     def _after_step(self) -> None:
@@ -241,16 +243,22 @@ class Daemon:
         self.stop_asked.set()
 
     async def _clean_up(self) -> None:
+        saved_at = time.monotonic()
         while True:
             with suppress(RedisError, OSError):  # the journal reports these
                 await self._forget_old()
             history = self.configuration.settings.history
             await asyncio.sleep(min(UPKEEP_EVERY_S, history.keep_s, history.keep_environments_s))
-            if self.state.recent_use.use:
+            if self.state.recent_use.use or time.monotonic() - saved_at > SAVE_EVERY_S:
+                saved_at = time.monotonic()
                 self.state.save()
 
     async def _forget_old(self) -> None:
-        history, now = self.configuration.settings.history, time.time()
+        history, steady, wall = self.configuration.settings.history, self.state.steady_time(), time.time()
+        now = min(steady, wall)
+        if abs(steady - wall) < 1:
+            await self.journal.between_commits(lambda store: store.correct_future_dates(now))
+            self.accounting.forget_after(now + MISDATED_S)
         while jobs := await self.journal.between_commits(
             lambda store: store.prune(now - history.keep_s, history.keep_jobs, history.keep_mib * MIB)
         ):
@@ -259,7 +267,7 @@ class Daemon:
                 self.cluster.forget(job)
                 self.job_table.recent_jobs.pop(job.id, None)
                 self.job_table.recent_sweeps.pop(job.sweep or 0, None)
-        await self.accounting.forget_old(now - history.keep_s)
+        await self.accounting.forget_old(now - history.keep_s, now)
         for unused in self.journal.environments.keys() - self.job_table.counters.environments.keys():
             del self.journal.environments[unused]
         before = now - history.keep_environments_s

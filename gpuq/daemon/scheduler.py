@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuq.daemon.cluster import Cluster, LocalQueue
+from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
 from gpuq.scheduler.plan import plan
@@ -49,7 +50,7 @@ class Scheduler:
         self._due = True  # the changes made here need no further step
         try:
             half_life_s = self._configuration.settings.scheduling.half_life_s
-            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), time.time(), half_life_s)
+            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), half_life_s)
             self._attempts.reconcile()
             self._cluster.after_step(self._start_jobs())
         finally:

@@ -1,9 +1,10 @@
-"""The daemon's small state: the last id, drains, the GPUs' numbers, and recent use for fair share."""
+"""The daemon's small state: the last id, drains, the GPUs' numbers, recent use for fair share, and its clock."""
 
 import logging
 import os
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 from gpuq.daemon.journal import Journal
 from gpuq.errors import Refused
@@ -13,8 +14,28 @@ from gpuq.scheduler.fairshare import RecentUse
 from gpuq.store.records import SavedState
 
 REPAIR_SHOWN_S = 86400
+# For each second that really passes, the steady clock moves at most this many seconds towards the wall clock.
+SLEW = 10
 
 log = logging.getLogger(__name__)
+
+
+def uptime_s() -> float:
+    """Nobody can set this clock. Unlike the monotonic one, it counts the time for which the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@dataclass
+class SteadyClock:
+    """Follows the wall clock but never jumps, so a wrong date cannot make stored data look old."""
+
+    at: float
+    uptime_s: float  # when it showed that time
+
+    def read(self, wall: float, uptime_s: float) -> float:
+        elapsed_s, self.uptime_s = uptime_s - self.uptime_s, uptime_s
+        self.at = min(max(wall, self.at + elapsed_s * (1 - SLEW)), self.at + elapsed_s * (1 + SLEW))
+        return self.at
 
 
 class DaemonState:
@@ -29,17 +50,24 @@ class DaemonState:
         self.drains = dict(saved.drains)
         # Jobs name GPUs by number. With none left, or after a reboot, gpuq goes back to the driver's numbers.
         self.gpu_numbers = dict(saved.gpu_numbers) if has_jobs and saved.boot_id == boot_id() else {}
-        self.recent_use = RecentUse(saved.recent_use, saved.recent_use_at or time.time())
+        saved_at = saved.recent_use_at or time.time()
+        since_s = saved.uptime_s if saved.boot_id == boot_id() else None
+        self._clock = SteadyClock(saved.steady_at or saved_at, since_s or uptime_s())
+        # Use fades by uptime. Only the wall clock can tell how long the machine was off.
+        self.recent_use = RecentUse(saved.recent_use, since_s or uptime_s() - max(0, time.time() - saved_at))
         self._repair: tuple[float, str] | None = None
+
+    def steady_time(self) -> float:
+        return self._clock.read(time.time(), uptime_s())
 
     @property
     def repair_notice(self) -> str | None:
-        return self._repair[1] if self._repair and time.time() - self._repair[0] < REPAIR_SHOWN_S else None
+        return self._repair[1] if self._repair and uptime_s() - self._repair[0] < REPAIR_SHOWN_S else None
 
     def report_repair(self, report: str) -> None:
         """Redis's file was damaged and has been repaired, which `gpuq status` says for a day."""
         log.error("%s.", report)
-        self._repair = time.time(), f"{report}."
+        self._repair = uptime_s(), f"{report}."
 
     def named_or_latest(self, uid: int, any_id: int | None) -> int:
         if found := any_id or self.latest.get(uid):
@@ -63,5 +91,7 @@ class DaemonState:
             gpu_numbers=self.gpu_numbers,
             boot_id=boot_id(),
             recent_use=self.recent_use.use,
-            recent_use_at=self.recent_use.at,
+            recent_use_at=time.time(),
+            steady_at=self.steady_time(),
+            uptime_s=self._clock.uptime_s,
         )

@@ -117,6 +117,13 @@ class RunQueue:
         self._finished.cleanup()
         self._failed.cleanup()
 
+    def forget_attempts_after(self, moment: float) -> None:
+        """Removes the ended attempts that would not expire until after that moment."""
+        for registry in (self._finished, self._failed):
+            if ids := self._redis.zrangebyscore(registry.key, moment, "+inf"):
+                self._redis.delete(*(rq.job.Job.key_for(each.decode()) for each in ids))
+                self._redis.zrem(registry.key, *ids)
+
     def dead_workers(self) -> list[str]:
         """Workers send no heartbeats, so the process table says which of the registered ones have died."""
         keys = rq.Worker.all_keys(queue=self.queue)

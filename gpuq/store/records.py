@@ -44,6 +44,8 @@ WHOLE_MACHINE = ""
 KEPT_PAST_RUNS = 5000
 RECENT_JOBS = 200
 CHUNK = 500
+# A date that is further than this from the steady clock's time was read from a wrong clock.
+MISDATED_S = 86400
 
 
 log = logging.getLogger(__name__)
@@ -93,6 +95,8 @@ class SavedState(Record):
     boot_id: str = ""  # of the boot in which those numbers were given
     recent_use: dict[str, float] = Field(default_factory=dict)
     recent_use_at: float = 0
+    steady_at: float = 0  # the time by the daemon's SteadyClock
+    uptime_s: float = 0  # of the machine, at that time
 
 
 @dataclass
@@ -173,11 +177,13 @@ class Store:
         self._redis: Any = connection  # redis-py types each reply as possibly awaitable
         self._run_queue = RunQueue(connection)
         self.history = History(connection)
+        self._steady_at = 0.0  # as last saved
 
     def load(self) -> Saved:
         saved_state = SavedState.decode(self._redis.get(SAVED_STATE) or "{}")
         if saved_state.format > FORMAT:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
+        self._steady_at = saved_state.steady_at
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
         sweeps = [
             (sweep, grid)
@@ -235,6 +241,8 @@ class Store:
         return bool(self._redis.get(LAST_COMMIT) == changes.token.encode())
 
     def commit(self, changes: Changes) -> None:
+        if changes.saved_state:
+            self._steady_at = changes.saved_state.steady_at
         with self._redis.pipeline() as pipeline:
             pipeline.multi()  # RQ would call this itself, which fails once commands are queued
             # These come before the jobs, so that an attempt that has ended since is not left in the queue.
@@ -264,12 +272,14 @@ class Store:
         key, text = str(job.id), job.encode()
         pipeline.hset(JOBS, key, text)
         if job.ended_at:
+            # A job that ends while the clock is far behind must not look old once the clock is right.
+            kept_from = job.ended_at if job.ended_at > self._steady_at - MISDATED_S else self._steady_at
             pipeline.srem(OPEN, key)
-            pipeline.zadd(ENDED, {key: job.ended_at})
+            pipeline.zadd(ENDED, {key: kept_from})
             pipeline.incrby(ENDED_BYTES, len(text))
             if job.sweep:
                 pipeline.hincrby(ENDED_MEMBERS, str(job.sweep))
-            pipeline.zadd(ENVIRONMENT_USE, {job.environment: job.ended_at})
+            pipeline.zadd(ENVIRONMENT_USE, {job.environment: kept_from})
         elif not stored:
             pipeline.sadd(OPEN, key)
         before, now = _attempt_in_rq(stored), _attempt_in_rq(job)
@@ -292,6 +302,15 @@ class Store:
                 if attempt_id != _attempt_in_rq(job := jobs.get(job_id)):
                     self._run_queue.mark_ended(attempt_id, _outcome(job, attempt_id), pipeline)
             pipeline.execute()
+
+    def correct_future_dates(self, now: float) -> None:
+        """What was stored while the clock was far ahead would otherwise stay until that date."""
+        for key in (ENDED, ENVIRONMENT_USE):
+            if misdated := self._redis.zrangebyscore(key, now + MISDATED_S, "+inf"):
+                self._redis.zadd(key, dict.fromkeys(misdated, now))
+        for tier in TIERS:
+            self._redis.zremrangebyscore(tier.key, now + MISDATED_S, "+inf")
+        self._run_queue.forget_attempts_after(now + MISDATED_S)
 
     def prune(self, before: float, keep: int, keep_bytes: int) -> list[Job]:
         """Removes one chunk of the oldest jobs past any limit. An open sweep keeps its members."""
