@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from gpuq.cluster.eligibility import Eligibility
 from gpuq.cluster.membership import LOST_WRITES, SILENT, Link, unusable
 from gpuq.cluster.messages import Heartbeat
 from gpuq.cluster.overview import Overview
+from gpuq.cluster.quotas import Quotas
 from gpuq.cluster.relay import Relay
 from gpuq.cluster.router import Router
 from gpuq.cluster.shared_queue import SharedQueue
@@ -49,14 +49,15 @@ class MultiHost(Cluster):
         self._link = Link(local.home, local.configuration.settings.hosts)
         self._store, self._roster, self.name = self._link.store, self._link.roster, self._link.name
         self._eligibility = Eligibility(local.configuration, local.monitor, self._on_eligibility_change)
-        self._queue = SharedQueue(self._link, self._eligibility, local)
+        self._quotas = Quotas(self._link, local)
+        self._queue = SharedQueue(self._link, self._eligibility, self._quotas, local)
         self._stubs = Stubs(self._link, self._queue, local)
         self._first_round_over = asyncio.Event()
         self._runs_to_share = [] if self._link.has_ever_joined else list(local.past_runs)
         self._forgotten: list[int] = []
         self._wanted: Sequence[int] = ()  # ids whose endings other hosts wait for
         self._shared_starts: Sequence[Start] = ()
-        self._published_cards: dict[str, int] | None = None
+        self._stale_counts: list[str] = []  # users whose count of cards in Redis may date from before this join
         self._eligibility_changed = False
         self._heartbeat_due_at, self._rewritten_at = 0.0, time.monotonic()
 
@@ -64,7 +65,9 @@ class MultiHost(Cluster):
     async def start(self, here: ThisHost, tasks: asyncio.TaskGroup) -> Answerer:
         link, relay, queue, job_table = self._link, Relay(self._link), self._queue, self._job_table
         overview = Overview(here, link, relay, queue)
-        router = Router(here, self._configuration, self._state, job_table, link, relay, self._stubs, queue, overview)
+        router = Router(
+            here, self._configuration, self._state, job_table, link, relay, self._stubs, queue, self._quotas, overview
+        )
         tasks.create_task(self._run(here))
         tasks.create_task(relay.listen(router.answer_relayed))
         await self._first_round_over.wait()
@@ -77,9 +80,13 @@ class MultiHost(Cluster):
     @override
     def cards_elsewhere(self) -> Mapping[str, int]:
         if self._first_round_over.is_set():
-            return self._roster.cards
+            return self._quotas.elsewhere()
         # Jobs can start before the first round, when any quota may be used up on the other hosts.
         return {account.name: sys.maxsize for account in self._job_table.accounts}
+
+    @override
+    def may_start(self, job: Job, gpus: Sequence[int]) -> bool:
+        return self._quotas.may_start(job, gpus)
 
     @override
     def after_step(self, shared_starts: Sequence[Start]) -> None:
@@ -186,14 +193,17 @@ class MultiHost(Cluster):
             try:
                 if link.problem:
                     await self._join()
-                # A job is taken first, so that a free card does not wait for the rest of the round.
-                elif await self._queue.take_one(self._shared_starts, here.step):
-                    link.sync_due.set()
+                else:
+                    # These come first, so that a free card does not wait for the rest of the round.
+                    await self._quotas.claim_wanted(here.step)
+                    if await self._queue.take_one(self._shared_starts, here.step):
+                        link.sync_due.set()
                 await self._round(here)
                 link.problem = None
             except Exception as error:  # whatever the others have stored, this host's own queue must go on
                 link.note_failure(error)
                 self._queue.clear()
+                self._quotas.reset()
             self._first_round_over.set()
             await asyncio.sleep(HEARTBEAT_EVERY_S if link.problem else ROUND_GAP_S)
             with suppress(TimeoutError):
@@ -203,7 +213,7 @@ class MultiHost(Cluster):
         await self._link.join(self._state.last_id)
         # Redis may have lost what it was told, and an ending may have expired while this host was cut off.
         self._stubs.asked.clear()
-        self._published_cards, self._heartbeat_due_at = None, 0
+        self._stale_counts, self._heartbeat_due_at = await self._store.users_with_cards(), 0
 
     async def _round(self, here: ThisHost) -> None:
         if due := time.monotonic() >= self._heartbeat_due_at:
@@ -245,19 +255,15 @@ class MultiHost(Cluster):
             status=status,
             counts={user: counters.totals(user) for user in {user for user, _ in +counters.states}},
             standings=standings(replace(snapshot, recent_use=self._state.recent_use.use)),  # of this host alone
-            cards=Counter(user for user, _ in {(job.user, gpu) for job in snapshot.running for gpu in job.gpus}),
+            cards=self._quotas.in_use(),
             ram_mib=self._monitor.total_ram_mib,
             reasons=reasons,
         )
 
     async def _exchange_heartbeats(self, own: Heartbeat) -> None:
-        if (before := self._published_cards) is None:
-            changed = {*own.cards, *self._state.recent_use.use}
-        else:
-            changed = {user for user in (*own.cards, *before) if own.cards.get(user) != before.get(user)}
-        self._roster.update(await self._store.exchange_heartbeats(own, changed | self._queue.quota_users))
-        self._published_cards = own.cards
-        self._queue.quota_users.clear()
+        cards = dict.fromkeys(self._stale_counts, 0) | self._quotas.release_unused()
+        self._roster.update(await self._store.exchange_heartbeats(own, cards))
+        self._stale_counts = []
 
     async def _clean_up(self) -> None:
         self._eligibility.forget_old()

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -13,8 +13,10 @@ from gpuq.cluster.eligibility import NO_ANSWER, find_account, for_owner, visitor
 from gpuq.cluster.membership import Link
 from gpuq.cluster.messages import Question
 from gpuq.cluster.overview import Overview
+from gpuq.cluster.quotas import Quotas
 from gpuq.cluster.relay import Relay
 from gpuq.cluster.shared_queue import SharedQueue
+from gpuq.cluster.store import TIMEOUT_S
 from gpuq.cluster.stubs import Stubs
 from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.cluster import HERE, Parts, ThisHost
@@ -79,6 +81,7 @@ class Router:
     relay: Relay
     stubs: Stubs
     queue: SharedQueue
+    quotas: Quotas
     overview: Overview
 
     def answer(self, caller: Caller, request: Record) -> Parts:
@@ -88,6 +91,8 @@ class Router:
             return self._about_one(caller, request)
         if isinstance(request, Change):
             return self._change(caller, request)
+        if isinstance(request, protocol.Submit):
+            return self._submit(caller, request)
         if isinstance(request, protocol.Wait):
             return self._wait(caller, request)
         if isinstance(request, protocol.Look):
@@ -97,6 +102,17 @@ class Router:
         if isinstance(request, protocol.ReadReport):
             return self.overview.report(caller, request)
         return self.here.answer(caller, request)
+
+    async def _submit(self, caller: Caller, request: protocol.Submit) -> Parts:
+        """A start may wait a moment for a claim of cards, and the answer must say whether the job has started."""
+        reply = await self.here.ask(caller, request, protocol.Submitted)
+        if reply.id and reply.state is State.QUEUED and not self.quotas.settled.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.quotas.settled.wait(), TIMEOUT_S)
+            shown = await self.here.ask(caller, protocol.Show(id=reply.id, brief=True), Shown)
+            gpus = shown.job.gpus if shown.job and shown.job.started_at else None
+            reply = reply.but(state=shown.subject.state, message=shown.subject.message, gpus=gpus)
+        yield reply
 
     async def answer_relayed(self, question: Question) -> Parts:
         """Answers a request that another host has relayed. It is never relayed again, so that it cannot loop."""

@@ -6,7 +6,6 @@ job, Redis keeps the job under that host's name until the host confirms that it 
 
 import asyncio
 import json
-import math
 import os
 import time
 from collections import Counter
@@ -16,12 +15,11 @@ from contextlib import contextmanager
 from gpuq.cluster.eligibility import Eligibility, known_account
 from gpuq.cluster.membership import Link
 from gpuq.cluster.messages import ForwardedJob
+from gpuq.cluster.quotas import Quotas
 from gpuq.daemon.cluster import LocalQueue
-from gpuq.host.accounts import group_names
 from gpuq.models.job import ANY_HOST, UNPOSTED, Job, Stub, job_or_stub
 from gpuq.models.request import Account
 from gpuq.models.states import State
-from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.snapshot import Start
 
 POSTS_A_ROUND = 16
@@ -32,10 +30,10 @@ BUSY_CARD_DELAY_S = 0.15
 
 
 class SharedQueue:
-    def __init__(self, link: Link, eligibility: Eligibility, local: LocalQueue) -> None:
+    def __init__(self, link: Link, eligibility: Eligibility, quotas: Quotas, local: LocalQueue) -> None:
         self._link, self._store, self._name, self._eligibility = link, link.store, link.name, eligibility
         self._configuration, self._journal, self._state = local.configuration, local.journal, local.state
-        self._job_table, self._attempts = local.job_table, local.attempts
+        self._job_table, self._attempts, self._quotas = local.job_table, local.attempts, quotas
         self._moving = asyncio.Lock()  # held while a job enters or leaves this host
         self._kept_here: list[Callable[[Job], bool]] = []
         self._version: int | None = None
@@ -43,7 +41,6 @@ class SharedQueue:
         self.deferred: set[int] = set()  # over MOST_ALIKE or MOST_A_USER, and not tried again until this is cleared
         self.forwarded_jobs: dict[int, ForwardedJob] = {}  # this host's copy of the shared queue
         self.objections: dict[int, str] = {}  # why this host cannot run a job
-        self.quota_users: set[str] = set()  # whose count of cards in Redis was changed by taking a job
 
     def waiting_jobs(self, user: str | None) -> list[Job]:
         """The jobs in the shared queue, and those on their way there from this host."""
@@ -166,19 +163,10 @@ class SharedQueue:
             if in_use.intersection(start.gpus) and time.monotonic() - self._seen_at[start.job] < BUSY_CARD_DELAY_S:
                 return True
             async with self._moving:
-                if await self._take_within_quota(forwarded, start):
+                if await self._quotas.claim(forwarded.job.account, start.gpus) and await self._store.take(forwarded):
                     await self._store_taken(start.job, start_jobs)
                     return True
         return False
-
-    async def _take_within_quota(self, forwarded: ForwardedJob, start: Start) -> bool:
-        account, runs = forwarded.job.account, self._attempts.all
-        cards = {index for run in runs if run.job.account.name == account.name for index in run.job.attempt.gpus}
-        quota = gpu_quota(account.name, group_names(account), self._configuration.settings.scheduling)
-        if quota == math.inf or cards.issuperset(start.gpus):
-            return await self._store.take(forwarded)
-        self.quota_users.add(account.name)
-        return await self._store.take(forwarded, len(cards.union(start.gpus)), int(quota))
 
     async def recall(self, forwarded: ForwardedJob) -> bool:
         """Takes a job in order to change it. It is posted again if it still waits afterwards."""

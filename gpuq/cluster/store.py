@@ -6,7 +6,7 @@ Each script is one atomic step, and can be repeated safely after an answer that 
 import asyncio
 import ssl
 import stat
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,17 +97,18 @@ redis.call('RPUSH', '{_RQ.key}', id .. '-' .. number)
 redis.call('INCR', '{VERSION}')
 redis.call('PUBLISH', '{WAKE_UP}', host)
 """
-_TAKE = f"""
-local host, id, number, user, cards, quota = unpack(ARGV)
-if quota ~= '' then
-    local counts, total = redis.call('HGETALL', '{CARDS}' .. user), tonumber(cards)
-    for place = 1, #counts, 2 do
-        if counts[place] ~= host then total = total + counts[place + 1] end
-    end
-    if total > tonumber(quota) then return 0 end
+_CLAIM = f"""
+local host, user, cards, quota = unpack(ARGV)
+local counts, elsewhere = redis.call('HGETALL', '{CARDS}' .. user), 0
+for place = 1, #counts, 2 do
+    if counts[place] ~= host then elsewhere = elsewhere + counts[place + 1] end
 end
+if elsewhere + cards <= tonumber(quota) then redis.call('HSET', '{CARDS}' .. user, host, cards) end
+return elsewhere
+"""
+_TAKE = f"""
+local host, id, number = unpack(ARGV)
 if redis.call('LREM', '{_RQ.key}', 1, id .. '-' .. number) == 0 then return 0 end
-if quota ~= '' then redis.call('HSET', '{CARDS}' .. user, host, cards) end
 redis.call('DEL', '{_RQ_JOB}' .. id .. '-' .. number)
 redis.call('HSET', '{PLACES}', id, host)
 redis.call('SADD', '{TAKEN}' .. host, id)
@@ -155,8 +156,8 @@ class SharedStore:
         self.redis: Any = connection
         self.host = host
         self._last_run_stats = "0"
-        self._join, self._draw, self._post, self._take, self._confirm, self._retire = map(
-            self.redis.register_script, (_JOIN, _DRAW, _POST, _TAKE, _CONFIRM, _RETIRE)
+        self._join, self._draw, self._post, self._claim, self._take, self._confirm, self._retire = map(
+            self.redis.register_script, (_JOIN, _DRAW, _POST, _CLAIM, _TAKE, _CONFIRM, _RETIRE)
         )
 
     async def join(self, token: str, last_id: int, first_time: bool) -> None:
@@ -180,7 +181,7 @@ class SharedStore:
 
     async def retire(self, host: str) -> bool:
         """False if no such host has joined."""
-        counts = [key async for key in self.redis.scan_iter(f"{CARDS}*", count=1000)]
+        counts = [CARDS + user for user in await self.users_with_cards()]
         return bool(await self._retire(args=[host, *counts]))
 
     async def is_retired(self, host: str) -> bool:
@@ -227,10 +228,15 @@ class SharedStore:
         fields = [part for pair in described.items() for part in pair]
         await self._post(args=[self.host, job_id, route, forwarded.encode(), environment, *fields])
 
-    async def take(self, forwarded: ForwardedJob, cards: int = 0, quota: int | None = None) -> bool:
-        """`cards` is how many its user's jobs would then be on here, and `quota` how many they may have in all."""
-        job, route = forwarded.job, forwarded.route.number
-        return bool(await self._take(args=[self.host, job.id, route, job.account.name, cards, quota or ""]))
+    async def claim_cards(self, user: str, cards: int, quota: int) -> int:
+        """Returns the user's count on other hosts. If the quota allows it, `cards` becomes their count on this one."""
+        return int(await self._claim(args=[self.host, user, cards, quota]))
+
+    async def users_with_cards(self) -> list[str]:
+        return [key.decode().removeprefix(CARDS) async for key in self.redis.scan_iter(f"{CARDS}*", count=1000)]
+
+    async def take(self, forwarded: ForwardedJob) -> bool:
+        return bool(await self._take(args=[self.host, forwarded.job.id, forwarded.route.number]))
 
     async def read_taken(self, job_id: int) -> tuple[ForwardedJob, bytes] | None:
         """The job and its environment. None unless this host has taken it, and has not yet confirmed that."""
@@ -276,11 +282,11 @@ class SharedStore:
         # Run statistics can wait for the other hosts' next round.
         await (pipeline.publish(WAKE_UP, self.host) if results else pipeline).execute()
 
-    async def exchange_heartbeats(self, own: Heartbeat, users: Collection[str]) -> dict[str, bytes]:
-        """`users` are those whose count of cards here has changed. Returns the others' heartbeats."""
+    async def exchange_heartbeats(self, own: Heartbeat, cards: Mapping[str, int]) -> dict[str, bytes]:
+        """`cards` are the users' counts on this host that have changed. Returns the others' heartbeats."""
         pipeline = self.redis.pipeline().hset(HEARTBEATS, self.host, own.encode())
-        for user in users:
-            pipeline.hset(CARDS + user, self.host, own.cards.get(user, 0))
+        for user, count in cards.items():
+            pipeline.hset(CARDS + user, self.host, count)
         # The host's own subscriber takes this as a sign of life.
         *_, heartbeats = await pipeline.publish(RESPONSES + self.host, "").hgetall(HEARTBEATS).execute()
         return {name: text for host, text in heartbeats.items() if (name := host.decode()) != self.host}

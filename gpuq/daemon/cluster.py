@@ -80,6 +80,10 @@ class Cluster:
         """How many cards each user has on other hosts, for quotas."""
         return {}
 
+    def may_start(self, job: Job, gpus: Sequence[int]) -> bool:
+        """False while the cards must first be counted against its owner's quota. Another step follows that."""
+        return True
+
     def after_step(self, shared_starts: Sequence[Start]) -> None:
         """The scheduler has run. It would start these jobs of the shared queue if this host took them."""
 

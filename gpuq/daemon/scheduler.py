@@ -76,9 +76,11 @@ class Scheduler:
 
     def _start(self, starts: Sequence[Start], cards: Sequence[Card], now: float) -> bool:
         """Returns whether a sweep ran out of waiting members, since those that replace them may fit too."""
-        sweeps = {self._job_table.jobs[start.job].sweep or 0 for start in starts}
+        sweeps = set()
         for start in starts:
-            self._attempts.start(start, cards, now)
+            if self._cluster.may_start(job := self._job_table.jobs[start.job], start.gpus):
+                self._attempts.start(start, cards, now)
+                sweeps.add(job.sweep or 0)
         exhausted = any(sweep in self._job_table.sweeps and not self._has_waiting_member(sweep) for sweep in sweeps)
         for sweep in sweeps:
             self._job_table.fill(sweep)

@@ -3,10 +3,13 @@
 import json
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
-from gpuq.protocol import NOTHING_TO_CANCEL
+from gpuq.cluster.store import CARDS
+from gpuq.protocol import NOTHING_TO_CANCEL, Submitted
 from tests.box import GPUQ, peak_of, simjob, until
 from tests.cluster.site import OTHER_USER, USER, glance
 
@@ -134,6 +137,31 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     until(lambda: heavy in [line.id for line in glance(c).jobs] and running(c, gate), "the use to be known")
     (site.work / "go").touch()
     assert c.ended(sooner).started_at < c.ended(later).started_at
+
+
+def test_jobs_submitted_on_several_hosts_at_once_share_one_quota(site):
+    boxes = site.run("abc", ONE_GPU, scheduling={"user_quotas": {"root": {"gpus": 1}}})
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(lambda box: box.ask(box.request(GATE), Submitted), boxes))
+    # `gpuq run` and `reserve` go by this answer when they may not wait.
+    assert sorted(reply.state for reply in replies) == ["queued", "queued", "running"]
+    for box, reply in zip(boxes, replies, strict=True):
+        if reply.state == "queued":
+            box.when(reply.id, lambda view: "quota of 1" in (view.message or ""), "to meet the quota")
+    (site.work / "go").touch()
+    jobs = [box.ended(reply.id) for box, reply in zip(boxes, replies, strict=True)]
+    jobs.sort(key=lambda job: job.started_at)
+    assert all(earlier.ended_at <= later.started_at for earlier, later in pairwise(jobs))
+
+
+def test_cards_that_a_host_claimed_before_it_died_are_given_back(site):
+    a, b = site.run("ab", ONE_GPU, scheduling={"user_quotas": {USER: {"gpus": 1}}})
+    b.gpuq("daemon", "stop")
+    site.redis.hset(CARDS + USER, "b", 1)
+    job = a.submit("true", user=USER)
+    assert a.show(job).state == "queued" and a.ended(a.submit("true", user=OTHER_USER)).state == "succeeded"
+    site.start(b)
+    assert a.ended(job).state == "succeeded"
 
 
 @pytest.mark.slow
