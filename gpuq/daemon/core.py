@@ -75,7 +75,7 @@ class Daemon:
         self.configuration = configuration = Configuration(home.config)
         self.stop_asked = asyncio.Event()
         self.closed = False  # once set, no more workers are started
-        self.watchers: Watchers = defaultdict(set)
+        self.watchers: Watchers = defaultdict(dict)
 
         connection = connect(home)
         self.journal = journal = Journal(Store(connection), RedisServer(home, connection), self._on_redis_restart)
@@ -116,7 +116,9 @@ class Daemon:
         admission = Admission(self.home, self.configuration, job_table, monitor, scheduler, cluster)
         changes = JobChanges(job_table, lookup, attempts, admission)
         submissions = Submissions(journal, state, job_table, lookup, scheduler, cluster, admission, changes, viewer_for)
-        status = StatusQueries(self.configuration, state, job_table, attempts, monitor, cluster, viewer_for)
+        status = StatusQueries(
+            self.configuration, state, job_table, attempts, monitor, cluster, viewer_for, self.watchers
+        )
         queries = Queries(journal, state, lookup, attempts, self.accounting, self.samples, viewer_for, self.watchers)
         attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
         operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)

@@ -121,6 +121,7 @@ class JobTable:
         self.singles: dict[str, dict[int, None]] = defaultdict(dict)  # by user: waiting, and in no sweep
         self.accounts: Counter[Account] = Counter()  # how many jobs and stubs each has
         self.waiting_attached: dict[int, Job] = {}
+        self.suspended: set[int] = set()  # those of them whose client is stopped, as by Ctrl-Z
         self.to_post: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
         self.recent_jobs = {job.id: job for job in saved.recent if _is_listed_singly(job)}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
@@ -264,6 +265,14 @@ class JobTable:
         for job in self.waiting_under(any_id):
             self.put(job.ended_as(result, now))
 
+    def set_suspended(self, ids: set[int]) -> None:
+        """Keeps these waiting jobs from starting, and lets any others that were suspended start again."""
+        changed, self.suspended = ids ^ self.suspended, ids
+        for job in filter(None, map(self.waiting_attached.get, changed)):
+            self.backlog.remove(job.id)
+            if job.id not in ids and job.state is State.QUEUED and not self.dependencies.unmet(job.id):
+                self.backlog.add(as_waiting(job, None))
+
     def regroup(self, uids: Container[int]) -> None:
         """The names of these users' groups may have changed, and the backlog holds copies of them."""
         for job in self.jobs.values():
@@ -302,7 +311,7 @@ class JobTable:
         if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
             if job.needs_host:
                 self.to_post[job.id] = job
-            else:
+            elif job.id not in self.suspended:
                 self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
 
     def _unindex(self, job: Job | Stub) -> None:

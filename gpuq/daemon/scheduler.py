@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import psutil
+
 from gpuq.daemon.cluster import Cluster, LocalQueue
 from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
@@ -23,6 +25,13 @@ TURN_PATIENCE_S = 0.1
 TURN_RETRY_S = 0.002
 
 log = logging.getLogger(__name__)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 class Scheduler:
@@ -52,6 +61,8 @@ class Scheduler:
             half_life_s = self._configuration.settings.scheduling.half_life_s
             self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), half_life_s)
             self._attempts.reconcile()
+            attached = self._job_table.waiting_attached.values()
+            self._job_table.set_suspended({job.id for job in attached if job.holder and _is_stopped(job.holder[0])})
             self._cluster.after_step(self._start_jobs())
         finally:
             self._due = False

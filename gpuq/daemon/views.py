@@ -101,6 +101,8 @@ class Viewer:
             return explanation.reason
         if job.state is State.HELD:
             return f"held until `gpuq release {job.id}`"
+        if job.id in self.job_table.suspended:
+            return "its process is suspended: `fg` resumes it"
         if unmet := self.job_table.dependencies.unmet(job.id):
             more = f" and {count(len(unmet) - 1, 'other')}" if len(unmet) > 1 else ""
             return f"after job {min(unmet)}{more}"

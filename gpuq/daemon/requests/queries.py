@@ -33,7 +33,8 @@ HEARTBEAT_S = 5
 PROGRESS_EVERY_S = 0.1
 SAMPLES_PAGE, INTERVALS_PAGE, MEMBERS_PAGE = 500, 250, 500
 
-type Watchers = defaultdict[int, set[asyncio.Event]]  # by id: set whenever that job or sweep changes
+# By id: events that are set whenever that job or sweep changes, each with the pid of the client that waits.
+type Watchers = defaultdict[int, dict[asyncio.Event, int]]
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Queries:
 
     async def wait(self, caller: Caller, request: Wait) -> AsyncGenerator[Shown]:
         any_id, changed = self.state.named_or_latest(caller.account.uid, request.id), asyncio.Event()
-        self.watchers[any_id].add(changed)
+        self.watchers[any_id][changed] = caller.pid
         try:
             while True:
                 changed.clear()
@@ -66,7 +67,7 @@ class Queries:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
         finally:
-            self.watchers[any_id].discard(changed)
+            del self.watchers[any_id][changed]
             if not self.watchers[any_id]:
                 del self.watchers[any_id]
 

@@ -1,6 +1,8 @@
 """The requests behind `gpuq status`: this host's cards, queue and notices."""
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,6 +14,7 @@ from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.monitor import Monitor
+from gpuq.daemon.requests.queries import Watchers
 from gpuq.daemon.state import DaemonState
 from gpuq.daemon.views import ViewerFor
 from gpuq.host.cuda_probe import REMEDY
@@ -21,6 +24,7 @@ from gpuq.models.job import Job
 from gpuq.models.views import Alike, GpuView, Holding, Lines, Status
 from gpuq.protocol import ListWaiting, Look
 from gpuq.scheduler.capacity import held_mib
+from gpuq.scheduler.deadlock import deadlocked
 from gpuq.scheduler.explain import queue_order
 from gpuq.scheduler.snapshot import Snapshot
 from gpuq.text import name_gpus
@@ -29,6 +33,7 @@ from gpuq.units import format_size
 PAGE = 200
 FEWEST_ALIKE, ALIKE_PAGE = 16, 2000
 MAX_SWEEPS = 50
+MAX_NAMED_IN_DEADLOCK = 8
 _DIFFERENCES = attrgetter("id", "name", "submitted_at")
 
 
@@ -41,6 +46,7 @@ class StatusQueries:
     monitor: Monitor
     cluster: Cluster
     viewer_for: ViewerFor
+    watchers: Watchers
 
     async def status(self, caller: Caller, request: Look) -> Status:
         await self.monitor.fresh(self.configuration.settings.host.sample_every_s)
@@ -98,10 +104,34 @@ class StatusQueries:
         if problem := self.monitor.attribution.reading.problem:
             yield f"No GPU can be used: {problem}."
         yield from self._cuda_problems()
+        yield from self._deadlock(snapshot)
         yield from _renumbered(self.monitor.attribution.reading)
         yield from filter(None, (self.configuration.problem, self.state.repair_notice))
         if snapshot.backlog:
             yield from _own_outsiders(caller, snapshot)
+
+    def _deadlock(self, snapshot: Snapshot) -> Iterator[str]:
+        job_table, waits = self.job_table, defaultdict[int, set[int]](set)
+        if not self.watchers:
+            return
+        job_of_pid = {process.id.pid: run.job.id for run in self.attempts.all for process in run.processes.members}
+        for any_id, watchers in self.watchers.items():
+            for job_id in map(job_of_pid.get, watchers.values()):
+                if job_id and job_id != any_id:  # a `gpuq run` follows its own job
+                    waits[job_id].add(any_id)
+
+        def needs(any_id: int) -> list[int]:
+            return [*job_table.dependencies.unmet(any_id), *job_table.members.get(any_id, ())]
+
+        if waits and (stuck := deadlocked(snapshot, time.time(), waits, needs)):
+            pairs = [
+                f"{job_table.jobs[job].account.name}'s job {job} waits for {other}" for job, other in stuck.items()
+            ]
+            more = f" and {len(pairs) - MAX_NAMED_IN_DEADLOCK} more" if len(pairs) > MAX_NAMED_IN_DEADLOCK else ""
+            yield (
+                f"Deadlock: {', '.join(pairs[:MAX_NAMED_IN_DEADLOCK])}{more}. What they wait for cannot run until one "
+                f"of them ends: `gpuq cancel {max(stuck)}` ends the latest. Next time, chain the jobs with --after."
+            )
 
     def _cuda_problems(self) -> Iterator[str]:
         problems = self.monitor.cuda.problems
