@@ -104,6 +104,7 @@ class Options(ReserveOptions, total=False):
     output: str | os.PathLike[str] | None
     priority: int
     retries: int
+    grace: str | None
     after: Dependencies
     after_any: Dependencies
     snapshot: bool

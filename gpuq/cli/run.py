@@ -47,27 +47,31 @@ def run(
     verbose = sys.stderr.isatty() and not quiet
     if verbose:
         remark(f"gpuq: job {attachment.id} runs here, on {name_gpus(attachment.gpus)}")
-    code = NOT_RUN
+    code, stopped = NOT_RUN, False
     try:
         code = run_in_foreground(command, attachment.environment)
     finally:
         with suppress(OSError):  # the terminal may have hung up
-            _report(attachment, code, verbose)
+            stopped = _report(attachment, code, verbose)
     if code < 0:
         die_of_signal(-code)
-    return code
+    # A command that exits with 0 at its time limit or a cancel has still not finished.
+    return code or int(stopped)
 
 
-def _report(attachment: Attachment, code: int, verbose: bool) -> None:
+def _report(attachment: Attachment, code: int, verbose: bool) -> bool:
+    """Returns whether gpuq stopped the job."""
     try:
         job = attachment.detach(code)
     except GpuqError as error:
         remark(f"gpuq: the exit code of job {attachment.id} was not recorded. {error}")
-        return
-    if job.reason not in (None, Reason.ERROR):
+        return False
+    # One that is being stopped has only a message until its last process is gone.
+    if stopped := job.reason not in (None, Reason.ERROR) or bool(job.message and not job.ended_at):
         remark(f"gpuq: job {job.id}: {job.message}")
     elif verbose:
         remark(f"gpuq: job {job.id} {_ending(job)}")
+    return stopped
 
 
 def _ending(job: JobView) -> str:

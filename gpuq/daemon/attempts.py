@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
+from gpuq.daemon.postponed import Postponed
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler_inputs import run_stats_of, signature
 from gpuq.errors import Refused
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
-from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, killed_after_grace
 from gpuq.execution.processes import ClientItself, ClientsChildren, JobProcesses
 from gpuq.execution.supervisor import Supervisor
 from gpuq.host.processes import ProcessId, ProcessTable, boot_id
@@ -33,6 +34,8 @@ MAX_NOTES = 5
 MAX_ROOTS = 32
 # How long after the grace a client may still report how its stopped command ended.
 REPORT_S = 2
+# A job whose process has lived this long is past the point at which its start can fail.
+STARTED_AFTER_S = 1
 
 
 class AttemptEvents(NamedTuple):
@@ -58,6 +61,7 @@ class Attempts:
         self.table = ProcessTable()
         self.by_job: dict[int, RunningAttempt] = {}
         self._events = events
+        self._postponed = Postponed(job_table)
 
     @property
     def all(self) -> list[RunningAttempt]:
@@ -79,7 +83,7 @@ class Attempts:
             control = self._files.read_control(job.attempt_id) or ControlFile()
             settings = self._configuration.settings.jobs
             launch = self._files.read_launch(job.attempt_id) or LaunchFile(
-                job=job, grace_s=settings.grace_s, context_mib=settings.context_mib
+                job=job, grace_s=job.grace_s or settings.grace_s, context_mib=settings.context_mib
             )
             run = self._add(job, claim, control, launch)
             if job.attempt.boot_id != boot_id():
@@ -111,9 +115,12 @@ class Attempts:
         job = lifecycle.started(self._job_table.jobs[start.job], attempt)
         settings = self._configuration.settings.jobs
         control = ControlFile(time_s=job.resources.time_s)
+        waited_s = now - job.trouble.since if job.trouble else 0
         launch = LaunchFile(
             job=job,
-            grace_s=settings.grace_s,
+            grace_s=job.grace_s or settings.grace_s,
+            log_limit_mib=settings.log_limit_mib,
+            may_wait=waited_s < settings.start_patience_s and job.sweep not in self._postponed.sweeps_given_up,
             context_mib=self._estimator.program(signature(job)).context_mib or settings.context_mib,
             uuids=tuple(by_index[index].uuid for index in start.gpus),
             cuda_names=tuple(by_index[index].cuda_name or str(index) for index in start.gpus),
@@ -203,7 +210,11 @@ class Attempts:
         for job in [job for job in self._job_table.waiting_attached.values() if not _client_lives(job)]:
             gone = Stop(reason=Reason.CANCELLED, message="its process ended")
             self._job_table.withdraw(job.id, cut_short(job, gone, 0))
+        self._postponed.try_next()
         for run in self.all:
+            if run.job.trouble and run.control.usage.peak_ram_mib and run.seconds > STARTED_AFTER_S:
+                self._postponed.try_all_like(run.job)
+                self.amend(run, run.job.but(trouble=None))
             if run.job.holder:
                 self._supervise(run)
             elif run.claim.stage is Stage.OFFERED:
@@ -288,6 +299,8 @@ class Attempts:
             result = self._lost(run, "`gpuq run` ended without reporting an exit code").result
         else:
             result = self._lost(run, "its worker was killed, so its exit code is not known").result
+        if run.supervisor and run.supervisor.outlived_grace:
+            result = killed_after_grace(result, run.launch.grace_s)
         usage = run.control.usage.with_framework(attempt.usage.framework)
         return ResultFile(ended_at=time.time(), result=result, usage=usage)
 
@@ -308,8 +321,16 @@ class Attempts:
             self._estimator.learn(run_stats)
             self._journal.changes.past_runs.append(run_stats)
         sweep = self._job_table.sweeps.get(job.sweep or 0)
+        if waits := job.attempt.result is not None and job.attempt.result.again == "wait":
+            self._job_table.postponed.add(job.id)
+        elif job.trouble:
+            self._postponed.try_all_like(job)
+        if run_stats and job.sweep:
+            self._postponed.sweeps_given_up.discard(job.sweep)
         self._job_table.put(lifecycle.after_attempt(job, held=sweep is not None and sweep.template.state is State.HELD))
         self._journal.after_commit(lambda: self._files.remove(run.claim.id, run.claim))
+        if waits:  # the next try has the same attempt id, so the files of this one must be gone first
+            self._journal.after_commit(lambda: self._postponed.add(job))
         self._events.ended(run, run_stats)
 
 

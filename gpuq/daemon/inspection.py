@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from gpuq.caps.peaks import framework_peak, read_reports
-from gpuq.daemon.attempts import Attempts
+from gpuq.daemon.attempts import MAX_ROOTS, Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.exit_classification import more_memory
@@ -12,7 +12,7 @@ from gpuq.host.attribution import Attribution
 from gpuq.host.reading import SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
-from gpuq.models.usage import FrameworkPeak, Sample, add_sample
+from gpuq.models.usage import FrameworkPeak, Sample, Share, add_sample
 from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
@@ -106,7 +106,8 @@ class Inspector:
         run.sampled_at, run.had_members = now, bool(run.processes.members)
         cpu_s = sum(process.cpu_s for process in run.processes.members)
         usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
-        self._attempts.save(run, usage=usage, crowded_by=culprit)
+        busy = [pid for share in run.shares.values() if _is_busy(share) for pid in share.pids]
+        self._attempts.save(run, usage=usage, crowded_by=culprit, busy_on_gpu=tuple(busy[:MAX_ROOTS]))
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
         if long_idle and "idle" in run.job.command.notify and not run.control.idle:
             self._attempts.tell(run, idle=True)
@@ -144,6 +145,10 @@ class Inspector:
         for victim in overuse.victims:
             note = f"{job.account.name}'s job {job.id} {held}, and was stopped to leave this job its room"
             self._attempts.note(self._attempts.by_job[victim], note)
+
+
+def _is_busy(share: Share) -> bool:
+    return bool(share.util if share.util is not None else (share.load or 0) >= 1)
 
 
 def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Mapping[str, str]) -> str | None:

@@ -122,6 +122,7 @@ class JobTable:
         self.accounts: Counter[Account] = Counter()  # how many jobs and stubs each has
         self.waiting_attached: dict[int, Job] = {}
         self.suspended: set[int] = set()  # those of them whose client is stopped, as by Ctrl-Z
+        self.postponed: set[int] = set()  # queued, but kept from the scheduler until `try_again`
         self.to_post: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
         self.recent_jobs = {job.id: job for job in saved.recent if _is_listed_singly(job)}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
@@ -171,6 +172,14 @@ class JobTable:
         self._on_change(job.id)
         if job.sweep:
             self._on_change(job.sweep)
+
+    def try_again(self, job_id: int) -> bool:
+        """Returns whether the job still waits."""
+        self.postponed.discard(job_id)
+        if job := self.jobs.get(job_id):
+            self._unindex(job)
+            self._index(job)
+        return job is not None
 
     async def flush(self) -> None:
         """Waits until every change is on disk."""
@@ -308,7 +317,7 @@ class JobTable:
             self.singles[job.account.name][job.id] = None
         if job.state.waiting and job.holder:
             self.waiting_attached[job.id] = job
-        if job.state is State.QUEUED and not self.dependencies.unmet(job.id):
+        if job.state is State.QUEUED and not self.dependencies.unmet(job.id) and job.id not in self.postponed:
             if job.needs_host:
                 self.to_post[job.id] = job
             elif job.id not in self.suspended:

@@ -100,9 +100,12 @@ class Viewer:
         if explanation:
             return explanation.reason
         if job.state is State.HELD:
-            return f"held until `gpuq release {job.id}`"
+            return f"held by {job.held_by}" if job.held_by else f"held until `gpuq release {job.id}`"
         if job.id in self.job_table.suspended:
             return "its process is suspended: `fg` resumes it"
+        if job.trouble and job.id in self.job_table.postponed:
+            cause = job.trouble.message if self.caller.may_see(job) else "its files are out of reach"
+            return f"{cause}; it starts when that is over"
         if unmet := self.job_table.dependencies.unmet(job.id):
             more = f" and {count(len(unmet) - 1, 'other')}" if len(unmet) > 1 else ""
             return f"after job {min(unmet)}{more}"

@@ -10,6 +10,7 @@ from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Result, Stop
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
+from gpuq.text import printable
 from gpuq.units import format_duration, format_size
 
 # A restart can overwrite checkpoints, so gpuq chooses one only when little is at stake.
@@ -58,6 +59,7 @@ class Exit:
     seconds: float
     stop: Stop | None = None
     log_tail: str = ""
+    background: str | None = None  # the program that the code is from, if the first process itself exited with 0
 
 
 def diagnose(log_tail: str, near_cap: bool = False) -> Reason | None:
@@ -97,7 +99,14 @@ def classify_exit(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> R
     if not code:
         return Result(state=State.SUCCEEDED, exit_code=0)
     reason, message = _cause(job, exit, control, usage)
+    if exit.background:
+        message = f"{printable(exit.background)}, left running in the background: {message}"
     return _failure(job, reason, message, exit.seconds).but(exit_code=code)
+
+
+def killed_after_grace(result: Result, grace_s: float) -> Result:
+    killed = f"killed {format_duration(grace_s)} after SIGTERM, so what it was saving may be half written"
+    return result.but(message=f"{result.message}; {killed}: --grace gives it longer")
 
 
 def timed_out(limit_s: float) -> Stop:

@@ -1,5 +1,6 @@
 """Starts a job's first process as its submitter. No shell comes between, and its environment goes only to the exec."""
 
+import errno
 import os
 import resource
 import signal
@@ -53,8 +54,21 @@ _ERRORS = 3
 Streams = tuple[int, int]  # the descriptors for stdout and stderr
 
 
+# These come from the command itself, so they will not pass.
+_LASTING = {errno.E2BIG, errno.EINVAL, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOEXEC}
+
+
 class NotStarted(GpuqError):
     pass
+
+
+class OutOfReach(NotStarted):
+    """The cause may pass, as when a file server is away or a disk is full."""
+
+
+def not_started(step: str, error: BaseException) -> NotStarted:
+    kind = OutOfReach if isinstance(error, OSError) and error.errno not in _LASTING else NotStarted
+    return kind(f"{step}: {getattr(error, 'strerror', None) or error}")
 
 
 def launch(job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None]) -> int:
@@ -68,8 +82,8 @@ def launch(job: Job, environment: Mapping[str, str], streams: Streams, enter: Ca
             os.close(report)
         problem = pipe.read()  # a successful exec closes the other end
     if problem:
-        os.waitpid(pid, 0)
-        raise NotStarted(os.fsdecode(problem))
+        may_pass = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == os.EX_TEMPFAIL
+        raise (OutOfReach if may_pass else NotStarted)(os.fsdecode(problem))
     return pid
 
 
@@ -77,7 +91,7 @@ def _become_job(
     job: Job, environment: Mapping[str, str], streams: Streams, enter: Callable[[], None], report: int
 ) -> NoReturn:
     command = job.command
-    step = "it could not be set up"
+    step, code = "it could not be set up", 127
     try:
         os.setsid()
         enter()
@@ -103,16 +117,17 @@ def _become_job(
         _set_limits(command.limits)
         os.execvpe(command.argv[0], command.argv, environment)
     except BaseException as error:
-        os.write(report, os.fsencode(f"{step}: {getattr(error, 'strerror', None) or error}"))
+        problem = not_started(step, error)
+        code = os.EX_TEMPFAIL if isinstance(problem, OutOfReach) else code
+        os.write(report, os.fsencode(str(problem)))
     finally:
-        os._exit(127)
+        os._exit(code)
 
 
 def _set_limits(limits: Mapping[int, tuple[int, int]]) -> None:
     """Each limit is capped at the worker's hard limit, which the process no longer has the right to raise."""
     for kind, wanted in limits.items():
         ceiling = resource.getrlimit(kind)[1]
-        soft, hard = (
-            ceiling if ceiling != resource.RLIM_INFINITY and not 0 <= value <= ceiling else value for value in wanted
-        )
+        # A job stored under an older Python has -1 for no limit.
+        soft, hard = (value if 0 <= value <= ceiling else ceiling for value in wanted)
         resource.setrlimit(kind, (soft, hard))

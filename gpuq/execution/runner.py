@@ -1,20 +1,22 @@
 """What a worker does with one attempt: claims it, launches it, supervises it and records its result."""
 
+import math
 import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 from gpuq.caps.peaks import read_peaks
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
+from gpuq.execution.background import POLL_S, Background
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.code import argv_to_run, find_changed
 from gpuq.execution.environment import environment_for, own_port
-from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
-from gpuq.execution.launch import STOP_SIGNAL, NotStarted, acting_as, launch
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, killed_after_grace
+from gpuq.execution.launch import STOP_SIGNAL, NotStarted, OutOfReach, acting_as, launch, not_started
 from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
 from gpuq.execution.processes import JobProcesses, is_over_ram
@@ -25,9 +27,12 @@ from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Result, Stop
 from gpuq.models.states import Reason
 from gpuq.models.usage import Usage
+from gpuq.text import printable
 
 EXAMINATION_S = 3
 CUDA_CHECK_S = 60
+LOG_CHECK_S = 2
+MAX_NAMES = 8
 
 
 def run_attempt(
@@ -60,6 +65,9 @@ class _Runner:
         self._changed: tuple[int, ...] = ()
         self._submitted: Mapping[str, str] = {}
         self._code: int | None = None  # of the first process; negative after a signal
+        self._background: Background | None = None  # once the first process has succeeded and left others running
+        self._notes: list[str] = []
+        self._outlived_grace = False
         self._cpu_s = 0.0
         self._shutting_down = False
         self._told_idle = False
@@ -72,6 +80,8 @@ class _Runner:
             self._open_files()
             leader = None if self._reread_control().stop else self._launch(environment, port)
         except NotStarted as error:
+            if isinstance(error, OutOfReach) and self._launch_file.may_wait:
+                return self._wait_for_later(str(error))
             self._control = self._control.but(stop=Stop(reason=Reason.NOT_STARTED, message=str(error)))
             leader = None
         if leader is None:
@@ -79,6 +89,16 @@ class _Runner:
             self._finish(cut_short(self._job, self._control.stop, 0), Usage(), time.time())
             return True
         return self._supervise(leader)
+
+    def _wait_for_later(self, cause: str) -> bool:
+        """It leaves no receipt, since it may try many times."""
+        with suppress(OSError), self._as_user():
+            for log in self._logs:
+                log.close()
+            os.rmdir(self._peaks_folder)
+        result = cut_short(self._job, Stop(reason=Reason.NOT_STARTED, message=cause), 0).but(again="wait")
+        self._record(ResultFile(ended_at=time.time(), result=result, usage=Usage()), Stage.ENDED)
+        return True
 
     def _as_user(self) -> AbstractContextManager[None]:
         return acting_as(self._job.account, self._job.command.umask)
@@ -112,8 +132,7 @@ class _Runner:
                 with suppress(OSError):  # the job then has no framework figure
                     os.mkdir(self._peaks_folder, 0o700)
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise NotStarted(f"its log {path} cannot be written: {cause}") from None
+            raise not_started(f"its log {path} cannot be written", error) from None
         if self._changed:
             self._files.write_edits(self._claim, self._changed)
 
@@ -125,7 +144,7 @@ class _Runner:
         with self._as_user() if command.snapshot or command.script else nullcontext():
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
-                    raise NotStarted(f"the copy of its code, {copy}, is gone: submit it again")
+                    raise OutOfReach(f"the copy of its code, {copy}, cannot be found")
             environment = environment_for(self._launch_file, submitted, port)
             job = job.but(command=command.but(argv=argv_to_run(command)))
         try:
@@ -133,7 +152,7 @@ class _Runner:
                 self._cgroup.create(job.resources.ram_mib)
             return launch(job, environment, (self._logs[0].descriptor, self._logs[-1].descriptor), self._enter)
         except OSError as error:
-            raise NotStarted(f"no process could be made for it: {error.strerror}") from None
+            raise not_started("no process could be made for it", error) from None
         finally:
             self._claim = self._files.claims().get(self._claim.id, self._claim)
 
@@ -162,6 +181,8 @@ class _Runner:
             self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
             self._await_examination()
             result = classify_exit(job, exit, self._control, usage)
+        if self._outlived_grace:
+            result = killed_after_grace(result, self._launch_file.grace_s)
         self._finish(result, usage, ended_at)
         return not self._shutting_down
 
@@ -172,16 +193,45 @@ class _Runner:
         processes.leader, processes.cgroup = self._claim.leader, cgroup
         polled = None if cgroup and cgroup.limits_ram else lambda limit_mib: is_over_ram(processes.find(), limit_mib)
         supervisor = Supervisor(self._job, processes, self._launch_file.grace_s, self._peaks_folder, polled)
+        logs_due_s: float = LOG_CHECK_S
         while self._reap(leader):
-            if self._code is not None:
-                supervisor.terminate(None, time.monotonic() - began)
-            pause_s = supervisor.step(self._control, time.monotonic() - began)
+            now_s = time.monotonic() - began
+            if now_s >= logs_due_s:
+                logs_due_s = now_s + LOG_CHECK_S
+                self._limit_logs()
+            waiting = self._code == 0 and supervisor.kill_at_s == math.inf and self._waits_for(processes, now_s)
+            if self._code is not None and not waiting:
+                supervisor.terminate(None, now_s)
+            pause_s = min(supervisor.step(self._control, now_s), POLL_S if waiting else logs_due_s - now_s)
             self._handle(signal.sigtimedwait(AWAITED_SIGNALS, pause_s), supervisor, time.monotonic() - began)
+        self._limit_logs()
         # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
         self._handle(signal.sigtimedwait(SHUTDOWN_SIGNALS, 0), supervisor, time.monotonic() - began)
         assert self._code is not None
         stop = supervisor.stop or (cgroup.killed_for_ram(self._job.resources.ram_mib) if cgroup else None)
-        return Exit(code=self._code, seconds=time.monotonic() - began, stop=stop)
+        self._outlived_grace = supervisor.outlived_grace
+        name, code = (self._background and self._background.failure) or (None, self._code)
+        return Exit(code=code, seconds=time.monotonic() - began, stop=stop, background=name)
+
+    def _limit_logs(self) -> None:
+        if limit_mib := self._launch_file.log_limit_mib:
+            with self._as_user():
+                for log in self._logs:
+                    log.keep_within(limit_mib)
+
+    def _waits_for(self, processes: JobProcesses, now_s: float) -> bool:
+        """Whether what the first process left running may still be doing the job's work."""
+        background = self._background = self._background or Background(now_s)
+        members, seen_at_work = processes.find(), bool(background.working)
+        if not background.is_at_work(members, self._reread_control().busy_on_gpu, now_s):
+            background.working = {}  # so that the way they take the SIGTERM does not fail the job
+            if members:
+                self._notes.append(f"stopped what it left running idle: {_names(each.name for each in members)}")
+            return False
+        if background.working and not seen_at_work:
+            with self._as_user():
+                self._logs[0].add([f"the command has ended; waiting for {_names(background.working.values())}"])
+        return True
 
     def _reap(self, leader: int) -> bool:
         """Returns whether any process is left."""
@@ -191,6 +241,8 @@ class _Runner:
                 self._cpu_s += usage.ru_utime + usage.ru_stime
                 if pid == leader and self._code is None:
                     self._code = os.waitstatus_to_exitcode(status)
+                elif self._background:
+                    self._background.note_exit(pid, os.waitstatus_to_exitcode(status))
         except ChildProcessError:
             return False
         return True
@@ -218,7 +270,8 @@ class _Runner:
             signal.sigtimedwait({signal.SIGUSR1}, left_s)
 
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
-        attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=self._control.notes)
+        notes = (*self._control.notes, *self._notes)
+        attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=notes)
         receipt = closing_lines(self._job.with_attempt(attempt), ended_at)
         sender_log = None
         if wants_to_hear(self._job, result):
@@ -239,7 +292,7 @@ class _Runner:
                 os.close(sender_log)
 
     def _record(self, result_file: ResultFile, stage: Stage) -> None:
-        result_file = result_file.but(result=result_file.result.but(changed=self._changed))
+        result_file = result_file.but(result=result_file.result.but(changed=self._changed), notes=tuple(self._notes))
         while True:
             try:
                 self._files.write_result(self._claim, result_file)
@@ -250,3 +303,7 @@ class _Runner:
             except OSError:
                 time.sleep(1)  # A copy-on-write disk needs free space even to overwrite.
         self._wake_daemon()
+
+
+def _names(programs: Iterable[str]) -> str:
+    return printable(", ".join(sorted(set(programs))[:MAX_NAMES]))

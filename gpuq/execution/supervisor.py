@@ -13,6 +13,7 @@ from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.execution.processes import JobProcesses
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Stop
+from gpuq.models.states import Reason
 
 SHUTDOWN_SIGNALS = {signal.SIGTERM, STOP_SIGNAL}
 # A worker waits for these while its job runs. SIGUSR1 says that the control file has changed.
@@ -44,6 +45,7 @@ class Supervisor:
         self._warning = job.command.batch.signal if job.command.batch else None
         self._first_step_s: float | None = None
         self.kill_at_s = math.inf  # once it is being stopped
+        self.outlived_grace = False
         self.stop: Stop | None = None  # why, unless its first process had already ended by itself
 
     def step(self, control: ControlFile, now_s: float) -> float:
@@ -58,6 +60,8 @@ class Supervisor:
         if self._ram_mib and self._is_over_ram and self._is_over_ram(self._ram_mib):
             self.stop, self.kill_at_s = self.stop or out_of_ram(self._ram_mib), min(self.kill_at_s, now_s)
         if now_s >= self.kill_at_s:
+            if self.stop and self.stop.reason is not Reason.OUT_OF_RAM and self._processes.find():
+                self.outlived_grace = True
             self._processes.signal(signal.SIGKILL)
             return KILL_POLL_S
         due_s = self.kill_at_s if self.kill_at_s < math.inf else min(limit_s, self._warn_at_s(limit_s))

@@ -97,6 +97,14 @@ def ram_in_use_mib(processes: Iterable[Process]) -> float:
     return total_mib
 
 
+def bytes_moved(pid: int) -> int:
+    """How much it has read and written, or 0 if that cannot be seen."""
+    try:
+        return sum(map(int, Path(f"/proc/{pid}/io").read_text().split()[1:4:2]))
+    except OSError:
+        return 0
+
+
 def owner_of(pid: int) -> int | None:
     try:
         return os.stat(f"/proc/{pid}").st_uid

@@ -39,7 +39,7 @@ class Use(Record):
             "reserved_s": attempt.share * attempt.seconds(now),
             "busy_s": sum(gpu.busy_s for gpu in attempt.usage.gpus.values()),
         }
-        if len(job.attempts) == 1:
+        if len(job.attempts) == 1 and not (attempt.result and attempt.result.again == "wait"):
             figures["waited_s"] = waited_s = max(0, attempt.started_at - job.queued_at)
             place = bisect_left(WAIT_BOUNDS_S, waited_s)
             figures["waits"] = [int(each == place) for each in range(len(WAIT_BOUNDS_S) + 1)]

@@ -22,6 +22,8 @@ class LaunchFile(Record):
     uuids: tuple[str, ...] = ()  # of its GPUs
     cuda_names: tuple[str, ...] = ()  # of its GPUs, for CUDA_VISIBLE_DEVICES
     preload: str | None = None  # the library that keeps the start-up hook
+    log_limit_mib: int | None = None
+    may_wait: bool = False  # if its folder, program or log is out of reach; otherwise it fails
     started_monotonic_s: float | None = None
     # The control file's fields, and the reasons for a stop, that the worker of this attempt knows.
     known_orders: tuple[str, ...] = (*_FIRST_ORDERS, *_FIRST_REASONS)
@@ -44,6 +46,7 @@ class ControlFile(Record):
     examined: bool = False  # crowded_by and gpu_fault come from a reading taken after the job failed
     idle: bool = False  # it has left its GPUs idle for long, and its owner asked to hear of that
     uncapped: bool = False  # a program in usage.uncapped has had ample time to report a cap
+    busy_on_gpu: tuple[int, ...] = ()  # the pids of its processes on GPUs that it keeps busy
     processes: tuple[tuple[int, int], ...] = ()  # the pid and start time of each root of the job's process tree
 
 
@@ -52,6 +55,7 @@ class ResultFile(Record):
     ended_at: float
     result: Result
     usage: Usage
+    notes: tuple[str, ...] = ()  # the worker's own
 
 
 # For the launch file of a worker that runs this code.

@@ -39,8 +39,16 @@ class Result(Record):
     reason: Reason | None = None
     exit_code: int | None = None  # 128 + N after signal N, as in a shell
     message: str | None = None
-    again: Literal["restart", "retry"] | None = None  # queued again: by gpuq's choice, or under --retries
+    # Queued again: by gpuq's choice, under --retries, or to wait for what was out of reach.
+    again: Literal["restart", "retry", "wait"] | None = None
     changed: tuple[int, ...] = ()  # which of the command's watched files had changed by the start
+
+
+class Trouble(Record):
+    """What keeps a job from starting, and may pass."""
+
+    since: float
+    message: str
 
 
 class Attempt(Record):
@@ -83,6 +91,8 @@ class Job(JobOptions):
     holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time
     route: Annotated[Route | None, Field(alias="trip")] = None
     state: State = State.QUEUED
+    held_by: str | None = None  # an administrator, whose hold the owner cannot release
+    trouble: Trouble | None = None
     attempts: tuple[Attempt, ...] = ()
     result: Result | None = None
     ended_at: float | None = None

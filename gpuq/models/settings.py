@@ -75,6 +75,15 @@ class Scheduling(Section):
 
 class Jobs(Section):
     grace_s: Duration = Field(default=30, alias="grace", description="Time from SIGTERM to SIGKILL.")
+    max_grace_s: Duration = Field(default=600, alias="max_grace", description="The most that --grace may ask for.")
+    log_limit_mib: Size = Field(
+        default=1024, alias="log_limit", description="A log that grows past this loses its middle."
+    )
+    start_patience_s: Duration = Field(
+        default=86400,
+        alias="start_patience",
+        description="How long a job waits for a folder, program or log that is out of reach.",
+    )
     context_mib: Size = Field(
         default=500,
         alias="context",

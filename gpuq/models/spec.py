@@ -154,6 +154,10 @@ class JobOptions(_Options):
             "--retries", "N", "Run it again up to N times if it fails.", Use.QUEUED | Use.EDIT_RUNNING, parse_integer
         ),
     ] = None
+    grace_s: Annotated[
+        Seconds | None,
+        Option("--grace", "TIME", "Time to save its work when it is stopped.", Use.QUEUED | Use.RUN, parse_duration),
+    ] = None
     after: Annotated[
         Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.SUBMIT | Use.PYTHON, _parse_ids)
     ] = ()

@@ -85,6 +85,8 @@ class RunQueue:
 
     def enqueue_again(self, attempt_id: str, pipeline: Pipeline) -> None:
         self._withdraw(attempt_id, pipeline)
+        pipeline.delete(rq.job.Job.key_for(attempt_id))
+        pipeline.zrem(self._failed.key, attempt_id)
         self.enqueue(attempt_id, pipeline)
 
     def mark_executing(self, attempt_id: str, pipeline: Pipeline) -> None:

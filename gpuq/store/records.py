@@ -287,7 +287,8 @@ class Store:
             self._run_queue.mark_ended(before, _outcome(job, before), pipeline)
         if now and now != before:
             # With no stored record, the job may be one that is stored again after a repair.
-            (self._run_queue.enqueue if stored else self._run_queue.enqueue_again)(now, pipeline)
+            # One that could not start has used this attempt's id before.
+            (self._run_queue.enqueue if stored and not job.trouble else self._run_queue.enqueue_again)(now, pipeline)
 
     def clean_up_rq(self) -> None:
         """Removes old attempts and dead workers from RQ's registries. It must not overlap a commit."""

@@ -130,6 +130,7 @@ def test_without_a_driver_only_jobs_with_no_gpu_are_taken(make_box):
 def test_a_job_whose_folder_was_deleted_fails_and_says_so(box):
     folder = box.work / "gone"
     folder.mkdir()
+    box.configure(jobs={"start_patience": "1s"})
     box.gpuq("drain")
     job = box.submit("true", cwd=folder)
     folder.rmdir()

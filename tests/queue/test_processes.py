@@ -1,5 +1,8 @@
 """A job is its whole process tree."""
 
+import getpass
+import sys
+
 import pytest
 
 from gpuq.models.request import Resources
@@ -26,6 +29,39 @@ def test_no_child_is_left_however_the_job_ends(box, ending):
     wanted = {"cancel": ("cancelled", "cancelled"), "timeout": ("failed", "timeout"), "exit": ("succeeded", None)}
     assert (view.state, view.reason) == wanted[ending]
     assert len(pids) == 2 and not any(map(alive, pids))
+    named = "stopped what it left running idle: sleep"
+    assert (named in box.log(job), named in view.notes) == (ending == "exit",) * 2
+
+
+BUSY_FOR_4S = "import sys, time\nend = time.time() + 4\nwhile time.time() < end: pass\nopen('model', 'w')\nsys.exit({})"
+
+
+@pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (3, "failed")])
+def test_work_left_in_the_background_is_waited_for_and_decides_the_result(box, code, state):
+    job = box.queue(["sh", "-c", 'sleep 600 & nohup "$0" -c "$1" &', sys.executable, BUSY_FOR_4S.format(code)])
+    dependant = box.queue(["cat", "model"], after=(job,))
+    view = box.ended(job)
+    assert (view.state, view.exit_code) == (state, code) and "the command has ended; waiting for py" in box.log(job)
+    assert box.ended(dependant).state == ("cancelled" if code else "succeeded")
+    assert not code or "left running in the background: exit code 3" in view.message
+
+
+def test_background_work_that_keeps_only_its_gpu_busy_is_waited_for(box):
+    job = box.queue(["sh", "-c", f"({' '.join(simjob(1000, 6))} && touch model) &"])
+    assert box.ended(job).state == "succeeded" and (box.work / "model").exists()
+
+
+def test_a_job_can_ask_for_a_longer_grace_up_to_the_labs_limit(make_box):
+    box = make_box(jobs={"grace": "1s", "max_grace": "1m"})
+    assert "at most 1m" in box.refusal("submit", "--grace", "2m", "true")
+    saving = "trap 'sleep 3; echo saved; exit' TERM; echo ready; sleep 600 & wait"
+    patient, hasty = box.submit("--grace", "30s", "sh", "-c", saving), box.submit("sh", "-c", saving)
+    for job in (patient, hasty):
+        box.printed(job, "ready")
+    box.gpuq("cancel", patient, hasty)
+    assert "killed 1s after SIGTERM" in box.ended(hasty).message and "half written" in box.log(hasty)
+    assert box.ended(patient).message.endswith(getpass.getuser()) and "saved" in box.log(patient)
+    assert "saved" not in box.log(hasty)
 
 
 def test_a_cancelled_job_may_checkpoint_and_is_killed_after_the_grace(make_box):

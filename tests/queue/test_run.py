@@ -142,3 +142,8 @@ def test_run_keeps_its_command_to_its_ram(box):
     hungry = "import time; held = b'x' * (300 << 20); time.sleep(600)"
     done = box.gpuq("run", "--ram", "100M", sys.executable, "-c", hungry, code=-signal.SIGKILL)
     assert "100M of host RAM" in done.stderr and box.ended(1).reason == "out-of-ram"
+
+
+def test_run_fails_when_its_command_exits_cleanly_at_the_time_limit(box):
+    done = box.gpuq("run", "--time", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait", code=1)
+    assert "time limit of 1s" in done.stderr

@@ -73,6 +73,10 @@ def test_root_opens_and_enters_nothing_on_a_users_behalf(lab):
     folder.chmod(0o700)
     lab.gpuq("resume")
     for job in (by_link, by_folder):
+        lab.when(job, lambda view: "Permission denied" in (view.message or ""), "to meet its trouble")
+        assert str(lab.work) not in shown(lab, job, user=OTHER)["message"]
+    lab.configure(jobs={"start_patience": "1s"})
+    for job in (by_link, by_folder):
         assert "Permission denied" in lab.ended(job).message
         assert shown(lab, job, user=OTHER)["message"] == "it could not be started"
     assert (private / "file").read_text() == "untouched"
@@ -149,3 +153,19 @@ def test_malformed_requests_get_a_sentence_and_harm_nothing(box):
             connection.sendall(sent)
             assert answer in connection.recv(4096)
     assert box.ended(box.queue(["true"])).state == "succeeded"
+
+
+def test_only_an_administrator_releases_an_administrators_hold(lab):
+    lab.gpuq("drain")
+    job, sweep = lab.submit("true", user=ONE), lab.submit("--array", "1-40", "echo", "{index}", user=ONE)
+    lab.gpuq("hold", job, user=ONE)
+    lab.gpuq("hold", job, sweep)
+    lab.gpuq("daemon", "restart")
+    assert shown(lab, job, user=ONE)["message"] == "held by root"
+    for any_id in (job, sweep, sweep + 1, sweep + 40):
+        for verb in ("hold", "release"):
+            assert "held by root: ask an administrator" in lab.refusal(verb, any_id, user=ONE)
+    lab.gpuq("release", job, sweep)
+    lab.gpuq("hold", job, sweep, user=ONE)
+    lab.gpuq("release", job, sweep, user=ONE)
+    assert lab.show(job).state == "queued"

@@ -16,6 +16,7 @@ HOSTILE = ["<script>window.hacked=1</script>", '"><img src=x onerror="window.hac
 
 def test_the_dashboard_shows_its_starters_jobs_as_it_would_a_strangers(box):
     runs = box.queue(["sh", "-c", "simjob --mib 500 --seconds 600 # secret-token"], name=HOSTILE[0])
+    box.configure(jobs={"start_patience": "1s"})
     fails = box.queue(["./secret-program"], name="absent")
     dashboard = Dashboard(box)
     box.on_gpu(runs)

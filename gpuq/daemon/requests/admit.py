@@ -19,7 +19,7 @@ from gpuq.protocol import Check, Submit
 from gpuq.scheduler.admission import Objection, refusal, time_limit
 from gpuq.scheduler.fit import fit, no_driver
 from gpuq.text import count
-from gpuq.units import MIB, format_size
+from gpuq.units import MIB, format_duration, format_size
 
 # Linux's usual limit on a command and its environment together.
 LONGEST_COMMAND = 2 * MIB
@@ -57,6 +57,10 @@ class Admission:
             raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.", "mem")
         if not resources.gpus and (resources.gpu_type or resources.gpu_ids):
             raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.", "gpus")
+        settings = self.configuration.settings.jobs
+        if (job.grace_s or 0) > (most_s := max(settings.grace_s, settings.max_grace_s)):
+            limit = format_duration(most_s)
+            raise Refused(f"--grace can be at most {limit} here: ask for less, or raise jobs.max_grace.", "grace")
         attribution, groups = self.monitor.attribution, group_names(account)
         rules = self.configuration.settings.scheduling
         # If the cards have never answered, the job waits for them.

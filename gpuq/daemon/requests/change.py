@@ -98,12 +98,25 @@ class JobChanges:
                     f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}."
                 )
 
+        # An administrator's hold on their own job is an ordinary one.
+        by = caller.account.name if state is State.HELD and caller.is_admin else None
+        for subject in () if caller.is_admin else subjects:
+            members = job_table.waiting_under(subject.id)
+            sweep = job_table.sweeps.get(job_of(subject).sweep or 0)
+            # A member that was queued again is held because its sweep is.
+            held = [job_of(subject), *members, *([sweep.template] if sweep and job_of(subject).attempts else [])]
+            if admin := next((job.held_by for job in held if job.held_by), None):
+                raise Refused(f"{_name(subject).capitalize()} is held by {admin}: ask an administrator to release it.")
+
+        def moved(job: Job) -> Job:
+            queued_at = job.queued_at if job.state is state else now
+            return job.but(state=state, queued_at=queued_at, held_by=None if caller.owns(job) else by)
+
         def move(any_id: int) -> None:
             if (sweep := job_table.sweeps.get(any_id)) and sweep.template.state.waiting:
-                job_table.put_sweep(sweep.but(template=sweep.template.but(state=state, queued_at=now)))
+                job_table.put_sweep(sweep.but(template=moved(sweep.template)))
             for job in job_table.waiting_under(any_id):
-                if job.state is not state:
-                    job_table.put(job.but(state=state, queued_at=now))
+                job_table.put(moved(job))
 
         await self._change_each(subjects, move)
         return _name(*subjects)

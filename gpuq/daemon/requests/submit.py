@@ -84,6 +84,8 @@ class Submissions:
             "ended_at": None,
             "sweep": None,
             "front": False,
+            "held_by": None,
+            "trouble": None,
             # The user has probably edited the code on purpose, so its old checksums are dropped.
             "command": old.command.but(
                 watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched),
