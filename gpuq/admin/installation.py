@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gpuq.admin import units
 from gpuq.admin.checkup import examine, lingers
-from gpuq.admin.control import stop_daemon
 from gpuq.admin.default_config import default_config
 from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Level
 from gpuq.admin.trust import code_in_use, require_trusted
+from gpuq.client.connection import stop_daemon
 from gpuq.config import read_settings
 from gpuq.daemon.serving import prepare
 from gpuq.errors import Refused, Unavailable

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from gpuq.admin import units
-from gpuq.admin.control import check_code, manager_of, stop_daemon
+from gpuq.admin.control import check_code, manager_of
 from gpuq.cli.commands import Command, Group
 from gpuq.cli.output import remark, say
-from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon
+from gpuq.client.connection import Client, NotRunning, daemon_command, start_daemon, stop_daemon
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.systemd import DAEMON_UNIT, Manager

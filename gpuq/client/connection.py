@@ -1,18 +1,26 @@
 """A connection to the daemon. A personal daemon is started if it is not running."""
 
 import os
+import resource
 import socket
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import suppress
+lazy import signal
 lazy import subprocess
 
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import LAB_FOLDER, Home, short_path
 from gpuq.models.base import FORMAT, Record
-from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, frame, peer_of
+from gpuq.protocol import HEADER, OTHER_VERSION, Answer, Message, Rerun, Shutdown, Submit, frame, peer_of
+lazy from gpuq.config import read_settings
+lazy from gpuq.host.processes import owner_of, read_process
 
 # The daemon answers, or says that it is still waiting, well within this.
 ANSWER_TIMEOUT_S = 60
+STOP_TIMEOUT_S = 30
+RESOURCE_LIMITS = 16  # how many kinds Linux has
 
 
 class NotRunning(Unavailable):
@@ -122,8 +130,53 @@ class Client:
 
 
 def ask[Reply: Record](request: Record, reply: type[Reply]) -> Reply:
-    with Client.start() as client:
+    home = Home.find()
+    with Client.start(home) as client:
+        if not (isinstance(request, Submit | Rerun) and _would_hamper_jobs(home, client.pid)):
+            return client.call(request, reply)
+    read_settings(home.config)  # with a mistake in it, the next daemon would not start
+    stop_daemon(home)
+    with Client.start(home) as client:
         return client.call(request, reply)
+
+
+def _would_hamper_jobs(home: Home, pid: int) -> bool:
+    """Whether a personal daemon was started under `ulimit` or `nice`, which it cannot undo, and this process was not.
+
+    This process must be no worse off in anything, or two shells could replace each other's daemon for ever.
+    """
+    if home.is_lab or "GPUQ_JOB_ID" in os.environ or not pid:
+        return False
+    with suppress(OSError):
+        gains = [resource.getrlimit(kind)[1] - resource.prlimit(pid, kind)[1] for kind in range(RESOURCE_LIMITS)]
+        gains.append(os.getpriority(os.PRIO_PROCESS, pid) - os.nice(0))
+        if any(gains) and min(gains) >= 0:
+            with open(f"/proc/{pid}/cmdline", "rb") as words:
+                return b"\0--foreground" not in words.read()  # that one is a service manager's to restart
+    return False
+
+
+def stop_daemon(home: Home) -> str | None:
+    """Returns the daemon's reply, or None if it was not running."""
+    try:
+        client = Client(home)
+    except NotRunning:
+        return None
+    with client:
+        process = read_process(client.pid)
+        try:
+            reply = client.call(Shutdown(), Message).text
+        except Unavailable as error:
+            if str(error) != OTHER_VERSION or not process or os.geteuid() not in (0, owner_of(client.pid)):
+                raise
+            process.id.signal(signal.SIGTERM)  # an upgrade must stop a daemon that speaks another protocol
+            reply = "Stopped the daemon."
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while process and process.id.alive:
+        if time.monotonic() > deadline:
+            raise Unavailable(f"The daemon does not stop: `kill -9 {client.pid}` is safe, and loses no job.")
+        time.sleep(0.005)
+    return reply
 
 
 def daemon_command(home: Home, lab: bool) -> list[str]:

@@ -50,6 +50,8 @@ def _in_foreground(home: Home) -> None:
 def _in_background(home: Home) -> None:
     if os.fork():
         os._exit(0)
+    # Whoever started it may have been under `taskset`, and every job would inherit that.
+    os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     _rotate_log(home)
     # Children get the log, and never the pipes on which the starter waits.
     with open(os.dup(1), "w") as starter, open(home.daemon_log, "ab") as log:

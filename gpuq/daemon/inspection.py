@@ -1,7 +1,9 @@
 """What each sample means for the running jobs: their usage, who is over, and who is to blame for a failure."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from gpuq.caps.peaks import framework_peak, read_reports
 from gpuq.daemon.attempts import MAX_ROOTS, Attempts
@@ -9,6 +11,7 @@ from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.exit_classification import more_memory
 from gpuq.host.attribution import Attribution
+from gpuq.host.open_files import OpenFiles, OpenFileScanner
 from gpuq.host.reading import SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
@@ -16,7 +19,7 @@ from gpuq.models.usage import FrameworkPeak, Sample, Share, add_sample
 from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
-from gpuq.units import format_size
+from gpuq.units import MIB, format_size
 
 # A longer gap between samples means that nobody was watching.
 LONGEST_GAP_S = 10
@@ -27,6 +30,9 @@ CAPS_SETTLE_S = 10
 # TensorFlow and JAX have their contexts for a while before they report their caps.
 REPORT_WITHIN_S = 10
 MAX_UNCAPPED = 5
+MAX_SHARED_FILES = 3
+# A disk with less than this share free is filling, if one job's open files take more than is left.
+NEARLY_FULL = 0.1
 
 
 def watched_s(gap_s: float, configuration: Configuration) -> float:
@@ -37,6 +43,7 @@ def watched_s(gap_s: float, configuration: Configuration) -> float:
 class Inspector:
     def __init__(self, attempts: Attempts, configuration: Configuration, samples: SampleFiles) -> None:
         self._attempts, self._configuration, self._samples = attempts, configuration, samples
+        self._open_files = OpenFileScanner()
 
     def inspect(
         self, attribution: Attribution, failing: Sequence[RunningAttempt], cuda_problems: Mapping[str, str]
@@ -48,6 +55,7 @@ class Inspector:
             run.shares = attribution.shares.get(run.job.id, {})
             run.ram.update(run.processes.members)
             peaks[run.job.id] = self._read_reports(run, now)
+        self._check_open_files(runs)
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
@@ -68,6 +76,23 @@ class Inspector:
         for run in failing:
             if run.job.id in self._attempts.by_job:
                 self._attempts.tell(run, examined=True, gpu_fault=_gpu_fault(run, attribution, cuda_problems))
+
+    def _check_open_files(self, runs: Sequence[RunningAttempt]) -> None:
+        if not runs:
+            return
+        by_job = self._open_files.by_job
+        writers = defaultdict[tuple[int, int], list[int]](list)
+        for job_id, files in by_job.items():
+            for key in files:
+                writers[key].append(job_id)
+        for run in runs:
+            files, usage = by_job.get(run.job.id, {}), run.control.usage
+            run.fills_disk = _fills_disk(files)
+            shared = {file.path: job for key, file in files.items() for job in writers[key] if job != run.job.id}
+            if shared := dict(islice((usage.shared_files | shared).items(), MAX_SHARED_FILES)):
+                run.control = run.control.but(usage=usage.but(shared_files=shared))
+        pids = {run.job.id: [process.id.pid for process in run.processes.members] for run in runs}
+        self._open_files.update(pids, min(run.seconds for run in runs))
 
     def _read_reports(self, run: RunningAttempt, now: float) -> FrameworkPeak | None:
         """Notes which of the job's processes have a cap, and returns their frameworks' peak."""
@@ -145,6 +170,16 @@ class Inspector:
         for victim in overuse.victims:
             note = f"{job.account.name}'s job {job.id} {held}, and was stopped to leave this job its room"
             self._attempts.note(self._attempts.by_job[victim], note)
+
+
+def _fills_disk(files: OpenFiles) -> str | None:
+    taken = Counter[int]()
+    for file in files.values():
+        taken[file.device] += file.bytes
+        if taken[file.device] > max(file.free_bytes, MIB) and file.free_bytes < NEARLY_FULL * file.disk_bytes:
+            sizes = format_size(taken[file.device] / MIB), format_size(file.free_bytes / MIB)
+            return f"is writing {sizes[0]} to {printable(file.mount)}, which has {sizes[1]} left"
+    return None
 
 
 def _is_busy(share: Share) -> bool:

@@ -35,6 +35,7 @@ class RunningAttempt:
     had_members: bool = False  # in the last sample
     shares: Mapping[int, Share] = field(default_factory=dict)
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
+    fills_disk: str | None = None  # in words
     ram: RamMeter = field(default_factory=RamMeter)
 
     @property

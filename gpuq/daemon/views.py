@@ -13,10 +13,11 @@ from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.scheduler import Scheduler
-from gpuq.execution.receipt import advise, edit_notes, gpu_hours, uncapped_notes
+from gpuq.execution.receipt import advise, edit_notes, gpu_hours, shared_file_notes, uncapped_notes
 from gpuq.models.job import Job, Result, Stub
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
+from gpuq.models.usage import Usage
 from gpuq.models.views import JobLine, JobView, Shown, SweepView
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.snapshot import Explanation, Snapshot
@@ -150,16 +151,16 @@ class Viewer:
             "cpu_s": usage.cpu_s,
             "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts),
             "advice": advise(job.resources, attempt, self.now),
-            "notes": (*self._about_files(job), *uncapped_notes(usage.uncapped), *attempt.notes),
+            "notes": (*self._about_files(job, usage), *uncapped_notes(usage.uncapped), *attempt.notes),
         }
 
-    def _about_files(self, job: Job) -> list[str]:
+    def _about_files(self, job: Job, usage: Usage) -> list[str]:
         if not self.caller.may_see(job):
             return []
         changed = job.attempt.result.changed if job.attempt.result else ()
         if job.command.watched and (run := self.attempts.by_job.get(job.id)):
             changed = self.attempts.edits_of(run)
-        notes = edit_notes(job, changed)
+        notes = edit_notes(job, changed) + shared_file_notes(usage)
         if job.command.snapshot:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")
         return notes

@@ -103,6 +103,8 @@ def _become_job(
             report = os.dup2(report, _ERRORS, inheritable=False)
         # Without close_range(), Python closes each number in turn, so the range ends at the last that is open.
         os.closerange(_ERRORS + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        with suppress(PermissionError):  # only root may become less nice
+            os.setpriority(os.PRIO_PROCESS, 0, command.nice)
         step = f"it could not be run as {job.account.name}"
         become(job.account)
         os.umask(command.umask)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpuq.models.job import Attempt, Job
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
-from gpuq.models.usage import CONCLUSIVE_S
+from gpuq.models.usage import CONCLUSIVE_S, Usage
 from gpuq.text import name_gpus
 from gpuq.units import format_duration, format_size
 
@@ -40,11 +40,18 @@ def uncapped_notes(programs: Sequence[str]) -> list[str]:
     ]
 
 
+def shared_file_notes(usage: Usage) -> list[str]:
+    return [
+        f"job {other} had {path} open for writing at the same time, so one may have written over the other"
+        for path, other in usage.shared_files.items()
+    ]
+
+
 def closing_lines(job: Job, now: float) -> list[str]:
     """The last gives the result, the time, and the peak against the request."""
     attempt, result = job.attempt, job.attempt.result
     assert result
-    lines = list(attempt.notes)
+    lines = [*attempt.notes, *shared_file_notes(attempt.usage)]
     if attempt.gpus and (figures := _figures(attempt, now)):
         lines.append(figures)
     if advice := advise(job.resources, attempt, now):

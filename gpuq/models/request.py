@@ -69,6 +69,7 @@ class Command(Record):
     folder: str
     umask: Annotated[int, Field(ge=0, le=0o777)]
     limits: dict[int, tuple[int, int]] = Field(default_factory=dict, max_length=32)  # the daemon sets these
+    nice: Annotated[int, Field(ge=0, le=19)] = 0
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
     # No worker runs these: the client starts the command in its own terminal, or is itself the job.

@@ -77,6 +77,7 @@ class Usage(Record):
     cpu_s: float = 0
     framework: FrameworkPeak | None = None
     uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
+    shared_files: dict[str, int] = Field(default_factory=dict)  # by path: another job that was writing it too
 
     def with_framework(self, peak: FrameworkPeak | None) -> Usage:
         return self.but(framework=peak.at_least(self.framework)) if peak else self

@@ -56,6 +56,7 @@ def capture(argv: Sequence[str], output: str | None, home: Home, folder: str | N
         argv=tuple(argv),
         folder=folder,
         umask=umask,
+        nice=max(0, os.nice(0)),
         log_folder=str(home.log_folder),
         output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
     )

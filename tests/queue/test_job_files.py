@@ -10,6 +10,16 @@ from tests.box import until
 WAITS = "it starts when that is over"
 
 
+@pytest.fixture
+def small_disk(box):
+    disk = box.work / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "none", disk], capture_output=True).returncode:
+        pytest.skip("a small disk takes the right to mount")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
 def meets_trouble(box, job):
     return box.when(job, lambda view: WAITS in (view.message or ""), "to meet its trouble").message
 
@@ -53,19 +63,12 @@ def test_a_sweep_whose_folder_stays_away_fails_whole_and_a_waiting_job_can_be_ca
     assert box.ended(sweep).counts["failed"] == 100 and box.show(sweep + 100).reason == "not-started"
 
 
-def test_a_job_waits_while_the_disk_under_its_log_is_full(box):
-    disk = box.work / "disk"
-    disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4M", "none", disk], capture_output=True).returncode:
-        pytest.skip("a small disk takes the right to mount")
-    try:
-        (disk / "filler").write_bytes(bytes(4 << 20))
-        job = box.submit("--output", disk / "out", "echo", "result")
-        assert "No space left" in meets_trouble(box, job)
-        (disk / "filler").unlink()
-        assert box.ended(job).state == "succeeded" and "result" in box.log(job)
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def test_a_job_waits_while_the_disk_under_its_log_is_full(box, small_disk):
+    (small_disk / "filler").write_bytes(bytes(4 << 20))
+    job = box.submit("--output", small_disk / "out", "echo", "result")
+    assert "No space left" in meets_trouble(box, job)
+    (small_disk / "filler").unlink()
+    assert box.ended(job).state == "succeeded" and "result" in box.log(job)
 
 
 def test_an_endless_log_keeps_its_start_and_its_end(make_box):
@@ -89,3 +92,23 @@ def test_no_job_loses_its_output_to_another_with_the_same_log(box):
     assert out.read_text().startswith("four\n")
     kept = (box.work / f"out.job-{first}").read_text().splitlines()
     assert [line for line in kept if not line.startswith("gpuq:")] == ["one", "two", "three"]
+
+
+def test_two_jobs_that_write_one_file_are_both_told(box):
+    holds = "exec 3>> {}; until [ -e go ]; do sleep 0.05; done"
+    one, two, apart = (box.submit("sh", "-c", holds.format(name)) for name in ("result", "result", "other"))
+    for job in (one, two):
+        box.when(job, lambda view: view.notes, "to be told")
+    (box.work / "go").touch()
+    for job, other in ((one, two), (two, one)):
+        note = f"job {other} had {box.work}/result open for writing"
+        assert note in box.ended(job).notes[0] and note in box.log(job)
+    assert not box.ended(apart).notes
+
+
+def test_status_and_doctor_name_the_job_that_fills_a_disk(box, small_disk):
+    box.submit("sleep", "600")
+    job = box.submit("sh", "-c", f"exec 3> {small_disk}/dump; head -c 4000k /dev/zero >&3; sleep 600")
+    (notice,) = until(lambda: box.status().notices, "a notice")
+    assert f"job {job} is writing 4M to {small_disk}" in notice
+    assert f"job {job} is writing" in box.gpuq("doctor", code=None).stdout

@@ -1,6 +1,8 @@
 """A job is its whole process tree."""
 
 import getpass
+import os
+import resource
 import sys
 
 import pytest
@@ -136,3 +138,23 @@ def test_a_daemon_in_the_foreground_stops_on_sigterm(make_box):
     daemon.terminate()
     assert daemon.wait(20) == 0
     until(lambda: not box.processes(), "every process to end", 5)
+
+
+def test_a_job_has_its_submitters_conditions_and_not_those_of_whoever_started_the_daemon(make_box):
+    def hampered():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        os.nice(5)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    box = make_box()
+    says = "sh", "-c", "echo $(ulimit -Hn) $(nice)"
+    counts_cores = "env -u OMP_NUM_THREADS nproc; until [ -e go ]; do sleep 0.05; done"
+    running = box.submit("sh", "-c", counts_cores, preexec_fn=hampered)
+    box.worker_of(running)
+    free, low = box.submit(*says), box.submit(*says, preexec_fn=hampered)
+    (box.work / "go").touch()
+    assert [box.ended(job).state for job in (running, free, low)] == ["succeeded"] * 3
+    nice = os.nice(0)
+    assert box.log(free).split()[:2] == [str(resource.getrlimit(resource.RLIMIT_NOFILE)[1]), str(nice)]
+    assert box.log(low).split()[:2] == ["256", str(min(19, nice + 5))]
+    assert int(box.log(running).split()[0]) >= len(os.sched_getaffinity(0))

@@ -105,6 +105,10 @@ class StatusQueries:
             yield f"No GPU can be used: {problem}."
         yield from self._cuda_problems()
         yield from self._deadlock(snapshot)
+        for run in self.attempts.all:
+            if run.fills_disk:
+                job = run.job
+                yield f"{job.account.name}'s job {job.id} {run.fills_disk}: `gpuq cancel {job.id}` stops it."
         yield from _renumbered(self.monitor.attribution.reading)
         yield from filter(None, (self.configuration.problem, self.state.repair_notice))
         if snapshot.backlog:
