@@ -8,9 +8,8 @@ from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.directory import is_placeholder
 from gpuq.daemon.inspection import watched_s
 from gpuq.daemon.journal import Journal
-from gpuq.daemon.run import RunningAttempt
+from gpuq.daemon.run import CLOCK_TOLERANCE_S, RunningAttempt
 from gpuq.host.attribution import Attribution
-from gpuq.host.processes import boot_id
 from gpuq.models.accounting import NOTHING, Totals, Use
 from gpuq.models.job import Job
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, AllocationInterval, GpuSample, gpu_sample_of
@@ -24,15 +23,6 @@ SHORT_S, INTERVAL_GAP_S = 600, 60
 KEEP_INTERVALS_S, MAX_INTERVALS = 8 * 86400, 10_000
 # Containers can bring any number of uids, and each name is a row in every copy of the totals.
 MAX_PEOPLE, OTHERS = 500, "(others)"
-CLOCK_TOLERANCE_S = 60
-
-
-def as_timed(run: RunningAttempt) -> Job:
-    """The job, with the end of its attempt corrected if a step of the wall clock has made the attempt look longer."""
-    attempt = run.job.attempt
-    if attempt.boot_id == boot_id() and attempt.seconds(time.time()) > run.seconds + CLOCK_TOLERANCE_S:
-        return run.job.with_attempt(attempt.but(ended_at=attempt.started_at + run.seconds))
-    return run.job
 
 
 class Accounting:
@@ -90,7 +80,7 @@ class Accounting:
     def totals(self, runs: Sequence[RunningAttempt], now: float) -> Totals:
         people = dict(self._accounts)
         for run in runs:
-            job = as_timed(run)
+            job = run.timed_job
             job = job.with_attempt(job.attempt.but(usage=run.control.usage))
             user = self._payer(job.account.name)
             people[user] = people.get(user, NOTHING).plus(Use.of_attempt(job, now))

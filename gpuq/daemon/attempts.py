@@ -317,7 +317,7 @@ class Attempts:
     def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
         job = run.job = lifecycle.with_ended_attempt(run.job, result_file, run.control.notes)
         del self.by_job[job.id]
-        if run_stats := run_stats_of(job):
+        if run_stats := run_stats_of(run.timed_job):
             self._estimator.learn(run_stats)
             self._journal.changes.past_runs.append(run_stats)
         sweep = self._job_table.sweeps.get(job.sweep or 0)

@@ -15,7 +15,7 @@ from redis import RedisError
 from gpuq import protocol
 from gpuq.caps import preload
 from gpuq.daemon import directory
-from gpuq.daemon.accounting import Accounting, as_timed
+from gpuq.daemon.accounting import Accounting
 from gpuq.daemon.attempts import AttemptEvents, Attempts
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.cluster import Cluster, LocalQueue, Parts, ThisHost
@@ -216,7 +216,7 @@ class Daemon:
         if run_stats:
             self.cluster.share(run_stats)
         self.monitor.vacate(run)
-        self.accounting.note_attempt(as_timed(run))
+        self.accounting.note_attempt(run.timed_job)
 
     def _on_sample(self) -> None:
         self.accounting.note_sample(self.monitor.attribution, self.attempts.all, self.state.steady_time())

@@ -9,10 +9,13 @@ from gpuq.execution.attempt_files import StageFile
 from gpuq.execution.processes import JobProcesses, RamMeter
 from gpuq.execution.supervisor import Supervisor
 from gpuq.host.accounts import group_names
+from gpuq.host.processes import boot_id
 from gpuq.models.attempt_files import ControlFile, LaunchFile
 from gpuq.models.job import Job
 from gpuq.models.usage import Share
 from gpuq.scheduler.snapshot import RunningJob, Signature
+
+CLOCK_TOLERANCE_S = 60
 
 
 @dataclass(kw_only=True)
@@ -41,6 +44,14 @@ class RunningAttempt:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started_at
+
+    @property
+    def timed_job(self) -> Job:
+        """The job, with its attempt's end corrected if a step of the wall clock has made the attempt look longer."""
+        attempt = self.job.attempt
+        if attempt.boot_id == boot_id() and attempt.seconds(time.time()) > self.seconds + CLOCK_TOLERANCE_S:
+            return self.job.with_attempt(attempt.but(ended_at=attempt.started_at + self.seconds))
+        return self.job
 
     @property
     def orphaned(self) -> bool:
