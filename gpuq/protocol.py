@@ -80,6 +80,9 @@ class Submitted(Record):
     message: str | None = None  # what it waits for, or how it ended
     log: str | None = None
     snapshot: str | None = None
+    # After `rerun --dependents`: the reruns of the jobs behind it, by their old ids, and why any were left out.
+    dependents: dict[int, Submitted] = Field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
 
 
 class Amendment(JobSpec):
@@ -97,6 +100,8 @@ class Rerun(Record):
     id: Id
     amendment: Amendment
     failed_only: bool = False
+    no_after: bool = False  # drop the job's dependencies
+    dependents: bool = False  # also rerun the jobs that were cancelled behind it
     environment: dict[str, str]  # the caller's, for when the job's own has been erased
 
 

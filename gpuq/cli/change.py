@@ -41,7 +41,9 @@ def release(jobs: options.JobIds) -> None:
     say(ask(Release(ids=parse_ids(jobs)), Message).text)
 
 
-@options.job_options(Use.EDIT)
+@options.job_options(
+    Use.EDIT, after="Also wait until these have succeeded.", after_any="Also wait until these have ended."
+)
 def edit(
     spec: JobSpec,
     job: options.JobId,

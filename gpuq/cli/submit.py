@@ -90,33 +90,55 @@ def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
         raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
 
 
-@options.job_options(Use.RERUN)
+@options.job_options(
+    Use.RERUN,
+    after="Start once these have succeeded, in place of the old ones.",
+    after_any="Start once these have ended, in place of the old ones.",
+)
 def rerun(
     spec: JobSpec,
     job: options.JobId,
     failed: Annotated[bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")] = False,
+    dependents: Annotated[bool, Option("--dependents", help="Also your jobs that were cancelled behind it.")] = False,
+    no_after: Annotated[bool, Option("--no-after", help="Do not wait for what it waited for.")] = False,
     quiet: options.QuietId = False,
     json: options.Json = False,
-) -> None:
+) -> int:
     """Queue an ended job or sweep again, under a new id.
+
+    It waits for the latest run of each job that it waited for.
 
     \b
     gpuq rerun 12 --mem 10G
+    gpuq rerun 12 --dependents
     gpuq rerun 40 --failed
     """
-    request = Rerun(id=job, amendment=Amendment(**spec.given()), failed_only=failed, environment=dict(os.environ))
+    request = Rerun(
+        id=job,
+        amendment=Amendment(**spec.given()),
+        failed_only=failed,
+        no_after=no_after,
+        dependents=dependents,
+        environment=dict(os.environ),
+    )
     submitted = ask(request, Submitted)
-    keep_snapshot(submitted)
+    for each in (submitted, *submitted.dependents.values()):
+        keep_snapshot(each)
     _report(submitted, quiet, json)
+    for text in submitted.left_out:
+        remark(f"gpuq: {text}")
+    return int(bool(submitted.left_out))
 
 
 def _report(submitted: Submitted, quiet: bool, json: bool) -> None:
     if json:
         print_json(submitted)
     elif quiet:
-        print(submitted.id)
+        print(*(each.id for each in (submitted, *submitted.dependents.values())), sep="\n")
     else:
         say(_describe(submitted))
+        for old_id, dependent in submitted.dependents.items():
+            say(f"In place of {old_id}: {_describe(dependent)}")
 
 
 def _describe(submitted: Submitted) -> str:

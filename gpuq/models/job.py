@@ -86,6 +86,7 @@ class Job(JobOptions):
     queued_at: float  # when it last became free to start
     priority: int = 0
     front: bool = False
+    rerun_of: int | None = None  # of a rerun, the id of the job's first run
     retries: int = 0
     sweep: int | None = None
     holder: tuple[int, int] | None = None  # of an attached job: the client's pid and start time

@@ -44,6 +44,7 @@ class Use(Flag):
     QUEUED = NEW_JOB | RERUN | EDIT
     ANY_JOB = QUEUED | RUN | RESERVE | EDIT_RUNNING
     SWEEP = SUBMIT | SCRIPT | RERUN | EDIT  # gpuq.sweep has its own parameter, which gpuq.submit lacks
+    ORDER = SUBMIT | PYTHON | RERUN | EDIT  # a script cannot know the ids
     PLACEMENT = QUEUED | RUN | RESERVE | CHECK
 
 
@@ -159,10 +160,10 @@ class JobOptions(_Options):
         Option("--grace", "TIME", "Time to save its work when it is stopped.", Use.QUEUED | Use.RUN, parse_duration),
     ] = None
     after: Annotated[
-        Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.SUBMIT | Use.PYTHON, _parse_ids)
+        Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.ORDER, _parse_ids)
     ] = ()
     after_any: Annotated[
-        Dependencies, Option("--after-any", "ID", "Start once these have ended.", Use.SUBMIT | Use.PYTHON, _parse_ids)
+        Dependencies, Option("--after-any", "ID", "Start once these have ended.", Use.ORDER, _parse_ids)
     ] = ()
 
 

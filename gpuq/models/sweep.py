@@ -47,15 +47,17 @@ class Sweep(Record):
         return next(state for state in (State.FAILED, State.CANCELLED, State.SUCCEEDED) if self.count(state))
 
     def member(self, grid: Grid, job_id: int) -> Job:
-        values = grid.values_at(job_id - self.id - 1)
+        position, first_run = job_id - self.id - 1, self.template.rerun_of
+        values = grid.values_at(position)
         command = self.template.command
-        argv = grid.argv_at(job_id - self.id - 1, command.argv)
+        argv = grid.argv_at(position, command.argv)
         output = command.output and grid.fill(command.output, values)
         variables = {sweep_variable(name): value for name, value in values.items()}
         return self.template.but(
             id=job_id,
             name=grid.fill(self.template.name, values)[:100],
             sweep=self.id,
+            rerun_of=first_run and first_run + 1 + grid.combination(position),
             command=command.but(argv=argv, output=output),
             variables=variables,
         )

@@ -90,7 +90,7 @@ def test_edit_can_restore_a_default_and_refuses_an_option_that_is_only_for_submi
     box.gpuq("edit", job, "--gpus", "1", "--priority", "0")
     assert (box.show(job).resources.gpus, box.show(job).priority) == (1, 0)
     with pytest.raises(Refused, match="cannot be changed"):
-        box.ask(Edit(id=job, amendment=Amendment(after=(job,))), Message)
+        box.ask(Edit(id=job, amendment=Amendment(output="other.log")), Message)
 
 
 def test_format_1s_requests_are_still_understood(box):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -122,12 +122,18 @@ class JobChanges:
         return _name(*subjects)
 
     async def edit(self, caller: Caller, request: Edit) -> Message:
-        subject, amendment, job_table = await self.lookup.find(request.id), request.amendment, self.job_table
+        amendment, job_table = request.amendment, self.job_table
+        needs = amendment.after + amendment.after_any
+        elsewhere = await self.admission.cluster.find_elsewhere(needs)
+        found = await self.lookup.find_all(any_id for any_id in (request.id, *needs) if any_id not in elsewhere)
+        subject = found[request.id]
         caller.must_own(job_of(subject))
         if subject.ended_at:
             raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
         if amendment.max_running and isinstance(subject, Job):
             raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
+        if needs and subject.id not in self.attempts.by_job:
+            self._check_order(subject, amendment, found)
 
         def changed(job: Job) -> Job:
             return self.admission.admit(amended(job, amendment, caller), reroute=bool(amendment.host))
@@ -135,8 +141,11 @@ class JobChanges:
         if isinstance(subject, Sweep):
             members = [changed(job) for job in job_table.waiting_under(subject.id)]
             max_running = amendment.max_running or subject.max_running
-            job_table.put_sweep(subject.but(template=changed(subject.template), max_running=max_running))
+            template = changed(subject.template)
+            self._add_dependencies(subject.template, template)
+            job_table.put_sweep(subject.but(template=template, max_running=max_running))
             for member in members:
+                self._add_dependencies(job_table.jobs[member.id], member)
                 job_table.put(member)
         elif run := self.attempts.by_job.get(subject.id):
             if amendment.given().keys() - (changeable := options_for(Use.EDIT_RUNNING)).keys():
@@ -147,9 +156,46 @@ class JobChanges:
         else:
             job = changed(subject)
             job_table.single_out([job.id])
+            self._add_dependencies(subject, job)
             job_table.put(job)
         await self.job_table.flush()
         return Message(text=f"Changed {_name(subject)}.")
+
+    def _check_order(self, subject: Job | Sweep, amendment: Amendment, found: Mapping[int, Job | Sweep]) -> None:
+        """Refuses new dependencies that could never be met, or that this host could not keep."""
+        job, job_table, needs = job_of(subject), self.job_table, amendment.after + amendment.after_any
+        if job.sweep:
+            raise Refused(f"Job {job.id} is part of sweep {job.sweep}: give --after to the whole sweep.")
+        # Another host's job could itself be waiting for this one, and a posted job's dependencies count as met.
+        members = job_table.members_of(job.id)
+        routes = [job.route, *(member.route for member in members)]
+        foreign = (
+            any_id not in found or ((route := job_of(found[any_id]).route) and not route.origin) for any_id in needs
+        )
+        if any(route and route.number for route in routes) or any(foreign):
+            raise Refused(
+                f"The order cannot be changed across hosts: run `gpuq cancel {job.id}`, "
+                f"then `gpuq rerun {job.id}` with --after."
+            )
+        for needed in map(found.__getitem__, amendment.after):
+            if (needed.result if isinstance(needed, Sweep) else needed.state) in (State.FAILED, State.CANCELLED):
+                raise Refused(f"Job {needed.id} did not succeed, so job {job.id} would never start: write --after-any.")
+        job_table.single_out(needs)
+        own, seen, pending = {job.id, *(member.id for member in job_table.members_of(job.id))}, set(needs), list(needs)
+        while pending:
+            if (any_id := pending.pop()) in own:
+                raise Refused(f"Job {job.id} would wait for itself: name only jobs that do not run after it.")
+            earlier = {*job_table.dependencies.unmet(any_id), *job_table.members.get(any_id, ())} - seen
+            seen |= earlier
+            pending += earlier
+
+    def _add_dependencies(self, old: Job, new: Job) -> None:
+        """Call this before the new record is stored, since only a job with none unmet goes to the scheduler."""
+        if (new.after, new.after_any) != (old.after, old.after_any):
+            job_table = self.job_table
+            job_table.dependencies.add(new.id, new, job_table.is_open)
+            job_table.counters.count_bytes(new, 1)
+            job_table.counters.count_bytes(old, -1)
 
 
 def _name(*subjects: Job | Sweep) -> str:
@@ -169,6 +215,8 @@ def amended(job: Job, amendment: Amendment, caller: Caller) -> Job:
     if fixed := amendment.given(JobSpec).keys() - options_for(Use.EDIT | Use.RERUN).keys():
         raise Refused(f"A job's {min(fixed)} cannot be changed: submit a new job.")
     changes = amendment.given(JobOptions) | amendment.model_dump(include={"front"}, exclude_none=True)
+    for field in changes.keys() & {"after", "after_any"}:
+        changes[field] = tuple(dict.fromkeys(getattr(job, field) + changes[field]))
     if amendment.name:
         changes["name"] = check_name(amendment.name)
     return job.but(resources=job.resources.amended(amendment), **changes)

@@ -13,6 +13,7 @@ from gpuq.daemon.journal import Journal
 from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.daemon.requests.admit import Admission, check_name
 from gpuq.daemon.requests.change import JobChanges, amended
+from gpuq.daemon.requests.reruns import Reruns
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.daemon.state import DaemonState
 from gpuq.daemon.views import ViewerFor
@@ -23,7 +24,7 @@ from gpuq.models.request import Grid
 from gpuq.models.spec import JobOptions
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.protocol import Rerun, Submit, Submitted
+from gpuq.protocol import Amendment, Rerun, Submit, Submitted
 from gpuq.scheduler.estimator import program_name
 from gpuq.store.records import Store
 from gpuq.text import printable
@@ -62,7 +63,45 @@ class Submissions:
         return await self._enqueue(caller, job, request.environment, request.grid, request.max_running, request.dry_run)
 
     async def rerun(self, caller: Caller, request: Rerun) -> Submitted:
-        subject = await self.lookup.find(request.id)
+        subject, reruns = await self.lookup.find(request.id), Reruns()
+        if not request.dependents:
+            return await self._rerun(caller, subject, request)
+        # All of the history is read, because `edit --after` lets a job wait for a later one.
+        await reruns.read(self.journal, range(1, (read_to := self.state.last_id) + 1))
+        behind = reruns.cancelled_behind(subject.id, caller.account.uid)
+        first = await self._rerun(caller, subject, request, reruns)
+        dependents, left_out = {}, []
+        for any_id in behind:
+            try:
+                await reruns.read(self.journal, range(read_to + 1, (read_to := self.state.last_id) + 1))
+                subject = await self.lookup.find(any_id)
+                partly_done = isinstance(subject, Sweep) and subject.count(State.SUCCEEDED) > 0
+                plain = Rerun(
+                    id=any_id, amendment=Amendment(), failed_only=partly_done, environment=request.environment
+                )
+                dependents[any_id] = await self._rerun(caller, subject, plain, reruns)
+            except (Refused, Unavailable) as error:
+                left_out.append(f"Job {any_id} is left out. {error}")
+        return first.but(dependents=dependents, left_out=tuple(left_out))
+
+    async def _in_order(self, subject: Job | Sweep, request: Rerun, reruns: Reruns | None) -> Job:
+        """The job, waiting for the latest runs of those of its dependencies that the request does not replace."""
+        job, given = job_of(subject), request.amendment
+        named = {*given.after, *given.after_any}
+        job = job.but(
+            after=() if given.after or request.no_after else tuple(set(job.after) - named),
+            after_any=() if given.after_any or request.no_after else tuple(set(job.after_any) - named),
+        )
+        if not (needs := job.after + job.after_any):
+            return job
+        if not reruns:
+            await (reruns := Reruns()).read(self.journal, range(min(needs), self.state.last_id + 1))
+        has_run = subject.count(State.CANCELLED) < subject.size if isinstance(subject, Sweep) else bool(job.attempts)
+        return reruns.follow(job, has_run, await self.cluster.find_elsewhere(needs))
+
+    async def _rerun(
+        self, caller: Caller, subject: Job | Sweep, request: Rerun, reruns: Reruns | None = None
+    ) -> Submitted:
         old, now = job_of(subject), time.time()
         if not caller.owns(old):
             raise Refused(f"Job {old.id} is {old.account.name}'s: only they can run it again.")
@@ -86,13 +125,15 @@ class Submissions:
             "front": False,
             "held_by": None,
             "trouble": None,
+            "rerun_of": old.rerun_of or old.id,
             # The user has probably edited the code on purpose, so its old checksums are dropped.
             "command": old.command.but(
                 watched=tuple(file if file.copied else file.but(checksum=None) for file in old.command.watched),
                 limits=caller.limits or old.command.limits,  # an administrator may have lowered them since
             ),
         }
-        job = old.but(**afresh, account=caller.account, submitted_at=now, queued_at=now, after=(), after_any=())
+        job = await self._in_order(subject, request, reruns)
+        job = job.but(**afresh, account=caller.account, submitted_at=now, queued_at=now)
         environment = await self.journal.read(lambda store: store.environment(old.environment))
         environment = request.environment if environment is None else environment
         return await self._enqueue(caller, amended(job, request.amendment, caller), environment, grid, max_running)
