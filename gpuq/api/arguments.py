@@ -1,11 +1,12 @@
 """Converts and checks the arguments of the Python API."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from numbers import Number
-from typing import TypedDict
+from typing import SupportsFloat, TypedDict
 
 from pydantic import ValidationError
 
@@ -13,6 +14,7 @@ from gpuq.errors import Refused
 from gpuq.models.base import first_problem
 from gpuq.models.spec import JobSpec, Option, Use, options_for, parse_spec
 from gpuq.submission.command import current_folder
+from gpuq.units import parse_duration
 
 Word = str | os.PathLike[str] | int | float
 
@@ -71,6 +73,16 @@ def parse_environment(added: Mapping[str, Word] | None) -> dict[str, str]:
             raise Refused(f"env[{name!r}] is {value!r}: give a string, a number or a path.")
         environment[name] = str(value)
     return environment
+
+
+def parse_timeout(timeout: float | str | timedelta | None) -> float:
+    if isinstance(timeout, str):
+        return parse_duration(timeout, "timeout")
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if timeout is not None and (not isinstance(timeout, SupportsFloat) or math.isnan(timeout)):
+        raise Refused(f'timeout={timeout!r} is not a time: give seconds, or a text such as "2h".')
+    return math.inf if timeout is None else float(timeout)
 
 
 def parse_folder(cwd: str | os.PathLike[str] | None) -> str:

@@ -1,11 +1,11 @@
 """Submitting jobs and sweeps, and handles to them."""
 
-import math
 import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Unpack
 
 from gpuq.api.arguments import (
@@ -15,6 +15,7 @@ from gpuq.api.arguments import (
     parse_environment,
     parse_folder,
     parse_options,
+    parse_timeout,
     refusing_invalid,
 )
 from gpuq.client.connection import Client, ask
@@ -39,9 +40,10 @@ class _Handle[View]:
         """What `gpuq show --json` prints."""
         return self._view(self._now())
 
-    def wait(self, timeout: float | None = None) -> View:
+    @refusing_invalid()
+    def wait(self, timeout: float | str | timedelta | None = None) -> View:
         """Returns when it has ended, however it ended. Raises TimeoutError after `timeout` seconds."""
-        return self._view(deque(follow(self.id, Home.find(), math.inf if timeout is None else timeout), maxlen=1)[0])
+        return self._view(deque(follow(self.id, Home.find(), parse_timeout(timeout)), maxlen=1)[0])
 
     @refusing_invalid()
     def cancel(self) -> None:
@@ -61,6 +63,8 @@ class Job(_Handle[JobView]):
 
     def logs(self, lines: int | None = None) -> str:
         """Its output so far, or the last `lines` of it."""
+        if lines is not None and not (isinstance(lines, int) and lines >= 0):
+            raise Refused(f"lines={lines!r} is not a number of lines: give a whole number from 0 up, or leave it out.")
         view = readable_job(self._now())
         if not view.attempt or not (file := open_log(view)):
             return ""

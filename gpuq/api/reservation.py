@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from contextlib import suppress
 from typing import Self, Unpack
 
@@ -16,6 +17,9 @@ from gpuq.protocol import Submit
 from gpuq.submission.command import capture
 from gpuq.text import name_gpus
 
+# A process has one environment, and so one reservation at a time. The key is the pid, so that a fork starts afresh.
+_locks: dict[int, threading.Lock] = {}
+
 
 class Reservation:
     """Held until `release`, the end of its `with` block, or the end of the process."""
@@ -23,7 +27,8 @@ class Reservation:
     def __init__(self, attachment: Attachment) -> None:
         self.id = attachment.id
         self.gpus = attachment.gpus
-        self._attachment: Attachment | None = attachment
+        self._attachment = attachment
+        self._released = threading.Lock()  # the first call of `release` takes it, for good
         self._pid = os.getpid()
         self._undo = in_process.apply(attachment.environment)
         atexit.register(self._release_quietly)
@@ -31,11 +36,13 @@ class Reservation:
     def release(self) -> None:
         """Memory that the process still holds counts from then on as use outside the queue."""
         # A forked child shares this object, and not the reservation.
-        if self._attachment and os.getpid() == self._pid:
-            attachment, self._attachment = self._attachment, None
+        if os.getpid() == self._pid and self._released.acquire(blocking=False):
             atexit.unregister(self._release_quietly)
-            self._undo()
-            attachment.detach()
+            try:
+                self._undo()
+                self._attachment.detach()
+            finally:
+                _locks[self._pid].release()
 
     def _release_quietly(self) -> None:
         with suppress(GpuqError):
@@ -48,7 +55,7 @@ class Reservation:
         self.release()
 
     def __repr__(self) -> str:
-        return f"<gpuq job {self.id}: {name_gpus(self.gpus) if self._attachment else 'released'}>"
+        return f"<gpuq job {self.id}: {'released' if self._released.locked() else name_gpus(self.gpus)}>"
 
 
 def reserve(mem: str | None = None, *, wait: bool = True, **options: Unpack[ReserveOptions]) -> Reservation:
@@ -68,7 +75,14 @@ def reserve(mem: str | None = None, *, wait: bool = True, **options: Unpack[Rese
             "CUDA has already chosen this process's GPUs: restart the kernel, and call gpuq.reserve before using one."
         )
     command = capture(sys.orig_argv or ["python"], None, Home.find()).but(attached="process")
-    return Reservation(Attachment(Submit.from_spec(spec, command, environment={}), wait, _say_why))
+    lock = _locks.setdefault(os.getpid(), threading.Lock())
+    if not lock.acquire(blocking=False):
+        raise Refused("Another thread has called gpuq.reserve: share its reservation, or use a process for each.")
+    try:
+        return Reservation(Attachment(Submit.from_spec(spec, command, environment={}), wait, _say_why))
+    except BaseException:
+        lock.release()
+        raise
 
 
 def _say_why(job_id: int, why: str) -> None:

@@ -35,6 +35,10 @@ class Stopped(Interrupted):
     """The daemon was stopped on purpose."""
 
 
+class Silent(Unavailable):
+    """The daemon did not answer in time."""
+
+
 class Client:
     def __init__(self, home: Home) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
@@ -125,8 +129,8 @@ class Client:
             raise Interrupted("The daemon ended before it answered: see `gpuq status` for what was done.")
         return bytes(data)
 
-    def _silent(self) -> Unavailable:
-        return Unavailable(f"The daemon (pid {self.pid}) does not answer: see {self._home.daemon_log}.")
+    def _silent(self) -> Silent:
+        return Silent(f"The daemon (pid {self.pid}) does not answer: see {self._home.daemon_log}.")
 
 
 def ask[Reply: Record](request: Record, reply: type[Reply]) -> Reply:

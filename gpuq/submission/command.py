@@ -50,16 +50,23 @@ def has_directives(program: str, search_path: str | None = None, folder: str = "
 
 def capture(argv: Sequence[str], output: str | None, home: Home, folder: str | None = None) -> Command:
     folder = folder or current_folder()
-    umask = os.umask(0o077)
-    os.umask(umask)
     return Command(
         argv=tuple(argv),
         folder=folder,
-        umask=umask,
+        umask=_umask(),
         nice=max(0, os.nice(0)),
         log_folder=str(home.log_folder),
         output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
     )
+
+
+def _umask() -> int:
+    """os.umask can read it only by changing it, which other threads would notice."""
+    with suppress(OSError), open("/proc/self/status", "rb") as file:
+        if match := re.search(rb"(?m)^Umask:\s*([0-7]+)", file.read()):
+            return int(match[1], 8)
+    os.umask(umask := os.umask(0o077))
+    return umask
 
 
 def _check_output(path: str) -> str:

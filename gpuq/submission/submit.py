@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.execution.code import SHELL_SUFFIXES, argv_to_run, in_snapshot, named_files, named_in_shell, read_small, watch
-from gpuq.home import Home, under_umask
+from gpuq.home import Home
 from gpuq.models.request import MAX_WATCHED, Command, Grid, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
 from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives
@@ -120,9 +120,10 @@ def _private_folder(command: Command, name: str) -> Iterator[Path]:
     """Makes a private folder beside the logs, where every host that shares the home folder finds it."""
     folder = Path(command.log_folder, name)
     try:
-        with under_umask(0o077):
-            folder.mkdir(parents=True, exist_ok=True)
-            yield folder
+        for each in (*reversed(folder.parents), folder):
+            if not each.is_dir():
+                each.mkdir(0o700, exist_ok=True)
+        yield folder
     except OSError as error:
         raise Refused(f"No copy of the code can be made in {folder} ({error.strerror}): make room there.") from None
 

@@ -160,3 +160,55 @@ def test_a_reservation_never_kills_its_process_and_ends_with_it(box):
     scripts[1].kill()
     scripts[1].wait()
     assert box.ended(2) and not any(gpu.reserved_mib for gpu in box.status().gpus)
+
+
+def test_of_threads_that_reserve_at_once_one_gets_the_gpu_and_the_release_restores_everything(box):
+    run(
+        box,
+        """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        before, together, reserve = dict(os.environ), threading.Barrier(4), gpuq.reserve
+        with pytest.raises(gpuq.Refused):
+            reserve(gpus=9)
+        with ThreadPoolExecutor(4) as pool:
+            tries = [pool.submit(lambda: (together.wait(), reserve())[1]) for _ in range(4)]
+            (held,) = [each.result() for each in tries if not isinstance(each.exception(), gpuq.Refused)]
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == str(*held.gpus)
+            list(pool.map(lambda _: held.release(), range(4)))
+        assert dict(os.environ) == before
+        reserve().release()
+        """,
+    )
+
+
+def test_polling_leaves_no_connections_open(make_box):
+    run(
+        make_box(limits={"connections": 5}),
+        """
+        job = gpuq.submit(["sleep", "600"], gpus=0)
+        for timeout in [0.01] * 50 + [0, -1, "0.3s"]:
+            with pytest.raises(TimeoutError):
+                job.wait(timeout=timeout)
+        for call in (lambda: job.wait([]), lambda: job.wait("soon"), gpuq.Job(0).wait, lambda: job.logs(-1)):
+            with pytest.raises(gpuq.Refused):
+                call()
+        job.cancel()
+        assert job.wait().state == job.wait(timeout=0).state == "cancelled"
+        """,
+    )
+
+
+def test_threads_that_submit_at_once_keep_the_umask(box):
+    (box.work / "job.sh").write_text("#!/bin/sh\n#SBATCH --gpus=1\numask\n")
+    run(
+        box,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        os.umask(0o027)
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(8) as pool:
+            jobs = list(pool.map(lambda _: gpuq.submit(["job.sh"]), range(16)))
+        assert {job.wait() and job.logs()[:4] for job in jobs} == {"0027"} and os.umask(0) == 0o027
+        """,
+    )
