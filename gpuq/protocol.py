@@ -66,6 +66,7 @@ class Submit(JobOptions):
             resources=Resources().amended(spec),
             whole=spec.mem == "whole",
             max_running=spec.max_running,
+            held=bool(spec.hold),
             command=command,
             environment=environment,
         )

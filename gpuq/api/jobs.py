@@ -26,7 +26,7 @@ from gpuq.home import Home
 from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
-from gpuq.protocol import Cancel, Message, ReadSamples, Show
+from gpuq.protocol import Cancel, Message, ReadSamples, Release, Show
 from gpuq.submission.command import Draft
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
@@ -49,6 +49,11 @@ class _Handle[View]:
     def cancel(self) -> None:
         """Returns at once; `wait` tells when its processes are gone."""
         ask(Cancel(ids=(self.id,)), Message)
+
+    @refusing_invalid()
+    def release(self) -> None:
+        """Lets it start, after `hold=True`."""
+        ask(Release(ids=(self.id,)), Message)
 
     @refusing_invalid()
     def _now(self) -> Shown:
@@ -111,6 +116,7 @@ class Options(ReserveOptions, total=False):
     grace: str | None
     after: Dependencies
     after_any: Dependencies
+    hold: bool
     snapshot: bool
     notify: bool | str  # or some of "end,fail,idle"
     env: Mapping[str, Word] | None  # added to this process's environment
@@ -163,4 +169,6 @@ def _submit(
     for text in draft.warnings:
         warnings.warn(text, stacklevel=3)
     assert submitted.id
+    if draft.wait:
+        deque(follow(submitted.id, Home.find()), maxlen=0)
     return submitted.id

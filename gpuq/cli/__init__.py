@@ -56,7 +56,8 @@ def build(*names: str) -> typer.Typer:
             app.command(name, cls=Command, context_settings=settings)(command)
     for panel, commands in () if names else PANELS.items():
         for name, (_, summary) in commands.items():
-            app.command(name, help=summary, rich_help_panel=panel, hidden=not summary)(lambda: None)
+            if summary:  # typer would offer even a hidden command as the correction of a typing mistake
+                app.command(name, help=summary, rich_help_panel=panel)(lambda: None)
     return app
 
 

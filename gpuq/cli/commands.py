@@ -62,7 +62,8 @@ _SLURM_OPTIONS = {
     "--gres": "write --gpus N",
     "--wrap": "put the command itself after gpuq's options",
     "--pty": "`gpuq run` always has your terminal",
-    "--hold": "submit the job, then run `gpuq hold ID`",
+    "--hold": "`gpuq run` cannot be held, so use `gpuq submit --hold`",
+    "--wait": "`gpuq run` always waits, so leave it out",
     "--job-name": "write --name",
     "--dependency": "write --after ID, or --after-any ID",
     "--cpus-per-task": "gpuq does not count cores, so leave it out",
@@ -77,6 +78,8 @@ def explain_usage_error(error: TyperException, arguments: Sequence[str]) -> str:
     word = first.strip().lower()
     if word in ("start", "stop", "restart") and len(arguments) == 1:
         return f"There is no command {first!r}: use `gpuq daemon {word}`, or see `gpuq --help` for jobs."
+    if word in ("reserve", "allocate", "alloc"):
+        return f"There is no command {first!r}: use `gpuq run bash` for a GPU shell, or gpuq.reserve() in Python."
     if meant := next((name for name in MODULES if word in (name, *_OTHER_NAMES.get(name, "").split())), None):
         if meant != first:
             return f"There is no command {first!r}: use `gpuq {meant}`."

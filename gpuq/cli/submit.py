@@ -18,6 +18,7 @@ from gpuq.submission.command import Draft
 from gpuq.submission.submit import keep_snapshot, submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
+lazy from gpuq.cli.wait import wait as wait_for
 
 
 @options.job_options(Use.SUBMIT)
@@ -40,10 +41,11 @@ def submit(
         str | None,
         Option("--file", metavar="FILE", help="A job for each line; - is stdin.", rich_help_panel=MANY_JOBS),
     ] = None,
+    wait: Annotated[bool, Option("--wait", help="Wait for its end, and exit with its exit code.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Check and list the commands, and queue nothing.")] = False,
     quiet: options.QuietId = False,
     json: options.Json = False,
-) -> None:
+) -> int:
     """Queue a command. gpuq's options go before it.
 
     With no --mem or --gpus, the job gets one whole GPU.
@@ -66,20 +68,23 @@ def submit(
         array=None if array is None else parse_array(array),
         commands=commands,
         dry_run=dry_run,
+        wait=wait,
     )
     submitted, grid = submit_draft(draft)
     for text in draft.warnings:
         remark(f"gpuq: {text}")
     if not dry_run:
         _report(submitted, quiet, json)
-        return
+        sys.stdout.flush()
+        return wait_for([str(submitted.id)], quiet=quiet or json) if draft.wait else 0
     would_run = [grid.argv_at(position, draft.argv) for position in range(grid.size)] if grid else [draft.argv]
     if json:
         print_json(submitted, commands=would_run)
-        return
+        return 0
     for argv in would_run:
         say(shlex.join(argv))
     remark(f"{count(len(would_run), 'job')} would be queued.")
+    return 0
 
 
 def _read_file(name: str) -> tuple[tuple[str, ...], ...]:

@@ -13,6 +13,9 @@ from gpuq.models.spec import Size as Size
 
 MAX_WATCHED = 8
 ARRAY_PARAMETER = "index"
+PARAMETER_NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
+# ${name} belongs to the shell or to Hydra.
+PLACEHOLDER = re.compile(rf"(?<!\$)\{{({PARAMETER_NAME})\}}")
 
 
 class Resources(ResourceOptions):
@@ -83,7 +86,7 @@ class Command(Record):
 
 def sweep_variable(parameter: str) -> str:
     """The environment variable that gives a sweep's job the value of that parameter."""
-    return f"GPUQ_SWEEP_{parameter.upper()}"
+    return f"GPUQ_SWEEP_{re.sub('[.-]', '_', parameter).upper()}"
 
 
 class Grid(Record):
@@ -120,7 +123,7 @@ class Grid(Record):
     @staticmethod
     def fill(text: str, values: Mapping[str, str]) -> str:
         """Replaces placeholders in one pass, so a value is never read as one. Other braces stay."""
-        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), text)
+        return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
 class Account(Record):

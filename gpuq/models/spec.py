@@ -188,9 +188,14 @@ class JobSpec(JobOptions, ResourceOptions):
         Field(ge=1),
         Option("--max-running", "N", "Run at most N of a sweep's jobs at once.", Use.SWEEP, parse_integer, MANY_JOBS),
     ] = None
+    # Becomes the job's first state.
+    hold: Annotated[
+        bool | None, Option("--hold", None, "Do not start until `gpuq release`.", Use.NEW_JOB | Use.RERUN)
+    ] = None
     # The client turns these into parts of the job's command.
     output: Annotated[
-        str | None, Option("--output", "FILE", "Write the log here; {id} is filled in.", Use.SUBMIT | Use.PYTHON)
+        str | None,
+        Option("--output", "FILE", "Write the log here; {id} and {name} are filled in.", Use.SUBMIT | Use.PYTHON),
     ] = None
     snapshot: Annotated[
         bool | None, Option("--snapshot", None, "Run the code in this folder as it is now.", Use.NEW_JOB)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.models.request import Batch, Command, Grid
+from gpuq.models.request import ARRAY_PARAMETER, PLACEHOLDER, Batch, Command, Grid
 from gpuq.models.spec import JobSpec
 
 _BOM = b"\xef\xbb\xbf"
@@ -19,6 +19,9 @@ _UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _HEAD_BYTES = 64 * 1024
 _DIRECTIVE = rb"(?i)(?:^|[\r\n])[ \t]*#(?:SBATCH|GPUQ)[\s-]"
 _RUNNERS = {".py": "python", ".R": "Rscript", ".jl": "julia"}
+_SET_UP_WORDS = {"cd", "pushd", "source", ".", "export", "unset", "set", "alias", "ulimit", "umask"}
+_SHELL_WORDS = {"time", "exec", "eval", "command"}
+_OPERATORS = {"&&", "||", ";", "|", "&", "<", ">", ">>", "2>", "2>&1"}
 SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?~\[\n]|(^|\s)#|^\s*\w+=")
 
 
@@ -69,6 +72,18 @@ def _umask() -> int:
     return umask
 
 
+def named_output(output: str, draft: Draft, name: str) -> str:
+    """Fills in {name}, unless a sweep has that parameter, and refuses a placeholder that nothing would fill."""
+    known = dict.fromkeys(["id", "name", *draft.parameters, *([ARRAY_PARAMETER] if draft.array else [])])
+    for match in PLACEHOLDER.finditer(output):
+        folder, slash, _ = output[match.end() :].partition("/")
+        path = os.path.join(draft.submit_folder, os.path.expanduser(output[: match.end()] + folder))
+        if match[1] not in known and not (slash and os.path.isdir(path)):
+            choices = ", ".join(f"{{{each}}}" for each in known)
+            raise Refused(f"--output has {match[0]}, which nothing fills in: choose among {choices}.", "output")
+    return output if "name" in draft.parameters else Grid.fill(output, {"name": name.strip().replace("/", "_")})
+
+
 def _check_output(path: str) -> str:
     folder = os.path.dirname(path)
     if os.path.exists(path) and not os.path.isfile(path) and path != os.devnull:
@@ -95,8 +110,13 @@ def _check_program(argv: Sequence[str], search_path: str | None, folder: str) ->
     if program.endswith(".ipynb") and os.path.isfile(file):
         runner = "jupyter nbconvert --to notebook --execute"
         raise Refused(f"{program} is a notebook, not a command: submit `{runner} {shlex.quote(program)}`.")
-    if path := find_program(program, search_path, folder):
+    path = find_program(program, search_path, folder)
+    if _sets_up_the_shell(argv, bool(path)):
+        raise Refused(_how_to_set_up(argv))
+    if path:
         _check_first_line(program, path, folder)
+    elif program in _SHELL_WORDS:
+        raise Refused(f"{program} is part of the shell, not a program: submit `{_in_bash(argv)}`.")
     elif os.path.isfile(file) and not os.path.getsize(file):
         raise Refused(f"{program} is empty: save it, or copy it here again.")
     elif os.path.isfile(file):
@@ -108,13 +128,39 @@ def _check_program(argv: Sequence[str], search_path: str | None, folder: str) ->
     elif re.fullmatch(r"\w+=.*", program, re.DOTALL) and len(argv) > 1:
         raise Refused(f"{program.partition('=')[0]}= is shell syntax: put it before `gpuq`, or put `env` before it.")
     elif len(argv) == 1 and (" " in program.strip() or SHELL_SYNTAX.search(program)):
-        raise Refused(f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`, or drop the quotes.")
+        # Without its quotes, shell syntax would be carried out by the caller's shell, outside the queue.
+        plain = not SHELL_SYNTAX.search(program) and program.split()[0] not in _SHELL_WORDS | _SET_UP_WORDS
+        other = ", or drop the quotes" if plain else ""
+        raise Refused(f"The command is one quoted word: submit `bash -c {shlex.quote(program)}`{other}.")
     elif "/" in program:
         raise Refused(f"There is no program {program}: check the path from the current folder.")
     elif program == "python" and shutil.which("python3", path=search_path):
         raise Refused("There is no program 'python' on your PATH: write python3, or activate your environment.")
     else:
         raise Refused(f"There is no program {program!r} on your PATH: check its spelling, or activate its environment.")
+
+
+def _sets_up_the_shell(argv: Sequence[str], is_program: bool) -> bool:
+    """Some systems have programs named cd or ulimit, and conda is one. As a job, they would do nothing."""
+    if argv[0] in ("conda", "mamba", "micromamba"):
+        return tuple(argv[1:2]) in (("activate",), ("deactivate",))
+    return argv[0] in _SET_UP_WORDS or (argv[0] == "module" and not is_program)
+
+
+def _how_to_set_up(argv: Sequence[str]) -> str:
+    if end := next((place for place, word in enumerate(argv[:-1]) if word in ("&&", ";")), None):
+        steps = f"run `{shlex.join(argv[:end])}` first, then submit `{_as_one_command(argv[end + 1 :])}`"
+    else:
+        steps = f"run `{shlex.join(argv)}` first, then submit your command"
+    return f"{argv[0]} changes only a shell, and a job gets your folder and environment: {steps}."
+
+
+def _as_one_command(argv: Sequence[str]) -> str:
+    return shlex.join(argv) if _OPERATORS.isdisjoint(argv) else _in_bash(argv)
+
+
+def _in_bash(argv: Sequence[str]) -> str:
+    return shlex.join(["bash", "-c", " ".join(word if word in _OPERATORS else shlex.quote(word) for word in argv)])
 
 
 def _instead_of_devices(listed: str) -> str:
@@ -158,12 +204,12 @@ class Draft:
     array: tuple[tuple[str, ...], int | None] | None = None  # the indices, and how many may run at once
     commands: tuple[tuple[str, ...], ...] = ()  # from --file
     dry_run: bool = False
+    wait: bool = False  # the caller is to wait for the job's end
     warnings: list[str] = field(default_factory=list)  # for the caller to show
     # Only a script's directives set these.
     script: Script | None = None
     batch: Batch | None = None
     chdir: str | None = None
-    held: bool = False
     lines: dict[str, str] = field(default_factory=dict)  # by option, the line of the script that set it
     ram_as_written: str | None = None  # the #SBATCH option that set --ram
 

@@ -45,7 +45,7 @@ def _late_options(draft: Draft, command: Command) -> Iterator[str]:
         "--time": (spec.time_s, r"([0-9.]+[smhd])+|[-0-9]+:[0-9]+:[0-9]+"),
         "--gpus": (spec.gpus, "[2-9]"),
         "--gpu-type": (spec.gpu_type, r"\w.*"),
-        "--sweep": (None, r"\w+=.+"),
+        "--sweep": (None, r"[\w.-]+=.+"),
         "--array": (draft.array, "[0-9]+[-,].+"),
     }
     late = []
@@ -87,12 +87,12 @@ def _script_of(argv: Sequence[str]) -> str | None:
 
 def _odd_values(draft: Draft) -> Iterator[str]:
     for name, values in draft.parameters.items():
-        first, last = values[0], values[-1]
+        first = values[0]
         ends = re.fullmatch("([0-9]{1,9})[-:]([0-9]{1,9})", first)
         if len(values) == 1 and ends and int(ends[1]) < int(ends[2]):
             yield f"--sweep {name}={first} is one value: for a range, write {name}={ends[1]}..{ends[2]}."
-        elif first[:1] + last[-1:] in ("{}", "[]", "()") and last[-1] not in first:
-            yield f"--sweep {name} has the values {first} and {last}, brackets included: list them with commas alone."
+        elif len(values) == 1 and first[:1] + first[-1:] in ("{}", "[]", "()") and "," in first:
+            yield f"--sweep {name}={first} is one value, brackets included: for several, list them with commas alone."
 
 
 def _unused_index(draft: Draft, command: Command) -> Iterator[str]:

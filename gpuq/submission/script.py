@@ -15,14 +15,15 @@ from gpuq.protocol import Look
 from gpuq.slurm import values
 from gpuq.slurm.directives import GPUQ, VARIABLES, Directive, read_header
 from gpuq.slurm.variables import AT_START, OF_AN_ARRAY
-from gpuq.submission.command import Draft, Script
+from gpuq.submission.command import Draft, Script, named_output
 from gpuq.submission.sweeps import parse_array
 from gpuq.units import format_size
 
 MAX_BYTES = 1024 * 1024
 _FOLLOWED = {
     *values.ALLOCATION_OPTIONS,
-    *("job-name", "time", "array", "dependency", "output", "error", "open-mode", "chdir", "signal", "export", "hold"),
+    *("job-name", "time", "array", "dependency", "output", "error", "open-mode", "chdir", "signal", "export"),
+    *("hold", "wait"),
 }
 # These are refused, because ignoring them would run something other than what the user meant.
 _IMPOSSIBLE = {
@@ -161,7 +162,9 @@ def _follow_export(draft: Draft, export: Directive | None) -> list[str]:
 def _follow_job_control(draft: Draft, directives: Mapping[str, Directive]) -> None:
     name = directives["job-name"].value.strip() if "job-name" in directives else ""
     draft.spec = draft.spec.but(name=draft.spec.name or name[:100] or None)
-    draft.held = "hold" in directives
+    if hold := directives.get("hold"):
+        draft.set_default("hold", hold.place, hold=True)
+    draft.wait |= "wait" in directives
     if (array := directives.get("array")) and not draft.array:
         with array.parsing() as text:
             draft.array = parse_array(re.sub(r"[][]|%0+$", "", text))
@@ -195,7 +198,10 @@ def _batch(draft: Draft, found: values.Allocation, directives: Mapping[str, Dire
             return _check_log_path(path)
 
     if draft.spec.output is not None:
-        output, error = _check_log_path(pattern(draft.spec.output, here)), None
+        output, error = (
+            _check_log_path(pattern(named_output(draft.spec.output, draft, values.literal(name)), here)),
+            None,
+        )
     else:
         default = "slurm-%A_%a.out" if draft.array and not draft.parameters else "slurm-%j.out"
         output, error = stated("output") or _check_log_path(pattern(default, draft.chdir or here)), stated("error")

@@ -12,12 +12,13 @@ from gpuq.execution.code import SHELL_SUFFIXES, argv_to_run, in_snapshot, named_
 from gpuq.home import Home
 from gpuq.models.request import MAX_WATCHED, Command, Grid, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
-from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives
+from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives, named_output
 from gpuq.submission.mistakes import check_logs, likely_mistakes
 from gpuq.submission.sweeps import check_stray_values, make_grid
 from gpuq.units import format_size
 lazy from gpuq.execution.notifier import check_settings
 lazy from gpuq.models.views import Shown
+lazy from gpuq.scheduler.estimator import program_name
 lazy from gpuq.submission.script import follow_directives
 lazy from gpuq.submission.snapshots import clean_up, copy_script, mark_used, take
 
@@ -33,6 +34,9 @@ def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
         draft.argv[0] in ("bash", "sh") and draft.argv[1:] and has_directives(draft.argv[1], folder=draft.submit_folder)
     ):
         draft.warnings.append(f"{draft.argv[0]} skips the directives in {draft.argv[1]}: submit the script by itself.")
+    if draft.spec.output and not draft.batch:
+        output = named_output(draft.spec.output, draft, draft.spec.name or program_name(draft.argv))
+        draft.spec = draft.spec.but(output=output)
     grid, home = _grid(draft), Home.find()
     command = capture(draft.argv, None if draft.batch else draft.spec.output, home, draft.submit_folder)
     if draft.batch:
@@ -46,7 +50,6 @@ def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
     request = Submit.from_spec(draft.spec, command, draft.environment).but(
         grid=grid,
         max_running=draft.spec.max_running or (draft.array[1] if draft.array else None),
-        held=draft.held,
         dry_run=draft.dry_run,
     )
     try:

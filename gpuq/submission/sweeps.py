@@ -9,7 +9,7 @@ from typing import TextIO
 
 from gpuq.errors import Refused
 from gpuq.execution.code import MAX_LOOKUPS
-from gpuq.models.request import ARRAY_PARAMETER, Grid, sweep_variable
+from gpuq.models.request import ARRAY_PARAMETER, PARAMETER_NAME, PLACEHOLDER, Grid, sweep_variable
 from gpuq.submission.command import SHELL_SYNTAX, check_programs
 
 MAX_VALUES = 1_000_000
@@ -38,9 +38,9 @@ def _parse_sweep(text: str) -> tuple[str, tuple[str, ...]]:
 def named_values(listed: Iterable[tuple[str, Iterable[str]]]) -> dict[str, tuple[str, ...]]:
     parameters: dict[str, tuple[str, ...]] = {}
     for name, values in listed:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise Refused(f"{name!r} cannot name a parameter: use letters, digits and _, as in batch_size.")
-        if name.lower() in ("id", *map(str.lower, parameters)):
+        if not re.fullmatch(PARAMETER_NAME, name):
+            raise Refused(f"{name!r} cannot name a parameter: use letters, digits and _ . -, as in optim.lr.")
+        if sweep_variable(name) in map(sweep_variable, ("id", *parameters)):
             raise Refused(f"The name {name} is taken: list its values in one --sweep with no braces, or rename it.")
         parameters[name] = tuple(islice(values, MAX_VALUES + 1))
         if not 0 < len(parameters[name]) <= MAX_VALUES or len(parameters) > MAX_PARAMETERS:
@@ -59,9 +59,23 @@ def parse_array(text: str) -> tuple[tuple[str, ...], int | None]:
     return values, int(match[2]) if match[2] else None
 
 
+def _split(listed: str, option: str) -> list[str]:
+    """Splits at the commas outside brackets, so that `[1,2],[3,4]` is two values."""
+    items, depth, start = [], 0, 0
+    for match in re.finditer(r"[][(){},]", listed):
+        if match[0] != ",":
+            depth = depth + 1 if match[0] in "([{" else max(0, depth - 1)
+        elif not depth:
+            items.append(listed[start : match.start()])
+            start = match.end()
+    if depth and "," in listed[start:]:
+        raise Refused(f"{option} has a bracket that is never closed: close it, or take it out.")
+    return [*items, listed[start:]]
+
+
 def _values(listed: str, range_pattern: str, option: str) -> tuple[str, ...]:
     values: list[str] = []
-    for item in map(str.strip, listed.split(",")):
+    for item in map(str.strip, _split(listed, option)):
         if not item:
             raise Refused(f"{option} has an empty value: remove the extra comma.")
         if not (match := re.fullmatch(range_pattern, item)):
@@ -143,18 +157,20 @@ def make_grid(
     output: str | None,
 ) -> Grid | None:
     """Returns None for a single job."""
+    text = "\0".join(word for words in commands or [argv] for word in words)
+    filled = set(PLACEHOLDER.findall(text))
+    unused = {
+        name for name in (*parameters, ARRAY_PARAMETER) if name not in filled and sweep_variable(name) not in text
+    }
     for name in (*parameters, *([ARRAY_PARAMETER] if indices else [])):
-        if any(f"${{{name}}}" in word for words in commands or [argv] for word in words):
-            raise Refused(
-                f"${{{name}}} would become a $ and then the value: write {{{name}}}, or ${sweep_variable(name)}."
-            )
+        if name in unused and f"${{{name}}}" in text:
+            raise Refused(f"gpuq does not fill in ${{{name}}}: write {{{name}}}, or ${sweep_variable(name)}.")
     for name in parameters:
-        uses = f"{{{name}}}", sweep_variable(name)
-        if not any(use in word for words in commands or [argv] for word in words for use in uses):
+        if name in unused:
             raise Refused(
                 f"--sweep {name} changes nothing, so every job would be the same: put {{{name}}} in the command."
             )
-        in_a_shell = any(words[:2] == _SHELL and f"{{{name}}}" in words[-1] for words in commands)
+        in_a_shell = any(words[:2] == _SHELL and name in PLACEHOLDER.findall(words[-1]) for words in commands)
         if in_a_shell and (unsafe := [value for value in parameters[name] if shlex.quote(value) != value]):
             raise Refused(
                 f'The shell would take {unsafe[0]!r} apart: in --file, write "${sweep_variable(name)}" for {{{name}}}.'
@@ -165,7 +181,7 @@ def make_grid(
         parameters = {**parameters, ARRAY_PARAMETER: indices}
     if not parameters and not commands:
         return None
-    told_apart = not commands and all(f"{{{name}}}" in (output or "") for name in parameters)
+    told_apart = not commands and set(PLACEHOLDER.findall(output or "")).issuperset(parameters)
     if output not in (None, "/dev/null") and "{id}" not in str(output) and not told_apart:
         raise Refused("The sweep's jobs would overwrite one --output file: put {id} in its name.")
     return Grid(parameters=dict(parameters), commands=commands)

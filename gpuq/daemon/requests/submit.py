@@ -117,7 +117,7 @@ class Submissions:
         if request.failed_only and (not grid.size if grid else old.state is State.SUCCEEDED):
             raise Refused(f"Nothing of job {old.id} has failed: leave out --failed to run it again anyway.")
         afresh: dict[str, Any] = {
-            "state": State.QUEUED,
+            "state": State.HELD if request.amendment.hold else State.QUEUED,
             "attempts": (),
             "result": None,
             "ended_at": None,
