@@ -27,7 +27,7 @@ from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
 from gpuq.protocol import Cancel, Message, ReadSamples, Release, Show
-from gpuq.submission.command import Draft
+from gpuq.submission.command import Draft, current_environment
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
 
@@ -161,7 +161,7 @@ def _submit(
         draft = Draft(
             argv=tuple(map(str, command)),
             spec=spec.but(max_running=max_running),
-            environment=dict(os.environ) | pwd | parse_environment(options.get("env")),
+            environment=current_environment() | pwd | parse_environment(options.get("env")),
             submit_folder=folder,
             parameters=parameters,
         )

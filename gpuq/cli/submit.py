@@ -1,6 +1,5 @@
 """`gpuq submit` and `gpuq rerun`."""
 
-import os
 import shlex
 import sys
 from typing import Annotated
@@ -14,7 +13,7 @@ from gpuq.errors import Refused
 from gpuq.models.spec import MANY_JOBS, JobSpec, Use
 from gpuq.models.states import State
 from gpuq.protocol import Amendment, Rerun, Submitted
-from gpuq.submission.command import Draft
+from gpuq.submission.command import Draft, current_environment
 from gpuq.submission.submit import keep_snapshot, submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
@@ -63,7 +62,7 @@ def submit(
     draft = Draft(
         argv=tuple(command or commands[0]),
         spec=spec,
-        environment=dict(os.environ),
+        environment=current_environment(),
         parameters=parse_sweeps(sweep or ()),
         array=None if array is None else parse_array(array),
         commands=commands,
@@ -124,7 +123,7 @@ def rerun(
         failed_only=failed,
         no_after=no_after,
         dependents=dependents,
-        environment=dict(os.environ),
+        environment=current_environment(),
     )
     submitted = ask(request, Submitted)
     for each in (submitted, *submitted.dependents.values()):

@@ -13,6 +13,7 @@ from gpuq.models.spec import Size as Size
 
 MAX_WATCHED = 8
 ARRAY_PARAMETER = "index"
+SWEEP_PREFIX = "GPUQ_SWEEP_"
 PARAMETER_NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # ${name} belongs to the shell or to Hydra.
 PLACEHOLDER = re.compile(rf"(?<!\$)\{{({PARAMETER_NAME})\}}")
@@ -86,7 +87,7 @@ class Command(Record):
 
 def sweep_variable(parameter: str) -> str:
     """The environment variable that gives a sweep's job the value of that parameter."""
-    return f"GPUQ_SWEEP_{re.sub('[.-]', '_', parameter).upper()}"
+    return f"{SWEEP_PREFIX}{re.sub('[.-]', '_', parameter).upper()}"
 
 
 class Grid(Record):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuq.errors import Refused
 from gpuq.home import Home
-from gpuq.models.request import ARRAY_PARAMETER, PLACEHOLDER, Batch, Command, Grid
+from gpuq.models.request import ARRAY_PARAMETER, PLACEHOLDER, SWEEP_PREFIX, Batch, Command, Grid
 from gpuq.models.spec import JobSpec
 
 _BOM = b"\xef\xbb\xbf"
@@ -30,6 +30,14 @@ def current_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:
         raise Refused("The current folder has been deleted: cd to one that exists.") from None
+
+
+def current_environment() -> dict[str, str]:
+    """Inside a job, this leaves out its sweep's values. The new job's launch undoes the rest of what gpuq set."""
+    environment = dict(os.environ)
+    if "GPUQ_JOB_ID" not in environment:
+        return environment
+    return {name: value for name, value in environment.items() if not name.startswith(SWEEP_PREFIX)}
 
 
 def find_program(program: str, search_path: str | None, folder: str) -> str | None:

@@ -24,6 +24,21 @@ def likely_mistakes(draft: Draft, command: Command, grid: Grid | None) -> Iterat
     yield from islice(_missing_scripts(draft, command.folder, grid), 1)
     yield from _odd_values(draft)
     yield from _unused_index(draft, command)
+    yield from _possible_deadlock(draft)
+
+
+def _possible_deadlock(draft: Draft) -> Iterator[str]:
+    """A job keeps its GPUs while it waits for a job that it has submitted, which may need them."""
+    parent, spec = os.environ.get("GPUQ_JOB_ID", ""), draft.spec
+    if parent in map(str, spec.after + spec.after_any):
+        if draft.wait:
+            raise Refused(f"Job {parent} would wait for a job that runs after it: leave out --wait or --after.")
+    elif parent and os.environ.get("GPUQ_JOB_GPUS") and spec.gpus != 0:
+        waits = "waits" if draft.wait else "may wait"
+        yield (
+            f"Job {parent} holds a GPU and {waits} for a job that needs one, which can deadlock the queue: "
+            f"give the submitting job --gpus 0, or write --after {parent} and do not wait."
+        )
 
 
 def _in_code(draft: Draft, command: Command, *words: str) -> bool:
