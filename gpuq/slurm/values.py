@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from gpuq.errors import Refused
 from gpuq.models.request import EarlySignal
+from gpuq.models.spec import MAX_DEPENDENCIES
 from gpuq.slurm.directives import Directive
-from gpuq.units import MAX_SECONDS, parse_size
+from gpuq.units import MAX_SECONDS, parse_ids, parse_size
 
 _DEFAULT_WARNING_S = 60
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gres", "gpus-per-task", "gpus-per-socket")
@@ -79,10 +80,11 @@ def parse_dependency(text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The jobs that must succeed first, and those that must only end."""
     needed: dict[str, list[int]] = {"afterok": [], "afterany": []}
     for item in filter(None, text.lower().split(",")):
-        match = re.fullmatch("(afterok|afterany)((?::[0-9]{1,15})+)", f"afterany:{item}" if item.isdecimal() else item)
+        written = f"afterany:{item}" if item.isdecimal() else item
+        match = re.fullmatch("(afterok|afterany)((?::0*[1-9][0-9]{0,14})+)", written)
         if not match:
             raise Refused(f"gpuq cannot wait for {item!r}: write afterok:ID or afterany:ID, with gpuq's own ids.")
-        needed[match[1]] += map(int, match[2][1:].split(":"))
+        needed[match[1]] += parse_ids(match[2][1:].split(":"), MAX_DEPENDENCIES - len(needed[match[1]]))
     return tuple(needed["afterok"]), tuple(needed["afterany"])
 
 

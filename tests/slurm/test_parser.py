@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuq.errors import Refused
@@ -155,6 +155,7 @@ _OPTIONS = st.sampled_from(sorted(script._FOLLOWED))
 
 @settings(max_examples=400, deadline=None)
 @given(st.sampled_from(["#SBATCH", "#SBATCH", "#GPUQ"]), st.lists(st.tuples(_OPTIONS, _VALUES), max_size=2))
+@example("#SBATCH", [("dependency", "0")])
 def test_any_value_is_read_or_refused(prefix, options):
     with suppress(Refused):
         draft = read("".join(f"{prefix} --{name}={value}\n" for name, value in options))
