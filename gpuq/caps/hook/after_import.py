@@ -1,9 +1,9 @@
-"""Runs a framework's cap as soon as the job itself has imported the module to be patched."""
+"""Patches a framework's module as soon as the job itself has imported it."""
 
 import sys
 from typing import Any
 
-CAPS = {
+PATCHES = {
     "torch": ("cap_pytorch", "patch"),
     "tensorflow.python.eager.context": ("cap_tensorflow", "patch_context"),
     "tensorflow.python.client.session": ("cap_tensorflow", "patch_session"),
@@ -13,6 +13,14 @@ CAPS = {
     "cupy": ("cap_cupy", "patch"),
     "torch.distributed.run": ("own_port", "patch_torchrun"),
     "deepspeed.constants": ("own_port", "patch_deepspeed"),
+    "hydra._internal.config_repository": ("own_folder", "patch_hydra"),
+    "torch.utils.tensorboard.writer": ("own_folder", "patch_summary_writer"),
+    "lightning.fabric.loggers.csv_logs": ("own_folder", "patch_lightning"),
+    "lightning.fabric.loggers.tensorboard": ("own_folder", "patch_lightning"),
+    "lightning.pytorch.loggers.tensorboard": ("own_folder", "patch_lightning"),
+    "lightning_fabric.loggers.csv_logs": ("own_folder", "patch_lightning"),
+    "lightning_fabric.loggers.tensorboard": ("own_folder", "patch_lightning"),
+    "pytorch_lightning.loggers.tensorboard": ("own_folder", "patch_lightning"),
 }
 
 _being_found: "set[str]" = set()
@@ -21,15 +29,16 @@ _being_found: "set[str]" = set()
 def find_spec(name: str, path: Any, target: Any, call: Any) -> Any:
     """Returns the spec that the other finders give, with a loader that patches the module once it has run."""
     # The loop below calls this finder again, as does any other hook that searches sys.meta_path.
-    if name not in CAPS or name in _being_found:
+    if name not in PATCHES or name in _being_found:
         return None
     _being_found.add(name)
-    call("card_guard", "follow_renumbering")
+    if PATCHES[name][0] != "own_folder":  # the check is made once, so it waits for a module that uses the GPU
+        call("card_guard", "follow_renumbering")
     try:
         for finder in list(sys.meta_path):
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                _extend(spec.loader, name, lambda module: call(*CAPS[name], module))
+                _extend(spec.loader, name, lambda module: call(*PATCHES[name], module))
                 return spec
         return None
     finally:
@@ -38,9 +47,9 @@ def find_spec(name: str, path: Any, target: Any, call: Any) -> Any:
 
 def cap_imported(call: Any) -> None:
     """Patches the modules that were imported before the hook was installed."""
-    for name, cap in CAPS.items():
+    for name, patch in PATCHES.items():
         if name in sys.modules:
-            call(*cap, sys.modules[name])
+            call(*patch, sys.modules[name])
 
 
 def _extend(loader: Any, name: str, then: Any) -> None:

@@ -23,8 +23,8 @@ def before(owner: Any, name: str, step: "Callable[..., Any]") -> None:
     setattr(owner, name, patched)
 
 
-def after(owner: Any, name: str, step: "Callable[..., None]") -> None:
-    """`step` gets the result, which it may change in place, then the call's arguments."""
+def after(owner: Any, name: str, step: "Callable[..., Any]") -> None:
+    """`step` gets the result, then the call's arguments. It may change the result, or return another to use."""
     original = getattr(owner, name, None)
     if original is None:
         return
@@ -34,7 +34,9 @@ def after(owner: Any, name: str, step: "Callable[..., None]") -> None:
     def patched(*arguments: Any, **named: Any) -> Any:
         result = function(*arguments, **named)
         with suppress(Exception):
-            step(result, *arguments, **named)
+            replaced = step(result, *arguments, **named)
+            if replaced is not None:
+                return replaced
         return result
 
     setattr(owner, name, original.getter(patched) if isinstance(original, property) else patched)

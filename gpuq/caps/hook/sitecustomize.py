@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER = os.path.dirname(__file__)
+PATCHED = ("torch", "tensorflow", "jax", "jaxlib", "cupy", "deepspeed", "hydra")
 
 
 def call(module: str, function: str, *arguments: "Any") -> "Any":
@@ -20,7 +21,7 @@ def call(module: str, function: str, *arguments: "Any") -> "Any":
 
 class FrameworkFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name.partition(".")[0] in ("torch", "tensorflow", "jax", "jaxlib", "cupy", "deepspeed"):
+        if name.partition(".")[0] in PATCHED or "lightning" in name:
             return call("after_import", "find_spec", name, path, target, call)
         return None
 
