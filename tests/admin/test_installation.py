@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuq.admin import units
+from gpuq.admin import control, units
 from gpuq.admin.installation import Installation
 from gpuq.errors import Refused
 from gpuq.execution.attempt_files import Stage, StageFile
+from gpuq.home import Home
 from gpuq.host.processes import ProcessId
 
 REDIS = Path("/opt/tools/bin/redis-server")
@@ -87,3 +88,12 @@ def test_an_upgrade_without_the_web_extra_leaves_the_dashboard_alone(installed, 
 def test_a_path_that_systemd_would_misread_is_refused(folder):
     with pytest.raises(Refused, match="misread"):
         units.render("gpuq-user.service", Path(folder), REDIS)
+
+
+def test_an_account_with_no_home_folder_has_no_user_service(tmp_path, monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(control, "systemd_runs", lambda: True)
+    monkeypatch.setattr(control, "user_unit", no_home)
+    assert control.manager_of(Home(tmp_path)) is None
