@@ -100,6 +100,8 @@ def main() -> NoReturn:
     try:
         code = _run(sys.argv[1:])
         sys.stdout.flush()
+    except (ImportError, SyntaxError) as error:
+        code = _fail(f"gpuq's own installation is broken ({error}): install gpuq again.", 1)
     except BrokenPipeError:
         code = 1
     except OSError as error:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.admin.test_daemon import upgradable
 from tests.box import GPUQ, Box
 from tests.queue.test_api import run
 
@@ -134,3 +135,9 @@ def test_hydras_names_lists_and_interpolations_can_be_swept(box):
     assert "write {lr}" in box.refusal("submit", "--sweep", "lr=1,2", "echo", "${lr}")
     assert "never closed" in box.refusal("submit", "--sweep", "a=[1,2],[3,4", "echo", "{a}")
     assert "is taken" in box.refusal("submit", "--sweep", "a.b=1", "--sweep", "a_b=2", "echo", "{a.b}", "{a_b}")
+
+
+def test_a_command_that_cannot_be_imported_blames_the_installation(make_box):
+    box = make_box()
+    (upgradable(box) / "protocol.py").unlink()
+    assert "install gpuq again" in box.refusal("status", code=1)
