@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from gpuq.host.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
+from gpuq.host.reading import BROKEN, OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 
 class PendingReading:
@@ -38,5 +38,7 @@ class PendingReading:
             if output.strip() and output.endswith(b"\n"):
                 return TypeAdapter(Reading).validate_json(output)
             if not more:
+                with suppress(subprocess.TimeoutExpired):
+                    return BROKEN if self._child.wait(1) == 1 else SILENT
                 break
         return SILENT

@@ -12,7 +12,7 @@ from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.exit_classification import more_memory
 from gpuq.host.attribution import Attribution
 from gpuq.host.open_files import OpenFiles, OpenFileScanner
-from gpuq.host.reading import SILENT
+from gpuq.host.reading import BROKEN, SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
 from gpuq.models.usage import FrameworkPeak, Sample, Share, add_sample
@@ -188,7 +188,7 @@ def _is_busy(share: Share) -> bool:
 
 def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Mapping[str, str]) -> str | None:
     reading = attribution.reading
-    if reading == SILENT:
+    if reading in (SILENT, BROKEN):
         return None  # the sampler may just have been killed, and a restart can overwrite the job's results
     if reading.problem:
         # A job that had the driver open carries on through an upgrade, so its failure is its own.

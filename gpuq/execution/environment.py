@@ -17,7 +17,8 @@ MOST_THREADS = 8
 
 def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int | None) -> dict[str, str]:
     job, attempt = launch.job, launch.job.attempt
-    own = outside_job(submitted)
+    before = outside_job(submitted)
+    own = dict(before)
     if job.command.snapshot and "PYTHONPATH" in own:
         own["PYTHONPATH"] = search_path(job.command, own["PYTHONPATH"])
     environment = job_environment(
@@ -36,10 +37,13 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
         added |= slurm_variables(job, own)
     if job.command.snapshot:
         added["GPUQ_SNAPSHOT"] = job.command.snapshot
+        if "PYTHONPATH" in own:
+            added["PYTHONPATH"] = environment["PYTHONPATH"]
+    added |= job.variables
     # So that outside_job undoes these too, and a job submitted from this one gets its own.
-    changes = json.loads(environment[CHANGES]) | {name: [own.get(name), value] for name, value in added.items()}
+    changes = json.loads(environment[CHANGES]) | {name: [before.get(name), value] for name, value in added.items()}
     identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
-    return environment | added | job.variables | identity | {CHANGES: json.dumps(changes)}
+    return environment | added | identity | {CHANGES: json.dumps(changes)}
 
 
 def _defaults(job: Job, own: Mapping[str, str], port: int | None) -> dict[str, str]:

@@ -51,6 +51,8 @@ SAMPLER_COMMAND = (sys.executable, "-P", "-m", "gpuq.host.sampler_process")
 # Without persistence mode, opening takes up to 3 s a GPU, so it gets this many times the timeout of a reading.
 OPENING_TIMEOUTS = 6
 SILENT = Reading(problem="the NVIDIA driver does not answer")
+# Python exits with 1 after an exception. A driver that crashes the sampler ends it with a signal.
+BROKEN = Reading(problem="gpuq's own reader of the GPUs does not start, so gpuq must be installed again")
 LOST = "lost by the driver"
 
 

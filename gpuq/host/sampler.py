@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from gpuq.host.processes import kill_child
-from gpuq.host.reading import OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
+from gpuq.host.reading import BROKEN, OPENING_TIMEOUTS, SAMPLER_COMMAND, SILENT, Reading
 
 _READING = TypeAdapter(Reading)
 _LONGEST_LINE = 16 * 1024 * 1024
@@ -48,7 +48,11 @@ class Sampler:
             limit=_LONGEST_LINE,
         )
         try:
-            reading = await self._ask(child, timeout_s, first_s=OPENING_TIMEOUTS * timeout_s) or SILENT
+            reading = await self._ask(child, timeout_s, first_s=OPENING_TIMEOUTS * timeout_s)
+            if not reading:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(child.wait(), 1 if child.stdout and child.stdout.at_eof() else 0)
+                reading = BROKEN if child.returncode == 1 else SILENT
         except asyncio.CancelledError:
             self._kill(child)
             raise

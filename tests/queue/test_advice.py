@@ -141,3 +141,10 @@ def test_a_command_that_cannot_be_imported_blames_the_installation(make_box):
     box = make_box()
     (upgradable(box) / "protocol.py").unlink()
     assert "install gpuq again" in box.refusal("status", code=1)
+
+
+def test_status_does_not_blame_the_driver_for_a_broken_package(make_box):
+    box = make_box()
+    (upgradable(box) / "host/sampler_process.py").unlink()
+    said = " ".join(box.gpuq("status").stdout.split())
+    assert "gpuq must be installed again" in said and "NVIDIA" not in said

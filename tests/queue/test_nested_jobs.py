@@ -30,3 +30,11 @@ def test_a_job_that_could_wait_for_its_own_gpu_is_warned(box):
     for gpus, options in ((0, "--wait"), (1, "--gpus 0 --wait"), (1, "--after $GPUQ_JOB_ID")):
         assert "deadlock" not in log_of(gpus, options)
     assert "leave out --wait" in log_of(0, "--wait --after $GPUQ_JOB_ID")
+
+
+def test_run_inside_a_job_inherits_neither_its_sweep_nor_its_snapshot(box):
+    (box.work / "a.py").touch()
+    options = "--wait", "--gpus", "0", "--snapshot", "--array", "7"
+    sweep = box.submit(*options, GPUQ, "run", "--gpus", "0", "env", env={"PYTHONPATH": str(box.work)})
+    log = box.log(sweep + 1)
+    assert "PYTHONPATH=" in log and "GPUQ_SWEEP_INDEX=" not in log and "/snapshots/" not in log
