@@ -66,7 +66,9 @@ class Job:
         removed = self.submitted.keys() - self.environment.keys()
         prelude = f"""
             import os, sys
-            sys.path.append({str(ROOT)!r})
+            # gpuq/__init__.py is left out, since it needs a newer Python than TensorFlow has a build for.
+            sys.modules["gpuq"] = type(sys)("gpuq")
+            sys.modules["gpuq"].__path__ = [{str(ROOT / "gpuq")!r}]
             from gpuq.caps.in_process import apply, cuda_is_initialised
             def reserve(**more):
                 kept = {{name: value for name, value in os.environ.items() if name not in {list(removed)}}}
