@@ -144,7 +144,7 @@ class _Runner:
         with self._as_user() if command.snapshot or command.script else nullcontext():
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
-                    raise OutOfReach(f"the copy of its code, {copy}, cannot be found")
+                    raise OutOfReach(f"the copy of its code, {copy}, is out of reach, or is gone: submit it again")
             environment = environment_for(self._launch_file, submitted, port)
             job = job.but(command=command.but(argv=argv_to_run(command)))
         try:

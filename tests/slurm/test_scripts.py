@@ -110,6 +110,7 @@ def test_like_scripts_share_a_copy_and_a_submit_restores_one_that_was_deleted(bo
     (copy,) = {box.printed(job, "\n").partition("\n")[0] for job in (first, second)}
     assert Path(copy).parent == box.home.log_folder / "scripts" and box.ended(first) and box.ended(second)
     os.remove(copy)
+    box.configure(jobs={"start_patience": "1s"})
     assert "is gone: submit it again" in box.ended(int(box.gpuq("rerun", "-q", first).stdout)).message
     submit(box, "-J shared", 'echo "$0"')
     assert box.ended(int(box.gpuq("rerun", "-q", first).stdout)).state == "succeeded"
