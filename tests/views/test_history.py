@@ -46,7 +46,9 @@ def past(tmp_path):
 
 def test_a_long_job_is_charged_only_for_the_part_in_the_period(past):
     accounting, job = past.reopen(), ended_job(1, "root", NOW - 30 * DAY, 30 * DAY)
-    run = SimpleNamespace(timed_job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile())
+    run = SimpleNamespace(
+        timed_job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile()
+    )
     for day in range(30, 0, -1):
         accounting.copy_totals([run], NOW - day * DAY)
     accounting.note_attempt(job)
@@ -92,7 +94,9 @@ def test_intervals_and_people_are_bounded(past, monkeypatch):
 
 def test_totals_never_fall_when_a_job_turns_out_to_have_ended_earlier(past):
     accounting, job = past.reopen(), ended_job(1, "root", NOW, 100)
-    run = SimpleNamespace(timed_job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile())
+    run = SimpleNamespace(
+        timed_job=job.with_attempt(job.attempt.but(ended_at=None, result=None)), control=ControlFile()
+    )
     assert accounting.totals([run], NOW + 101).people["root"].reserved_s == 101
     accounting.note_attempt(job)
     assert accounting.totals([], NOW + 102).people["root"].reserved_s == 101
