@@ -23,22 +23,22 @@ class Background:
     def __init__(self, now_s: float) -> None:
         self._worked_at_s = now_s
         self._marks: dict[ProcessId, tuple[float, float, int]] = {}  # when last marked, and the CPU time and bytes then
-        self.working: dict[int, str] = {}  # the names, by pid, of those that were seen to work and have not ended
+        # The names, by pid, of those seen to work. One that has ended stays, since its exit code comes later.
+        self.working: dict[int, str] = {}
         self.failure: tuple[str, int] | None = None  # the name and exit code of the first of them that failed
 
     def is_at_work(self, members: Sequence[Process], busy_on_gpu: Collection[int], now_s: float) -> bool:
         """Whether the job should go on waiting for these processes."""
-        marks, working = {}, {}
+        marks = {}
         for process in members:
             pid, mark = process.id.pid, (now_s, process.cpu_s, bytes_moved(process.id.pid))
             at_s, cpu_s, moved = earlier = self._marks.get(process.id, mark)
             marks[process.id] = mark if now_s - at_s > SHORT_WATCH_S else earlier
-            if works := pid in busy_on_gpu or mark[1] - cpu_s >= WORK_CPU_S or mark[2] - moved >= WORK_BYTES:
-                self._worked_at_s = now_s
-            if works or pid in self.working:
-                working[pid] = process.name
-        self._marks, self.working = marks, working
-        return now_s < self._worked_at_s + (LONG_WATCH_S if working else SHORT_WATCH_S)
+            if pid in busy_on_gpu or mark[1] - cpu_s >= WORK_CPU_S or mark[2] - moved >= WORK_BYTES:
+                self._worked_at_s, self.working[pid] = now_s, process.name
+        self._marks = marks
+        has_worked = any(process.id.pid in self.working for process in members)
+        return now_s < self._worked_at_s + (LONG_WATCH_S if has_worked else SHORT_WATCH_S)
 
     def note_exit(self, pid: int, code: int) -> None:
         if code and code not in _ASKED_TO_END and pid in self.working:

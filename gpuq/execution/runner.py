@@ -224,7 +224,8 @@ class _Runner:
         background = self._background = self._background or Background(now_s)
         members, seen_at_work = processes.find(), bool(background.working)
         if not background.is_at_work(members, self._reread_control().busy_on_gpu, now_s):
-            background.working = {}  # so that the way they take the SIGTERM does not fail the job
+            for process in members:  # so that the way they take the SIGTERM does not fail the job
+                background.working.pop(process.id.pid, None)
             if members:
                 self._notes.append(f"stopped what it left running idle: {_names(each.name for each in members)}")
             return False
