@@ -136,12 +136,18 @@ class Client:
 def ask[Reply: Record](request: Record, reply: type[Reply]) -> Reply:
     home = Home.find()
     with Client.start(home) as client:
-        if not (isinstance(request, Submit | Rerun) and _would_hamper_jobs(home, client.pid)):
+        if not (_needs_worker(request) and _would_hamper_jobs(home, client.pid)):
             return client.call(request, reply)
     read_settings(home.config)  # with a mistake in it, the next daemon would not start
     stop_daemon(home)
     with Client.start(home) as client:
         return client.call(request, reply)
+
+
+def _needs_worker(request: Record) -> bool:
+    if isinstance(request, Submit):
+        return not (request.dry_run or request.command.attached)
+    return isinstance(request, Rerun)
 
 
 def _would_hamper_jobs(home: Home, pid: int) -> bool:
