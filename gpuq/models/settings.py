@@ -56,6 +56,18 @@ class Scheduling(Section):
         alias="half_life",
         description="Past use counts half as much in fair share after this long.",
     )
+    short_s: Duration = Field(
+        default=3600,
+        alias="short",
+        description="A job that takes at most this long may have longer ones paused for it.",
+    )
+    pause_percent: Percent = Field(
+        default=25,
+        description="A job is paused for at most `short` plus this much of the time that it has run; 0 for never.",
+    )
+    preemptible_percent: Percent = Field(
+        default=25, description="How much of a --preemptible job's use counts in fair share."
+    )
     cpu_jobs: Count | None = Field(
         default=None,
         examples=[8],

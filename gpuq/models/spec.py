@@ -129,6 +129,16 @@ class ResourceOptions(_Options):
         Field(max_length=64),
         Option("--gpu-ids", "LIST", "Choose among these GPUs, such as 0,2.", Use.PLACEMENT, parse_numbers, RESOURCES),
     ] = None
+    preemptible: Annotated[
+        bool | None,
+        Option(
+            "--preemptible", None, "Use idle room cheaply; stop and queue again when it is needed.", panel=RESOURCES
+        ),
+    ] = None
+    no_pause: Annotated[
+        bool | None,
+        Option("--no-pause", None, "Never pause it to let a short job run.", Use.QUEUED | Use.RUN, panel=RESOURCES),
+    ] = None
     # A host's name, "here" or "any". It has no help, because most labs have one machine.
     host: Annotated[
         str | None,

@@ -41,6 +41,25 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Pause:
+    """A pause that was asked for, and has not yet ended."""
+
+    for_job: int | None  # None if it was asked for by hand
+    held_mib: Mapping[int, int] | None = None  # by card, as the driver shows it; None until the job has stopped
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Booking:
+    """GPUs that are kept for one person over a period."""
+
+    id: int
+    user: str
+    gpus: tuple[int, ...]
+    begins_at: float
+    ends_at: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class RunningJob:
     id: int
     user: str
@@ -56,6 +75,12 @@ class RunningJob:
     ram_mib: int = 0  # in use now
     warm_peak_mib: int | None = None  # its peak on one card, once that has stayed level for `warm_after`
     sweep: int | None = None
+    need_mib: int | None = None  # the most that it has needed on one card so far, caches left out
+    # What it is expected to hold on each card if paused. None if it cannot be paused now.
+    resting_mib: int | None = None
+    pause: Pause | None = None
+    paused_s: float = 0  # in all, in this attempt, the present pause included
+    stopping: bool = False  # it has been told to end, so its room will soon be free
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +95,7 @@ class Snapshot:
     ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
     cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # by user: cards in use on other hosts
     paused: str | None = None  # why no job at all may start
+    bookings: Sequence[Booking] = ()  # those that have not ended
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
