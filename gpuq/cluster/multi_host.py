@@ -161,7 +161,7 @@ class MultiHost(Cluster):
     @override
     def add_stubs(self, places: Mapping[int, str], dependent: Job) -> dict[int, Job]:
         """Only the id and the ending of these stubs matter, so the other fields are copied from the dependent."""
-        blank = dependent.but(after=(), after_any=(), holder=None, name="elsewhere")
+        blank = dependent.but(after=(), after_any=(), after_failure=(), singleton=None, holder=None, name="elsewhere")
         records = {}
         for any_id, place in places.items():
             if not (record := self._job_table.record(any_id)):

@@ -36,7 +36,7 @@ WAIT_POLL_S = 0.25
 RECALL_TIMEOUT_S = 5
 RECALL_POLL_S = 0.02
 
-Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Edit
+Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Requeue | protocol.Edit
 
 # Requests about one job or sweep, with the type of their answer.
 _ABOUT_ONE: dict[type[Record], type[Record]] = {
@@ -217,7 +217,7 @@ class Router:
     async def _change(self, caller: Caller, request: Change, relayed: bool = False) -> Parts:
         """Only the host that has a job can change it, so one in the shared queue is first recalled to this host."""
         ids = [request.id] if isinstance(request, protocol.Edit) else list(request.ids)
-        named, cancelling = set(ids), isinstance(request, protocol.Cancel)
+        named = set(ids)
         clearing = request if isinstance(request, protocol.Cancel) else protocol.Cancel()
         cleared_user = clearing.all_of or (caller.account.name if clearing.all_mine else None)
         for sweep_id in named & self.job_table.sweeps.keys():
@@ -234,9 +234,11 @@ class Router:
             covered = [job.id for job in self._forwarded(bool(cleared_user)) if concerns(job) and job.id not in named]
             implied.update(await self._recall(caller, covered))
 
-        async def cancel_implied(host: str, there: Sequence[int]) -> None:
+        async def stop_implied(host: str, there: Sequence[int]) -> None:
             """Drops the host's answer, since the message about the jobs' sweep or owner covers them."""
-            await self._send(host, caller, protocol.Cancel(), there)
+            await self._send(
+                host, caller, request if isinstance(request, protocol.Requeue) else protocol.Cancel(), there
+            )
 
         with self.queue.keeping_here(concerns):
             groups = _by_host(await self._recall(caller, ids))
@@ -250,9 +252,9 @@ class Router:
             if self.link.name in groups:
                 outcome.done.append(await self._send(self.link.name, caller, request, groups.pop(self.link.name)))
             await asyncio.gather(*(outcome.note(self._send(host, caller, request, groups[host])) for host in groups))
-            if cancelling:
+            if isinstance(request, protocol.Cancel | protocol.Requeue):
                 rest = _by_host(implied).items()
-                await asyncio.gather(*(outcome.note(cancel_implied(host, there)) for host, there in rest))
+                await asyncio.gather(*(outcome.note(stop_implied(host, there)) for host, there in rest))
         yield outcome.message()
 
     def _forwarded(self, with_others: bool) -> list[Job]:
