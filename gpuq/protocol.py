@@ -120,6 +120,10 @@ class Release(Record):
     ids: Ids
 
 
+class Requeue(Record):
+    ids: Ids
+
+
 class Viewing(Record):
     public: bool = False  # answer as if to a user who owns nothing and administers nothing
 

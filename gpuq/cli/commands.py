@@ -19,6 +19,7 @@ PANELS = {
         "release": ("change", "Let held jobs start."),
         "edit": ("change", "Change what a job asks for."),
         "rerun": ("submit", "Queue an ended job or sweep again."),
+        "requeue": ("requeue", "Stop running jobs, and queue them again under the same ids."),
         "wait": ("wait", "Wait for jobs or sweeps to end."),
     },
     "Look": {
@@ -52,7 +53,7 @@ _OTHER_NAMES = {
     "hold": "pause stash",
     "release": "unhold",
     "edit": "update modify",
-    "rerun": "retry restart requeue resubmit",
+    "rerun": "retry restart resubmit",
     "status": "squeue sinfo qstat ls list ps queue jobs",
     "show": "scontrol info describe inspect",
     "logs": "log tail follow output",

@@ -99,7 +99,7 @@ class Attempts:
         """A damaged Redis file can lose the record of a start, and the job must not run twice."""
         self._job_table.single_out([launched.id])
         known = self._job_table.record(launched.id)
-        if len(known.attempts) < len(launched.attempts) if known else launched.id > last_stored_id:
+        if known.attempt_number < launched.attempt_number if known else launched.id > last_stored_id:
             self._job_table.put(launched)
 
     def start(self, start: Start, cards: Sequence[Card], now: float) -> None:
@@ -160,13 +160,19 @@ class Attempts:
 
     def _tell_terms(self, run: RunningAttempt) -> None:
         job = run.job
-        self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=run.control.stop or job.attempt.stop)
+        self.tell(run, time_s=job.resources.time_s, retries=job.retries, stop=job.attempt.stop or run.control.stop)
 
     def stop(self, run: RunningAttempt, stop: Stop) -> None:
         """A cancel overrides an earlier stop, so that the job is not queued again."""
         _require(run, stop.reason)
-        if not run.job.attempt.stop or stop.reason is Reason.CANCELLED:
+        earlier = run.job.attempt.stop
+        in_time = earlier and (earlier.reason, stop.reason) == (Reason.TIMEOUT, Reason.REQUEUED)
+        if not earlier or in_time or stop.reason is Reason.CANCELLED:
             self.amend(run, run.job.with_attempt(run.job.attempt.but(stop=stop)))
+
+    def preempt(self, run: RunningAttempt, message: str) -> None:
+        """Stops it and queues it again. Every user can read `message`, such as "preempted for job 12"."""
+        self.stop(run, Stop(reason=Reason.PREEMPTED, message=message))
 
     def report_exit(self, run: RunningAttempt, code: int, framework: FrameworkPeak | None, error: str) -> None:
         """Takes a client's word of how its command ended. The job lasts until its last process has gone."""

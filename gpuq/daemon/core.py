@@ -32,6 +32,7 @@ from gpuq.daemon.requests.attach import Attachments
 from gpuq.daemon.requests.change import JobChanges
 from gpuq.daemon.requests.operate import Operations
 from gpuq.daemon.requests.queries import Queries, Watchers
+from gpuq.daemon.requests.requeue import Requeues
 from gpuq.daemon.requests.status import StatusQueries
 from gpuq.daemon.requests.submit import Submissions
 from gpuq.daemon.run import RunningAttempt
@@ -129,6 +130,7 @@ class Daemon:
             protocol.Cancel: changes.cancel,
             protocol.Hold: changes.hold,
             protocol.Release: changes.release,
+            protocol.Requeue: Requeues(job_table, attempts, changes).requeue,
             protocol.Edit: changes.edit,
             protocol.Look: status.status,
             protocol.ListWaiting: status.list_waiting,

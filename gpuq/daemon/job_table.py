@@ -1,6 +1,7 @@
 """The jobs and sweeps that have not ended, in memory. Every change to a record goes through here."""
 
 import hashlib
+import math
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
@@ -23,14 +24,19 @@ from gpuq.store.records import RECENT_JOBS, Saved
 class Dependencies:
     def __init__(self) -> None:
         self._unmet: dict[int, set[int]] = {}
-        self._dependents: dict[int, dict[int, bool]] = defaultdict(dict)  # and whether each needs success
+        self._dependents: dict[int, dict[int, bool | None]] = defaultdict(dict)  # and whether each needs success
 
     def add(self, dependent: int, job: Job, is_open: Callable[[int], bool]) -> None:
         """Only open jobs can be unmet: a failure cancels its dependents in the transaction that stores it."""
-        for needed, on_success in (dict.fromkeys(job.after_any, False) | dict.fromkeys(job.after, True)).items():
-            if is_open(needed):
+        for ids, success in ((job.after_any, None), (job.after_failure, False), (job.after, True)):
+            for needed in filter(is_open, ids):
                 self._unmet.setdefault(dependent, set()).add(needed)
-                self._dependents[needed][dependent] = on_success
+                self._dependents[needed][dependent] = success
+
+    def add_one(self, dependent: int, needed: int) -> None:
+        """However that one ends."""
+        self._unmet.setdefault(dependent, set()).add(needed)
+        self._dependents[needed].setdefault(dependent, None)
 
     def unmet(self, dependent: int) -> Collection[int]:
         return self._unmet.get(dependent, ())
@@ -40,9 +46,9 @@ class Dependencies:
         for needed in self._unmet.pop(ended, ()):
             self._dependents[needed].pop(ended)
         freed, doomed = [], []
-        for dependent, on_success in self._dependents.pop(ended, {}).items():
+        for dependent, success in self._dependents.pop(ended, {}).items():
             self._unmet[dependent].remove(ended)
-            if on_success and not succeeded:
+            if success not in (None, succeeded):
                 doomed.append(dependent)
             elif not self._unmet[dependent]:
                 freed.append(dependent)
@@ -65,7 +71,7 @@ def job_bytes(job: Job, grid: Grid | None = None) -> int:
         lists += [[batch.error or ""], batch.variables.keys(), batch.variables.values()]
     if grid:
         lists += [*grid.parameters.values(), *grid.commands]
-    return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.after + job.after_any)
+    return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.needs)
 
 
 class QueueCounters:
@@ -123,6 +129,8 @@ class JobTable:
         self.waiting_attached: dict[int, Job] = {}
         self.suspended: set[int] = set()  # those of them whose client is stopped, as by Ctrl-Z
         self.postponed: set[int] = set()  # queued, but kept from the scheduler until `try_again`
+        self.early: dict[int, float] = {}  # queued, but kept from the scheduler until that time, by --begin
+        self._next_begin_at = math.inf
         self.to_post: dict[int, Job] = {}  # free to start, and due to be put in the shared queue
         self.recent_jobs = {job.id: job for job in saved.recent if _is_listed_singly(job)}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
@@ -180,6 +188,13 @@ class JobTable:
             self._unindex(job)
             self._index(job)
         return job is not None
+
+    def begin_due(self) -> None:
+        if (now := time.time()) >= self._next_begin_at:
+            for job_id in [job_id for job_id, begin_at in self.early.items() if begin_at <= now]:
+                self.try_again(job_id)
+                self._on_change(job_id)
+            self._next_begin_at = min(self.early.values(), default=math.inf)
 
     async def flush(self) -> None:
         """Waits until every change is on disk."""
@@ -300,10 +315,22 @@ class JobTable:
     def _open(self, any_id: int, job: Job, grid: Grid | None = None) -> None:
         self.counters.count_bytes(job, 1, grid)
         # A job that has been in the shared queue had its dependencies met before it was posted.
-        if (job.after or job.after_any) and not (job.route and job.route.number):
+        if (job.needs or job.singleton) and not (job.route and job.route.number):
             self.dependencies.add(any_id, job, self.is_open)
+            self._wait_for_namesake(job)
         if job.sweep in self.sweeps:
             self.members[job.sweep].add(job.id)
+
+    def _wait_for_namesake(self, job: Job) -> bool:
+        """A singleton waits for one earlier job at a time, so that a chain of them takes no more than its length."""
+        if not job.singleton or job.attempts:
+            return False
+        own = sweep.template if (sweep := self.sweeps.get(job.sweep or 0)) else job
+        others = (*self.records(), *(sweep.template for sweep in self.sweeps.values()))
+        named = (other for other in others if other.name == own.name and other.account.uid == own.account.uid)
+        if latest := max((other.id for other in named if other.id < own.id and not other.sweep), default=None):
+            self.dependencies.add_one(job.id, latest)
+        return latest is not None
 
     def _index(self, job: Job | Stub) -> None:
         self.counters.count(job, 1)
@@ -318,7 +345,10 @@ class JobTable:
         if job.state.waiting and job.holder:
             self.waiting_attached[job.id] = job
         if job.state is State.QUEUED and not self.dependencies.unmet(job.id) and job.id not in self.postponed:
-            if job.needs_host:
+            if job.begin_at and job.begin_at > time.time():
+                self.early[job.id] = job.begin_at
+                self._next_begin_at = min(self._next_begin_at, job.begin_at)
+            elif job.needs_host:
                 self.to_post[job.id] = job
             elif job.id not in self.suspended:
                 self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
@@ -328,7 +358,7 @@ class JobTable:
         account = _record_of(job).account
         self.counters.count(job, -1)
         self.accounts[account] -= 1
-        for index in (self.singles[account.name], self.waiting_attached, self.to_post, self.stubs):
+        for index in (self.singles[account.name], self.waiting_attached, self.early, self.to_post, self.stubs):
             index.pop(job.id, None)
         self.backlog.remove(job.id)
 
@@ -353,9 +383,9 @@ class JobTable:
             for dependent in doomed:
                 self.withdraw(dependent, never_runs(ended, state))
             for dependent in freed:
-                if sweep := self.sweeps.get(dependent):
+                if (sweep := self.sweeps.get(dependent)) and not self._wait_for_namesake(sweep.template):
                     self.put_sweep(sweep.but(template=sweep.template.but(queued_at=time.time())))
-                elif job := self.jobs.get(dependent):
+                elif (job := self.jobs.get(dependent)) and not self._wait_for_namesake(job):
                     self.put(job.but(queued_at=time.time()))
             self._ended.popleft()
 
@@ -371,6 +401,8 @@ def _is_listed_singly(record: Job) -> bool:
 def never_runs(needed: int, state: State) -> Result:
     ending = "failed" if state is State.FAILED else "was cancelled"
     message = f"it was to run after job {needed}, which {ending}"
+    if state is State.SUCCEEDED:
+        message = f"it was to run only if job {needed} failed, and that succeeded"
     return Result(state=State.CANCELLED, reason=Reason.DEPENDENCY, message=message)
 
 

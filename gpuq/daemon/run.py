@@ -79,4 +79,5 @@ class RunningAttempt:
             ram_mib=self.ram.mib,
             warm_peak_mib=usage.peak_mem_mib if usage.steady_s >= warm_after_s else None,
             sweep=job.sweep,
+            stopping=attempt.stop is not None,
         )

@@ -61,6 +61,7 @@ class Scheduler:
             half_life_s = self._configuration.settings.scheduling.half_life_s
             self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), half_life_s)
             self._attempts.reconcile()
+            self._job_table.begin_due()
             attached = self._job_table.waiting_attached.values()
             self._job_table.set_suspended({job.id for job in attached if job.holder and _is_stopped(job.holder[0])})
             self._cluster.after_step(self._start_jobs())

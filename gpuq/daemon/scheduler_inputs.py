@@ -2,7 +2,7 @@
 
 from gpuq.execution.exit_classification import times_again
 from gpuq.host.accounts import group_names
-from gpuq.models.job import Attempt, Job
+from gpuq.models.job import NONE_DROPPED, Attempt, Job
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.estimator import RunStats, signature_of
@@ -26,7 +26,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
         groups=group_names(job.account),
         resources=job.resources,
         signature=signature(job),
-        since=job.queued_at,
+        since=job.free_at,
         priority=job.priority,
         front=job.front,
         sweep=job.sweep,
@@ -37,18 +37,20 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
 
 
 def run_stats_of(job: Job) -> RunStats | None:
-    """The measurements of the last attempt, if its command ran."""
+    """The measurements of the last attempt, if its command ran, together with those of the attempts that it resumed."""
     attempt, usage = job.attempt, job.attempt.usage
     assert attempt.result and attempt.ended_at
-    if attempt.result.exit_code is None:
+    if attempt.result.exit_code is None or attempt.interrupted:
         return None
+    resumed = [each for each in job.attempts if each.interrupted]
+    earlier_s = sum(each.seconds(0) for each in resumed) + (job.dropped or NONE_DROPPED).seconds
     return RunStats(
         signature=signature(job),
         gpus=len(attempt.gpus),
-        seconds=attempt.seconds(attempt.ended_at),
+        seconds=attempt.seconds(attempt.ended_at) + earlier_s,
         succeeded=attempt.result.state is State.SUCCEEDED,
-        peak_mib=usage.peak_mem_mib,
+        peak_mib=max([attempt, *resumed], key=lambda each: each.usage.peak_mem_mib or 0).usage.peak_mem_mib,
         context_mib=usage.framework.context_mib if usage.framework else None,
-        util=usage.mean_util,
+        util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,
         out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,
     )

@@ -14,7 +14,8 @@ from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.execution.receipt import advise, edit_notes, gpu_hours, shared_file_notes, uncapped_notes
-from gpuq.models.job import Job, Result, Stub
+from gpuq.models.job import NONE_DROPPED, Job, Result, Stub
+from gpuq.models.lifecycle import FREE_REQUEUES, brief_requeues
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.models.usage import Usage
@@ -63,7 +64,7 @@ class Viewer:
             "resources": job.resources,
             "submitted_at": job.submitted_at,
             "ended_at": job.ended_at,
-            "attempt": len(job.attempts),
+            "attempt": job.attempt_number,
             "sweep": job.sweep,
             "host": None if job.needs_host else self.cluster.name,
         }
@@ -96,6 +97,9 @@ class Viewer:
         return "it could not be started" if private else result.message
 
     def _waits_for(self, job: Job, explanation: Explanation | None) -> str:
+        if job.state is State.QUEUED and (delay_s := (job.begin_at or 0) - self.now) > 0:
+            hasty = brief_requeues(job) > FREE_REQUEUES
+            return f"begins in {format_duration(max(1, delay_s))}" + ", as it keeps being requeued at once" * hasty
         if job.needs_host and job.state is State.QUEUED and not self.job_table.dependencies.unmet(job.id):
             return self.cluster.why_untaken(job, explanation.reason if explanation else None)
         if explanation:
@@ -120,6 +124,10 @@ class Viewer:
             "retries": job.retries,
             "after": job.after,
             "after_any": job.after_any,
+            "after_failure": job.after_failure,
+            "begin_at": job.begin_at,
+            "continuations": job.continuations or 0,
+            "signal": str(job.signal) if job.signal else None,
         }
         fields["mine"] = self.caller.owns(job)
         if self.caller.may_see(job):
@@ -133,6 +141,8 @@ class Viewer:
             for attempt in job.attempts
             if (result := attempt.result) and result.again
         ]
+        if job.dropped:
+            fields["earlier"].insert(0, f"{count(job.dropped.attempts, 'older attempt')}, no longer listed")
         if job.attempts and not job.state.waiting:
             fields |= self._receipt(job)
         return JobView(**fields)
@@ -141,7 +151,7 @@ class Viewer:
         attempt = job.attempt
         if run := self.attempts.by_job.get(job.id):
             attempt = attempt.but(usage=run.control.usage, notes=run.control.notes)
-        usage = attempt.usage
+        usage, dropped_s = attempt.usage, (job.dropped or NONE_DROPPED).gpu_s
         return {
             "placement": attempt.why,
             "framework": usage.framework and usage.framework.framework,
@@ -149,7 +159,7 @@ class Viewer:
             "mean_util": usage.mean_util,
             "peak_ram_mib": usage.peak_ram_mib,
             "cpu_s": usage.cpu_s,
-            "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts),
+            "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts) + dropped_s / 3600,
             "advice": advise(job.resources, attempt, self.now),
             "notes": (*self._about_files(job, usage), *uncapped_notes(usage.uncapped), *attempt.notes),
         }

@@ -42,7 +42,7 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
     added |= job.variables
     # So that outside_job undoes these too, and a job submitted from this one gets its own.
     changes = json.loads(environment[CHANGES]) | {name: [before.get(name), value] for name, value in added.items()}
-    identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(len(job.attempts))}
+    identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(job.attempt_number)}
     return environment | added | identity | {CHANGES: json.dumps(changes)}
 
 

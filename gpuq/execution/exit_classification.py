@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpuq.models.attempt_files import ControlFile
-from gpuq.models.job import Job, Result, Stop
+from gpuq.models.job import NONE_DROPPED, Job, Result, Stop
+from gpuq.models.lifecycle import requeued
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
 from gpuq.text import printable
@@ -94,8 +95,10 @@ def _without_jax_reports(lines: Iterable[str]) -> list[str]:
 def classify_exit(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result:
     job = job if control.retries is None else job.but(retries=control.retries)
     code = exit.code if exit.code >= 0 else 128 - exit.code
-    if exit.stop:
-        return _failure(job, exit.stop.reason, exit.stop.message, exit.seconds).but(exit_code=code)
+    # A job can ask to be requeued while it is stopped for its time limit, or exit before its worker has heard.
+    asked = control.stop if control.stop and (control.saved or control.stop.reason is Reason.REQUEUED) else None
+    if stop := asked or exit.stop:
+        return _failure(job, stop.reason, stop.message, exit.seconds).but(exit_code=code)
     if not code:
         return Result(state=State.SUCCEEDED, exit_code=0)
     reason, message = _cause(job, exit, control, usage)
@@ -166,6 +169,11 @@ def _failure(job: Job, reason: Reason, message: str, seconds: float) -> Result:
     result = Result(state=State.FAILED, reason=reason, message=message)
     if job.holder:  # only its client can start it
         return result
+    if reason in (Reason.PREEMPTED, Reason.REQUEUED):
+        return requeued(Stop(reason=reason, message=message))
+    continued = times_again(job, "continue") + (job.dropped or NONE_DROPPED).continuations
+    if reason is Reason.TIMEOUT and continued < (job.continuations or 0):
+        return result.but(again="continue")
     outgrown = job.resources.auto_mem and (
         reason is Reason.OVER_RESERVATION or (reason is Reason.OUT_OF_MEMORY and job.attempt.reserved_mib is not None)
     )

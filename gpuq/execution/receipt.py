@@ -16,7 +16,7 @@ def opening_lines(job: Job, changed: Sequence[int]) -> list[str]:
     if len(job.attempts) == 1:
         return lines
     room = f" with {format_size(job.attempt.reserved_mib)}" if job.attempt.reserved_mib else ""
-    return [f"job {job.id}, attempt {len(job.attempts)}, on {name_gpus(job.attempt.gpus)}{room}", *lines]
+    return [f"job {job.id}, attempt {job.attempt_number}, on {name_gpus(job.attempt.gpus)}{room}", *lines]
 
 
 def edit_notes(job: Job, changed: Sequence[int]) -> list[str]:
@@ -57,7 +57,10 @@ def closing_lines(job: Job, now: float) -> list[str]:
     if advice := advise(job.resources, attempt, now):
         lines.append(f"advice: {advice}")
     ending = str(result.state)
-    if result.reason is Reason.ERROR:
+    if attempt.interrupted:
+        lines.append(str(result.message))
+        ending = "was stopped"
+    elif result.reason is Reason.ERROR:
         ending += f" ({result.message})"
     elif result.reason:
         lines.append(str(result.message))

@@ -209,6 +209,7 @@ class _Runner:
         self._handle(signal.sigtimedwait(SHUTDOWN_SIGNALS, 0), supervisor, time.monotonic() - began)
         assert self._code is not None
         stop = supervisor.stop or (cgroup.killed_for_ram(self._job.resources.ram_mib) if cgroup else None)
+        stop = stop or supervisor.warned
         self._outlived_grace = supervisor.outlived_grace
         name, code = (self._background and self._background.failure) or (None, self._code)
         return Exit(code=code, seconds=time.monotonic() - began, stop=stop, background=name)

@@ -4,16 +4,17 @@ An attempt's worker runs this. The daemon runs it for an attempt that has no wor
 """
 
 import math
-import os
 import signal
 from collections.abc import Callable
 
+from gpuq.execution import save_signal
 from gpuq.execution.exit_classification import out_of_ram, timed_out
 from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.execution.processes import JobProcesses
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Stop
 from gpuq.models.states import Reason
+from gpuq.units import format_duration
 
 SHUTDOWN_SIGNALS = {signal.SIGTERM, STOP_SIGNAL}
 # A worker waits for these while its job runs. SIGUSR1 says that the control file has changed.
@@ -26,6 +27,9 @@ KILL_POLL_S = 0.05
 LONGEST_PAUSE_S = 3600
 # A script gets this long to set its trap, even if its whole time limit is less than the warning that it asked for.
 SOONEST_WARNING_S = 2
+# After a job has asked to be requeued: the time for it to read the answer before SIGTERM, and until SIGKILL.
+ANSWER_S, SAVED_GRACE_S = 2, 10
+_RESUMABLE = {Reason.PREEMPTED, Reason.REQUEUED, Reason.TIMEOUT}
 
 
 class Supervisor:
@@ -42,7 +46,13 @@ class Supervisor:
         """`is_over_ram` is given the job's limit in MiB. It is None where the kernel enforces that limit."""
         self._processes, self._grace_s, self._peaks_folder = processes, grace_s, peaks_folder
         self._ram_mib, self._is_over_ram = job.resources.ram_mib if is_over_ram else None, is_over_ram
-        self._warning = job.command.batch.signal if job.command.batch else None
+        self._signal = job.signal or (job.command.batch.signal if job.command.batch else None)
+        # A job that saves and exits with 0 has not succeeded. Slurm says that it has, and its scripts rely on that.
+        self._ends_on_warning = bool(job.signal or job.continuations)
+        self.warned: Stop | None = None  # how it has ended, if it now ends by itself
+        self._warned_of_s: float | None = None  # the time limit at the warning
+        self._signalled_s, self._saved_s = -math.inf, math.inf
+        self._saving = self._terminated = False
         self._first_step_s: float | None = None
         self.kill_at_s = math.inf  # once it is being stopped
         self.outlived_grace = False
@@ -53,39 +63,66 @@ class Supervisor:
         if self._first_step_s is None:
             self._first_step_s = now_s
         limit_s = control.time_s or math.inf
-        if control.stop or now_s >= limit_s:
+        if limit_s > (self._warned_of_s or math.inf):
+            self.warned = None
+        if control.saved:
+            self._end_soon(control.stop, now_s)
+        elif control.stop or now_s >= limit_s:
             self.terminate(control.stop or timed_out(limit_s), now_s)
         elif now_s >= self._warn_at_s(limit_s):
-            self._warn()
+            self._warn(limit_s, now_s)
         if self._ram_mib and self._is_over_ram and self._is_over_ram(self._ram_mib):
             self.stop, self.kill_at_s = self.stop or out_of_ram(self._ram_mib), min(self.kill_at_s, now_s)
         if now_s >= self.kill_at_s:
             if self.stop and self.stop.reason is not Reason.OUT_OF_RAM and self._processes.find():
-                self.outlived_grace = True
+                self.outlived_grace = not control.saved
             self._processes.signal(signal.SIGKILL)
             return KILL_POLL_S
         due_s = self.kill_at_s if self.kill_at_s < math.inf else min(limit_s, self._warn_at_s(limit_s))
+        if not self._terminated:
+            due_s = min(due_s, self._saved_s + ANSWER_S)
         return min(due_s - now_s, RAM_POLL_S if self._ram_mib else LONGEST_PAUSE_S)
 
     def terminate(self, stop: Stop | None, now_s: float, *, signalled: bool = False) -> None:
-        """Only the first call counts: a second SIGTERM could break into a checkpoint."""
+        """The first call starts the grace. Each signal is sent once, since a second could break into a checkpoint."""
+        self._terminated |= signalled
+        resumable = stop is not None and stop.reason in _RESUMABLE
         if self.kill_at_s == math.inf:
             self.stop, self.kill_at_s = stop, now_s + self._grace_s
-            if not signalled:
-                self._processes.signal(signal.SIGTERM, signal.SIGCONT)
+            self._saving = stop is not None and resumable and self._ask_to_save(stop, now_s)
+        if not self._terminated and not (self._saving and resumable):
+            self._terminated = True
+            self._processes.signal(signal.SIGTERM, signal.SIGCONT)
+
+    def _ask_to_save(self, stop: Stop, now_s: float) -> bool:
+        """Returns whether the job has its own signal, in place of SIGTERM."""
+        if not self._signal or (stop.reason is Reason.TIMEOUT and self._signal.before_s):
+            return False
+        self._processes.signal(signal.SIGCONT)
+        just_warned = now_s < self._signalled_s + self._grace_s
+        return just_warned or save_signal.send(self._signal, self._processes, self._peaks_folder)
+
+    def _end_soon(self, stop: Stop | None, now_s: float) -> None:
+        """For a job that has asked to be requeued. Lightning then neither exits nor heeds SIGTERM."""
+        if self._saved_s == math.inf:
+            self._saved_s, self.stop = now_s, self.stop or stop
+            self.kill_at_s = min(self.kill_at_s, now_s + min(self._grace_s, SAVED_GRACE_S))
+        if now_s >= self._saved_s + ANSWER_S:
+            self.terminate(None, now_s)
 
     def _warn_at_s(self, limit_s: float) -> float:
-        """When to send the signal that a Slurm script asked for ahead of its time limit."""
-        if not self._warning or self.kill_at_s < math.inf:
+        """When to send the signal that the job asked for ahead of its time limit."""
+        if not (self._signal and self._signal.before_s) or self._warned_of_s == limit_s or self.kill_at_s < math.inf:
             return math.inf
-        at_s = max(limit_s - self._warning.before_s, SOONEST_WARNING_S)
+        at_s = max(limit_s - self._signal.before_s, SOONEST_WARNING_S)
         # If it was due before this supervisor took over, the one before has sent it.
-        return at_s if at_s >= (self._first_step_s or 0) else math.inf
+        return at_s if at_s >= (self._first_step_s or 0) and at_s > self._signalled_s else math.inf
 
-    def _warn(self) -> None:
-        warning, self._warning = self._warning, None
-        assert warning
-        for process in self._processes.find():
-            is_step = os.path.lexists(f"{self._peaks_folder}/step-{process.id.pid}")  # a mark that srun leaves
-            if process.id == self._processes.leader if warning.to_shell else is_step:
-                process.id.signal(warning.number)
+    def _warn(self, limit_s: float, now_s: float) -> None:
+        assert self._signal
+        self._warned_of_s = limit_s
+        if save_signal.send(self._signal, self._processes, self._peaks_folder):
+            self._signalled_s = now_s
+            if self._ends_on_warning:
+                message = f"ended after {self._signal.name}, ahead of its time limit of {format_duration(limit_s)}"
+                self.warned = Stop(reason=Reason.TIMEOUT, message=message)

@@ -38,6 +38,7 @@ class ControlFile(Record):
     time_s: float | None = None
     retries: int | None = None  # once they have been edited
     stop: Stop | None = None
+    saved: bool = False  # the job itself has asked to be requeued, so it needs no more time
     usage: Usage = Field(default_factory=Usage)
     notes: tuple[str, ...] = ()
     crowded_by: str | None = None  # who lately held memory that was promised to this job

@@ -39,8 +39,9 @@ class Result(Record):
     reason: Reason | None = None
     exit_code: int | None = None  # 128 + N after signal N, as in a shell
     message: str | None = None
-    # Queued again: by gpuq's choice, under --retries, or to wait for what was out of reach.
-    again: Literal["restart", "retry", "wait"] | None = None
+    # Queued again: by gpuq's choice, under --retries, to wait for what was out of reach, after a preemption or
+    # `gpuq requeue`, or under --continuations.
+    again: Literal["restart", "retry", "wait", "requeue", "continue"] | None = None
     changed: tuple[int, ...] = ()  # which of the command's watched files had changed by the start
 
 
@@ -72,6 +73,23 @@ class Attempt(Record):
         """How many GPUs it holds, counting a part of a card as a fraction."""
         return sum(min(1, (self.reserved_mib or capacity) / capacity) for capacity in self.capacities_mib)
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether it has ended, and left the rest of its work to the next attempt."""
+        return self.result is not None and self.result.again in ("requeue", "continue")
+
+
+class Dropped(Record):
+    """The sums of a job's oldest interrupted attempts, which are left out so that its record stays small."""
+
+    attempts: int = 0
+    continuations: int = 0
+    seconds: float = 0
+    gpu_s: float = 0
+
+
+NONE_DROPPED = Dropped.model_construct()
+
 
 class Job(JobOptions):
     format: int = FORMAT
@@ -95,6 +113,7 @@ class Job(JobOptions):
     held_by: str | None = None  # an administrator, whose hold the owner cannot release
     trouble: Trouble | None = None
     attempts: tuple[Attempt, ...] = ()
+    dropped: Dropped | None = None
     result: Result | None = None
     ended_at: float | None = None
 
@@ -103,9 +122,24 @@ class Job(JobOptions):
         return self.attempts[-1]
 
     @property
+    def attempt_number(self) -> int:
+        """How many attempts have started."""
+        return len(self.attempts) + (self.dropped or NONE_DROPPED).attempts
+
+    @property
+    def free_at(self) -> float:
+        """When its wait for room began, or will begin."""
+        return max(self.queued_at, self.begin_at or 0)
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        """The jobs that it was told to wait for."""
+        return self.after + self.after_any + self.after_failure
+
+    @property
     def attempt_id(self) -> str:
         """The id of the running attempt, or of the next one if the job waits."""
-        return name_attempt(self.id, len(self.attempts) + self.state.waiting)
+        return name_attempt(self.id, self.attempt_number + self.state.waiting)
 
     @property
     def log(self) -> str:

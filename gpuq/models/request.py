@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpuq.models.base import Record
+from gpuq.models.signals import EarlySignal as EarlySignal
 from gpuq.models.spec import JobSpec, Occasion, ResourceOptions
 from gpuq.models.spec import Size as Size
 
@@ -47,14 +48,6 @@ class Watched(Record):
 class ScriptCopy(Record):
     path: str
     at: Annotated[int, Field(ge=0, le=2)]  # the index in argv of the word that the copy replaces
-
-
-class EarlySignal(Record):
-    """Slurm's --signal."""
-
-    number: Annotated[int, Field(ge=1, le=64)]
-    before_s: Annotated[int, Field(ge=0, le=65535)]
-    to_shell: bool  # if False, the signal goes to what `srun` started
 
 
 class Batch(Record):

@@ -13,6 +13,8 @@ from pydantic import Field, ValidationError
 
 from gpuq.errors import Refused
 from gpuq.models.base import Record, first_problem
+from gpuq.models.signals import EarlySignal, parse_signal
+from gpuq.moments import parse_moment
 from gpuq.units import MAX_MIB, MAX_SECONDS, parse_duration, parse_ids, parse_integer, parse_numbers, parse_size
 
 MAX_DEPENDENCIES = 10_000
@@ -169,12 +171,33 @@ class JobOptions(_Options):
         Seconds | None,
         Option("--grace", "TIME", "Time to save its work when it is stopped.", Use.QUEUED | Use.RUN, parse_duration),
     ] = None
+    signal: Annotated[
+        EarlySignal | None,
+        Option("--signal", "SIG[@TIME]", "It saves on this, sent TIME before its time limit.", parse=parse_signal),
+    ] = None
+    continuations: Annotated[
+        int | None,
+        Field(ge=0, le=10_000),
+        Option("--continuations", "N", "Queue it again at its time limit, up to N times.", parse=parse_integer),
+    ] = None
+    begin_at: Annotated[
+        float | None,
+        Field(gt=0, lt=2**33),
+        Option("--begin", "WHEN", "Start no sooner, such as 2h, 18:00 or 'tomorrow 9:00'.", parse=parse_moment),
+    ] = None
     after: Annotated[
         Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.ORDER, _parse_ids)
     ] = ()
     after_any: Annotated[
         Dependencies, Option("--after-any", "ID", "Start once these have ended.", Use.ORDER, _parse_ids)
     ] = ()
+    after_failure: Annotated[
+        Dependencies,
+        Option("--after-failure", "ID", "Start only if these do not succeed.", Use.SUBMIT | Use.PYTHON, _parse_ids),
+    ] = ()
+    singleton: Annotated[
+        bool | None, Option("--singleton", None, "Start once my earlier jobs of this name have ended.", Use.NEW_JOB)
+    ] = None
 
 
 class JobSpec(JobOptions, ResourceOptions):

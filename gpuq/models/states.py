@@ -33,3 +33,6 @@ class Reason(StrEnum):
     LOST = "lost"
     CANCELLED = "cancelled"
     DEPENDENCY = "dependency"
+    # These end an attempt, and never a job.
+    PREEMPTED = "preempted"
+    REQUEUED = "requeued"

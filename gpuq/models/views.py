@@ -50,6 +50,10 @@ class JobView(JobLine):
     retries: int = 0
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
+    after_failure: tuple[int, ...] = ()
+    begin_at: float | None = None
+    continuations: int = 0
+    signal: str | None = None
     placement: str | None = None
     holders: tuple[str, ...] = ()
     starts_at: float | None = None

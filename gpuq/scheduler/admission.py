@@ -75,7 +75,7 @@ def refusal(
     if cause := _lack_of_cards(resources, cards):
         return cause
     most = gpu_quota(user, groups, rules)
-    if resources.gpus > most:
+    if resources.gpus > most and not resources.preemptible:
         return Objection(
             "gpus",
             f"--gpus {resources.gpus} is over your quota of {count(int(most), 'GPU')} at once: "

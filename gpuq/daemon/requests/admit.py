@@ -57,6 +57,11 @@ class Admission:
             raise Refused("--mem is GPU memory, and --gpus 0 asks for no GPU: for host memory, use --ram.", "mem")
         if not resources.gpus and (resources.gpu_type or resources.gpu_ids):
             raise Refused("--gpus 0 asks for no GPU: leave out --gpu-type and --gpu-ids.", "gpus")
+        if job.holder and (resources.preemptible or job.begin_at or job.continuations):
+            flags = "--preemptible, --begin and --continuations"
+            raise Refused(f"{flags} are not for a job in a terminal or a notebook: use `gpuq submit`.", "preemptible")
+        if both := set(job.after) & set(job.after_failure):
+            raise Refused(f"Job {min(both)} cannot both succeed and fail: to wait for either, write --after-any.")
         settings = self.configuration.settings.jobs
         if (job.grace_s or 0) > (most_s := max(settings.grace_s, settings.max_grace_s)):
             limit = format_duration(most_s)

@@ -91,6 +91,7 @@ class Submissions:
         job = job.but(
             after=() if given.after or request.no_after else tuple(set(job.after) - named),
             after_any=() if given.after_any or request.no_after else tuple(set(job.after_any) - named),
+            after_failure=() if request.no_after else tuple(set(job.after_failure) - named),
         )
         if not (needs := job.after + job.after_any):
             return job
@@ -119,6 +120,7 @@ class Submissions:
         afresh: dict[str, Any] = {
             "state": State.HELD if request.amendment.hold else State.QUEUED,
             "attempts": (),
+            "dropped": None,
             "result": None,
             "ended_at": None,
             "sweep": None,
@@ -150,7 +152,7 @@ class Submissions:
         text = json.dumps(environment, sort_keys=True).encode()
         job = job.but(id=0, route=None, environment=environment_key(job.account.uid, text))
         job = await self.admission.admit_new(job, grid, len(text))
-        ids, needs = 1 + (grid.size if grid else 0), (*job.after, *job.after_any)
+        ids, needs = 1 + (grid.size if grid else 0), job.needs
         elsewhere = await self.cluster.find_elsewhere(needs)
         drawn = None if dry_run else await self.cluster.draw_ids(ids)
         needed = await self.lookup.find_all(any_id for any_id in needs if any_id not in elsewhere)
@@ -167,10 +169,11 @@ class Submissions:
             job_table.add_sweep(Sweep(id=job.id, template=job, size=grid.size, max_running=max_running), grid)
         else:
             job_table.put(job)
-        for any_id in job.after:
+        wanted_to_succeed = set(job.after)
+        for any_id in job.after + job.after_failure:
             subject = needed[any_id]
             state = subject.result if isinstance(subject, Sweep) else subject.state
-            if state is State.FAILED or state is State.CANCELLED:
+            if state and state.ended and (state is State.SUCCEEDED) != (any_id in wanted_to_succeed):
                 job_table.withdraw(job.id, never_runs(any_id, state))
                 break
         # The scheduler runs now, so that one transaction stores the job and starts it.
