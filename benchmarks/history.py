@@ -36,7 +36,7 @@ def fill_store(box, ended, waiting=0):
         box.on_gpu(job)
     box.gpuq("daemon", "stop")
     connection = connect(box.home)
-    server, journal = RedisServer(box.home, connection), PlainJournal(Store(connection))
+    server, journal = RedisServer(box.home, connection), PlainJournal(Store(connection, box.home.search_index))
     server.ensure()
     connection.delete("gpuq:accounts", *connection.keys("gpuq:totals:*"))  # of the real jobs, which came last
     saved_state, (model,) = journal.store.load().saved_state, journal.store.jobs([model_id])
@@ -54,6 +54,7 @@ def fill_store(box, ended, waiting=0):
         journal.commit()
     asyncio.run(accounting.forget_old(0))
     journal.commit()
+    journal.store.index.close()
     server.stop()
     return model_id
 

@@ -111,6 +111,8 @@ class Options(ReserveOptions, total=False):
     ram: str | None
     host: str | None
     output: str | os.PathLike[str] | None
+    preemptible: bool
+    no_pause: bool
     priority: int
     retries: int
     grace: str | None

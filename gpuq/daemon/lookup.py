@@ -1,6 +1,6 @@
 """Finds the job or sweep that an id names, in memory or in the history."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,7 @@ from gpuq.daemon.state import DaemonState
 from gpuq.errors import Refused
 from gpuq.models.job import Job
 from gpuq.models.sweep import Sweep
+from gpuq.protocol import MAX_LISTED
 from gpuq.store.records import Store
 
 
@@ -24,21 +25,26 @@ class Lookup:
         return (await self.find_all([any_id]))[any_id]
 
     async def find_all(self, ids: Iterable[int]) -> dict[int, Job | Sweep]:
-        """Returns each as it is now. Reading the history takes time, so open jobs are looked up again after it."""
         wanted = dict.fromkeys(ids)
         if unknown := [any_id for any_id in wanted if any_id > self.state.last_id]:
             raise Refused(f"There is no job {unknown[0]}: `gpuq status` lists the jobs.")
-        ended: dict[int, Job | Sweep] = {}
+        found = await self.find_those_left(wanted)
+        if gone := [any_id for any_id in wanted if any_id not in found]:
+            raise Refused(f"Job {gone[0]} is no longer in the history: its log may still be there.")
+        return found
+
+    async def find_those_left(self, wanted: Collection[int]) -> dict[int, Job | Sweep]:
+        """Returns each as it is now. Reading the history takes time, so open jobs are looked up again after it."""
+        ended, gone = dict[int, Job | Sweep](), set[int]()
         while True:
             found = {any_id: subject for any_id in wanted if (subject := ended.get(any_id) or self._in_memory(any_id))}
-            if not (missing := [any_id for any_id in wanted if any_id not in found]):
+            if not (missing := [any_id for any_id in wanted if any_id not in found and any_id not in gone]):
                 return found
             ended |= await self.journal.read(partial(_stored, missing))
             if any(any_id not in ended for any_id in missing):
                 await self.journal.synced()  # the end of its sweep may not be stored yet
                 ended |= await self.journal.read(partial(_stored, missing))
-            if gone := [any_id for any_id in missing if any_id not in ended]:
-                raise Refused(f"Job {gone[0]} is no longer in the history: its log may still be there.")
+            gone.update(any_id for any_id in missing if any_id not in ended)
 
     def _in_memory(self, any_id: int) -> Job | Sweep | None:
         job_table = self.job_table
@@ -52,12 +58,15 @@ def job_of(subject: Job | Sweep) -> Job:
 
 def _stored(ids: Sequence[int], store: Store) -> dict[int, Job | Sweep]:
     found: dict[int, Job | Sweep] = {job.id: job for job in store.jobs(ids) if job.ended_at}
-    around = None
+    around, misses = None, 0
     for any_id in sorted(set(ids) - found.keys()):
         if not (around and any_id in around[0].member_ids):
             around = store.sweep_around(any_id)
         if not (around and around[0].ended_at):
-            break
+            # Each costs a round trip. A page of a search has no more, and other requests are refused at the first.
+            if (misses := misses + 1) > MAX_LISTED:
+                break
+            continue
         sweep, grid = around
         if any_id == sweep.id:
             found[any_id] = sweep

@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import Field
@@ -23,6 +24,7 @@ from gpuq.models.sweep import Sweep
 from gpuq.models.timeline import AllocationInterval
 from gpuq.scheduler.estimator import RunStats
 from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
+from gpuq.store.search_index import SearchIndex
 
 JOBS = "gpuq:jobs"  # id -> Job
 SWEEPS = "gpuq:sweeps"  # id -> Sweep
@@ -140,6 +142,13 @@ def _outcome(job: Job | None, attempt_id: str) -> State:
     return State.FAILED
 
 
+def _ask_stamp(pipeline: Pipeline) -> Pipeline:
+    """Queues two reads, whose replies change whenever a job's or a sweep's record is written or removed."""
+    pipeline.get(LAST_COMMIT)
+    pipeline.hlen(JOBS)
+    return pipeline
+
+
 class History:
     """The keys behind reports and timelines. They are sums, so reading them costs the same however many jobs ran."""
 
@@ -173,7 +182,8 @@ class History:
 
 
 class Store:
-    def __init__(self, connection: Redis) -> None:
+    def __init__(self, connection: Redis, index_path: Path | None = None) -> None:
+        self.index = SearchIndex(index_path, self) if index_path else None
         self._redis: Any = connection  # redis-py types each reply as possibly awaitable
         self._run_queue = RunQueue(connection)
         self.history = History(connection)
@@ -184,6 +194,8 @@ class Store:
         if saved_state.format > FORMAT:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
         self._steady_at = saved_state.steady_at
+        if self.index:
+            self.index.open(self._stamp())
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
         sweeps = [
             (sweep, grid)
@@ -205,6 +217,16 @@ class Store:
 
     def jobs(self, ids: Sequence[int]) -> list[Job]:
         return list(self._fetch(JOBS, Job, ids))
+
+    def refresh_index(self) -> None:
+        if self.index:
+            self.index.refresh()
+
+    def every_job(self) -> Iterator[Job]:
+        return self._fetch(JOBS, Job, sorted(map(int, self._redis.hkeys(JOBS))))
+
+    def every_sweep(self) -> Iterator[Sweep]:
+        return self._fetch(SWEEPS, Sweep, self._redis.hkeys(SWEEPS))
 
     def states(self, ids: Sequence[int]) -> dict[int, State]:
         return {job.id: job.state for job in self._fetch(JOBS, Job, ids)}
@@ -238,13 +260,28 @@ class Store:
 
     def has_committed(self, changes: Changes) -> bool:
         """Redis may have applied a transaction even though its answer never came."""
-        return bool(self._redis.get(LAST_COMMIT) == changes.token.encode())
+        committed = bool(self._redis.get(LAST_COMMIT) == changes.token.encode())
+        if committed and self.index:
+            self.index.update("unknown", self._stamp(), (), ())
+        return committed
+
+    def _stamp(self) -> str:
+        return str(_ask_stamp(self._redis.pipeline()).execute())
+
+    def _execute(
+        self, pipeline: Pipeline, jobs: Collection[Job] = (), sweeps: Collection[Sweep] = (), gone: Collection[int] = ()
+    ) -> None:
+        """Ends a transaction that began with `_ask_stamp`, and tells the index what it changed."""
+        replies = _ask_stamp(pipeline).execute()
+        if self.index:
+            self.index.update(str(replies[:2]), str(replies[-2:]), jobs, sweeps, gone)
 
     def commit(self, changes: Changes) -> None:
         if changes.saved_state:
             self._steady_at = changes.saved_state.steady_at
         with self._redis.pipeline() as pipeline:
             pipeline.multi()  # RQ would call this itself, which fails once commands are queued
+            _ask_stamp(pipeline)
             # These come before the jobs, so that an attempt that has ended since is not left in the queue.
             for attempt_id in changes.offers_to_repeat:
                 self._run_queue.enqueue_again(attempt_id, pipeline)
@@ -265,7 +302,8 @@ class Store:
             for name in changes.gone_workers:
                 self._run_queue.forget_worker(name, pipeline)
             changes.history.write(pipeline)
-            pipeline.set(LAST_COMMIT, changes.token).execute()
+            pipeline.set(LAST_COMMIT, changes.token)
+            self._execute(pipeline, [job for _, job in changes.jobs.values()], list(changes.sweeps.values()))
 
     def _write_job(self, stored: Job | None, job: Job, pipeline: Pipeline) -> None:
         """Writes the record, and tells RQ of an attempt that has started or ended."""
@@ -327,6 +365,8 @@ class Store:
                 pipeline.hstrlen(JOBS, job_id)
             freed = sum(pipeline.execute())
         with self._redis.pipeline() as pipeline:
+            gone = list(ids)
+            _ask_stamp(pipeline)
             pipeline.hdel(JOBS, *ids).zrem(ENDED, *ids).decrby(ENDED_BYTES, freed if len(ids) < ended else size)
             for sweep_id, members in Counter(job.sweep for job in jobs if job.sweep).items():
                 if int(self._redis.hget(ENDED_MEMBERS, sweep_id) or 0) > members:
@@ -334,7 +374,8 @@ class Store:
                 else:
                     pipeline.hdel(ENDED_MEMBERS, sweep_id).hdel(SWEEPS, sweep_id).hdel(GRIDS, sweep_id)
                     pipeline.zrem(SWEEP_IDS, sweep_id)
-            pipeline.execute()
+                    gone.append(sweep_id)
+            self._execute(pipeline, gone=gone)
         return jobs
 
     def _oldest_outside_open_sweeps(self, among: int) -> list[int]:

@@ -1,0 +1,26 @@
+"""What a search answers."""
+
+from pydantic import Field
+
+from gpuq.models.base import Record
+from gpuq.models.views import JobLine, SweepView
+
+
+class FoundJob(JobLine):
+    """Only its owner and administrators get its argv, folder, log and parameters."""
+
+    argv: tuple[str, ...] | None = None
+    folder: str | None = None
+    log: str | None = None
+    parameters: dict[str, str] = Field(default_factory=dict)  # its values, if it is in a sweep
+    array_index: int | None = None  # if it is in an --array
+
+
+class Found(Record):
+    """One page of a search, newest first."""
+
+    ids: tuple[int, ...] = ()
+    jobs: tuple[FoundJob, ...] = ()
+    sweeps: tuple[SweepView, ...] = ()
+    total: int | None = None  # on all pages together; None after `before`, which saves counting
+    silent_hosts: tuple[str, ...] = ()  # they did not answer, so their jobs are missing
