@@ -25,6 +25,7 @@ class Home:
         self.redis = self.private / "redis"
         self.attempts = self.private / "attempts"
         self.samples = self.private / "samples"
+        self.search_index = self.private / "search.sqlite"
 
     @classmethod
     def find(cls) -> Home:

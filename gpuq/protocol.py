@@ -13,6 +13,7 @@ from pydantic import Field
 
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.request import Command, Grid, Resources
+from gpuq.models.search import Criteria
 from gpuq.models.spec import Id, JobOptions, JobSpec, Name, Seconds
 from gpuq.models.states import State
 from gpuq.models.usage import FrameworkPeak
@@ -22,6 +23,7 @@ HEADER = struct.Struct("!HBI")  # format, label length, body length
 NOTHING_TO_CANCEL = "There is no job to cancel."
 OTHER_VERSION = "The daemon is of another gpuq version: run `gpuq daemon restart`, or use the gpuq that it runs."
 MAX_LISTED = 200
+MAX_OFFSET = 1_000_000
 
 Ids = Annotated[tuple[Id, ...], Field(max_length=MAX_IDS)]
 
@@ -158,6 +160,16 @@ class ListMembers(Record):
 
     id: Id
     first: Annotated[int, Field(ge=1, le=MAX_LISTED)] | None = None
+
+
+class Search(Viewing):
+    """Answered with `Found`. A page begins `offset` jobs down the list, or more quickly at the ids below `before`."""
+
+    criteria: Criteria = Field(default_factory=Criteria)
+    limit: Annotated[int, Field(ge=0, le=2 * MAX_OFFSET)] = 50  # at most MAX_LISTED, unless `ids_only`
+    offset: Annotated[int, Field(ge=0, le=MAX_OFFSET)] = 0
+    before: Id | None = None
+    ids_only: bool = False
 
 
 class ReadSamples(Viewing):

@@ -33,6 +33,7 @@ from gpuq.daemon.requests.change import JobChanges
 from gpuq.daemon.requests.operate import Operations
 from gpuq.daemon.requests.queries import Queries, Watchers
 from gpuq.daemon.requests.requeue import Requeues
+from gpuq.daemon.requests.search import Searches
 from gpuq.daemon.requests.status import StatusQueries
 from gpuq.daemon.requests.submit import Submissions
 from gpuq.daemon.run import RunningAttempt
@@ -79,7 +80,8 @@ class Daemon:
         self.watchers: Watchers = defaultdict(dict)
 
         connection = connect(home)
-        self.journal = journal = Journal(Store(connection), RedisServer(home, connection), self._on_redis_restart)
+        store = Store(connection, home.search_index)
+        self.journal = journal = Journal(store, RedisServer(home, connection), self._on_redis_restart)
         repair = journal.server.ensure()
         saved = journal.store.load()
         estimator, past_runs = Estimator(), saved.past_runs
@@ -134,6 +136,7 @@ class Daemon:
             protocol.Edit: changes.edit,
             protocol.Look: status.status,
             protocol.ListWaiting: status.list_waiting,
+            protocol.Search: Searches(journal, lookup, viewer_for).search,
             protocol.Show: queries.show,
             protocol.Wait: queries.wait,
             protocol.ListMembers: queries.list_members,
@@ -251,6 +254,7 @@ class Daemon:
         while True:
             with suppress(RedisError, OSError):  # the journal reports these
                 await self._forget_old()
+            self.journal.store.refresh_index()
             history = self.configuration.settings.history
             await asyncio.sleep(min(UPKEEP_EVERY_S, history.keep_s, history.keep_environments_s))
             if self.state.recent_use.use or time.monotonic() - saved_at > SAVE_EVERY_S:
