@@ -64,6 +64,7 @@ class RunningAttempt:
 
     def as_running(self, warm_after_s: float) -> RunningJob:
         job, attempt, usage = self.job, self.job.attempt, self.control.usage
+        warm = usage.steady_s >= warm_after_s and not usage.peak_is_partial(attempt.seconds(time.time()))
         return RunningJob(
             id=job.id,
             user=job.account.name,
@@ -77,7 +78,7 @@ class RunningAttempt:
             util={card: share.load for card, share in self.shares.items() if share.load is not None},
             capped=self.capped,
             ram_mib=self.ram.mib,
-            warm_peak_mib=usage.peak_mem_mib if usage.steady_s >= warm_after_s else None,
+            warm_peak_mib=usage.peak_mem_mib if warm else None,
             sweep=job.sweep,
             stopping=attempt.stop is not None,
         )

@@ -43,13 +43,14 @@ def run_stats_of(job: Job) -> RunStats | None:
     if attempt.result.exit_code is None or attempt.interrupted:
         return None
     resumed = [each for each in job.attempts if each.interrupted]
+    fullest = max([attempt, *resumed], key=lambda each: each.usage.peak_mem_mib or 0)
     earlier_s = sum(each.seconds(0) for each in resumed) + (job.dropped or NONE_DROPPED).seconds
     return RunStats(
         signature=signature(job),
         gpus=len(attempt.gpus),
         seconds=attempt.seconds(attempt.ended_at) + earlier_s,
         succeeded=attempt.result.state is State.SUCCEEDED,
-        peak_mib=max([attempt, *resumed], key=lambda each: each.usage.peak_mem_mib or 0).usage.peak_mem_mib,
+        peak_mib=None if fullest.peak_is_partial(attempt.ended_at) else fullest.usage.peak_mem_mib,
         context_mib=usage.framework.context_mib if usage.framework else None,
         util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,
         out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,

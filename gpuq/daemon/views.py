@@ -13,7 +13,7 @@ from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.scheduler import Scheduler
-from gpuq.execution.receipt import advise, edit_notes, gpu_hours, shared_file_notes, uncapped_notes
+from gpuq.execution.receipt import advice_for, edit_notes, gpu_hours, shared_file_notes, uncapped_notes
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stub
 from gpuq.models.lifecycle import FREE_REQUEUES, brief_requeues
 from gpuq.models.states import Reason, State
@@ -160,7 +160,7 @@ class Viewer:
             "peak_ram_mib": usage.peak_ram_mib,
             "cpu_s": usage.cpu_s,
             "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts) + dropped_s / 3600,
-            "advice": advise(job.resources, attempt, self.now),
+            "advice": advice_for(job, attempt, self.now),
             "notes": (*self._about_files(job, usage), *uncapped_notes(usage.uncapped), *attempt.notes),
         }
 

@@ -54,7 +54,7 @@ def closing_lines(job: Job, now: float) -> list[str]:
     lines = [*attempt.notes, *shared_file_notes(attempt.usage)]
     if attempt.gpus and (figures := _figures(attempt, now)):
         lines.append(figures)
-    if advice := advise(job.resources, attempt, now):
+    if advice := advice_for(job, attempt, now):
         lines.append(f"advice: {advice}")
     ending = str(result.state)
     if attempt.interrupted:
@@ -67,19 +67,20 @@ def closing_lines(job: Job, now: float) -> list[str]:
         ending += "" if result.reason is Reason.CANCELLED else f" ({result.reason})"
     again = "; queued again" if result.again else ""
     took = format_duration(attempt.seconds(now))
-    return [*lines, f"job {job.id} {ending} after {took}; {_peak(job)}{again}"]
+    return [*lines, f"job {job.id} {ending} after {took}; {_peak(job, now)}{again}"]
 
 
 def gpu_hours(attempt: Attempt, now: float) -> float:
     return attempt.share * attempt.seconds(now) / 3600
 
 
-def _peak(job: Job) -> str:
+def _peak(job: Job, now: float) -> str:
     attempt = job.attempt
     if not attempt.gpus:
         return "no GPU"
     peak_mib = attempt.usage.peak_mem_mib
-    peak = "peak unknown" if peak_mib is None else f"peak {format_size(peak_mib)}"
+    at_least = "at least " * attempt.peak_is_partial(now)
+    peak = "peak unknown" if peak_mib is None else f"peak {at_least}{format_size(peak_mib)}"
     if attempt.reserved_mib is None:
         return f"{peak} of a whole GPU"
     return f"{peak} of {format_size(attempt.reserved_mib)} {'estimated' if job.resources.auto_mem else 'asked'}"
@@ -100,6 +101,16 @@ def _figures(attempt: Attempt, now: float) -> str | None:
 STARVED_UTIL = 20
 PEGGED_CORE = 0.9
 MARGIN = 1.15
+
+
+def advice_for(job: Job, attempt: Attempt, now: float) -> str | None:
+    """Advice on the latest attempt. It must also hold for the earlier ones, and for time that nobody watched."""
+    attempts = (*job.attempts[:-1], attempt)
+    if any(each.peak_is_partial(now) for each in attempts):
+        return None
+    fullest = max(reversed(attempts), key=lambda each: each.usage.peak_mem_mib or 0)
+    advice = advise(job.resources, attempt, now)
+    return advice if advice == advise(job.resources, attempt.but(usage=fullest.usage), now) else None
 
 
 def advise(resources: Resources, attempt: Attempt, now: float) -> str | None:

@@ -68,6 +68,9 @@ class Attempt(Record):
     def seconds(self, now: float) -> float:
         return max(0, (self.ended_at or now) - self.started_at)
 
+    def peak_is_partial(self, now: float) -> bool:
+        return self.usage.peak_is_partial(self.seconds(now))
+
     @property
     def share(self) -> float:
         """How many GPUs it holds, counting a part of a card as a fraction."""

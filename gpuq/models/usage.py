@@ -36,6 +36,8 @@ class FrameworkPeak(Record):
 
 # A job can take memory and give it back between samples; after this long, seeing none means none.
 CONCLUSIVE_S = 10
+# A reading that comes later than this after its time leaves a gap.
+LATE_S = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,21 @@ class Usage(Record):
     framework: FrameworkPeak | None = None
     uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
     shared_files: dict[str, int] = Field(default_factory=dict)  # by path: another job that was writing it too
+    next_reading_by_s: float | None = None  # the attempt's age by which the next reading of its memory is due
+    missed_reading: bool = False  # as when the daemon was down, or the driver hung
+
+    def with_reading(self, age_s: float, every_s: float) -> Usage:
+        """Notes that the driver has shown the attempt's memory, which is read every `every_s`."""
+        return self.but(missed_reading=self._has_gap(age_s), next_reading_by_s=age_s + every_s + LATE_S)
+
+    def _has_gap(self, age_s: float) -> bool:
+        return self.missed_reading or (self.next_reading_by_s is not None and age_s > self.next_reading_by_s)
+
+    def peak_is_partial(self, age_s: float) -> bool:
+        """Whether a higher peak may have gone unseen. A framework counts on through a gap, if it held all there was."""
+        sampled_mib = max((gpu.peak_mib for gpu in self.gpus.values()), default=0)
+        counted_mib = (self.framework and not self.uncapped and self.framework.total_mib) or 0
+        return self._has_gap(age_s) and not (counted_mib and sampled_mib <= counted_mib * (1 + CREEP))
 
     def with_framework(self, peak: FrameworkPeak | None) -> Usage:
         return self.but(framework=peak.at_least(self.framework)) if peak else self
