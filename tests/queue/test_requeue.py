@@ -97,7 +97,7 @@ def test_begin_keeps_a_job_waiting_through_a_restart_and_is_read_in_the_users_zo
     (box.work / "job.sh").write_text("#!/bin/sh\n#SBATCH --gpus=1\n#GPUQ --begin 'Tomorrow 9:00'\n")
     late = box.submit("job.sh", env={"TZ": "XXX-9"})
     assert time.gmtime(box.show(late).begin_at)[3:5] == (0, 0)
-    assert "is queued: begins in 2h" in box.gpuq("submit", "--begin", "2h1m", "--sweep", "n=1,2", "true").stdout
+    assert "is queued: begins in 2h" in box.gpuq("submit", "--begin", "2h1m", "--sweep", "n=1,2", "echo", "{n}").stdout
     box.gpuq("daemon", "restart")
     assert box.show(late).message.startswith("begins in")
     assert not any(gpu.jobs for gpu in box.status().gpus)
