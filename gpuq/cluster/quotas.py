@@ -2,6 +2,7 @@
 
 The shared Redis counts each user's cards on each host. A host raises its count, in one atomic step that checks the
 quota, before it starts a job on a further card. Its next heartbeat lowers the count to the cards that are in use.
+Preemptible jobs do not count.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ class Quotas:
 
     def may_start(self, job: Job, gpus: Collection[int]) -> bool:
         """If not, the next round claims the cards. A host that is cut off goes by what it last heard."""
-        if self._link.problem or not self._count_to_claim(job.account, gpus):
+        if self._link.problem or job.resources.preemptible or not self._count_to_claim(job.account, gpus):
             return True
         self._wanted.setdefault(job.account, set()).update(gpus)
         self.settled.clear()
@@ -77,7 +78,8 @@ class Quotas:
     def _cards(self) -> defaultdict[str, set[int]]:
         cards = defaultdict[str, set[int]](set)
         for run in self._attempts.all:
-            cards[run.job.account.name].update(run.job.attempt.gpus)
+            if not run.job.resources.preemptible:
+                cards[run.job.account.name].update(run.job.attempt.gpus)
         return cards
 
     def _quota(self, account: Account) -> float:

@@ -163,7 +163,8 @@ class SharedQueue:
             if in_use.intersection(start.gpus) and time.monotonic() - self._seen_at[start.job] < BUSY_CARD_DELAY_S:
                 return True
             async with self._moving:
-                if await self._quotas.claim(forwarded.job.account, start.gpus) and await self._store.take(forwarded):
+                counted = () if forwarded.job.resources.preemptible else start.gpus
+                if await self._quotas.claim(forwarded.job.account, counted) and await self._store.take(forwarded):
                     await self._store_taken(start.job, start_jobs)
                     return True
         return False

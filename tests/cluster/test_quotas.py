@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuq.cluster.quotas import Quotas
-from gpuq.models.request import Account
+from gpuq.models.request import Account, Resources
 from gpuq.models.settings import Scheduling
 
 ANN = Account(name="ann", uid=0, gid=0, groups=())
@@ -39,7 +39,7 @@ class Host:
         return elsewhere
 
     def step(self):
-        job = SimpleNamespace(account=ANN, attempt=SimpleNamespace(gpus=self.next_gpus))
+        job = SimpleNamespace(account=ANN, resources=Resources(), attempt=SimpleNamespace(gpus=self.next_gpus))
         if self.next_gpus and self.quotas.may_start(job, self.next_gpus):
             self.runs.append(SimpleNamespace(job=job))
             self.next_gpus = ()
