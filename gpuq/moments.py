@@ -33,8 +33,19 @@ def parse_moment(text: str, option: str = "--begin", now: float | None = None, p
     return max(moment, now)
 
 
+def parse_end(text: str, option: str, begins_at: float) -> float:
+    """A time of day or a weekday is the next after the beginning, and a bare delay counts from there."""
+    from_now = re.match(r"\s*(today|tomorrow|now|in |[0-9]{4}-)", text.lower())
+    return parse_moment(text, option, None if from_now else begins_at)
+
+
 def format_moment(moment: float) -> str:
     return time.strftime("%a %Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def format_period(begins_at: float, ends_at: float) -> str:
+    begin, end = format_moment(begins_at), format_moment(ends_at)
+    return f"{begin} to {end.removeprefix(begin[: -len('00:00')])}"
 
 
 def _after_delay(word: str, now: float) -> float | None:
