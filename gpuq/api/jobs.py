@@ -20,6 +20,7 @@ from gpuq.api.arguments import (
 )
 from gpuq.client.connection import Client, ask
 from gpuq.client.logs import open_log, read, readable_job
+from gpuq.client.naming import resolve_id
 from gpuq.client.waiting import follow
 from gpuq.errors import Refused
 from gpuq.home import Home
@@ -32,9 +33,12 @@ from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class _Handle[View]:
     id: int
+
+    def __init__(self, id: int | str) -> None:
+        object.__setattr__(self, "id", resolve_id(id) if isinstance(id, str) else id)
 
     def info(self) -> View:
         """What `gpuq show --json` prints."""
@@ -64,7 +68,7 @@ class _Handle[View]:
 
 
 class Job(_Handle[JobView]):
-    """A job in the queue. `Job(12)` names one that was submitted earlier."""
+    """A job in the queue. `Job(12)` or `Job("train")` names one that was submitted earlier."""
 
     def logs(self, lines: int | None = None) -> str:
         """Its output so far, or the last `lines` of it."""
@@ -101,7 +105,7 @@ class Sweep(_Handle[SweepView]):
         return shown.sweep
 
 
-Dependencies = Iterable[Job | Sweep | int] | Job | Sweep | int | None
+Dependencies = Iterable[Job | Sweep | int | str] | Job | Sweep | int | str | None
 
 
 class Options(ReserveOptions, total=False):

@@ -7,10 +7,12 @@ from typer import Argument, Option
 from gpuq.cli import options
 from gpuq.cli.output import say
 from gpuq.client.connection import ask
+from gpuq.client.naming import resolve_ids
 from gpuq.errors import Refused
 from gpuq.models.spec import JobSpec, Use
+from gpuq.models.states import State
 from gpuq.protocol import Amendment, Cancel, Drain, Edit, Hold, Message, Release, Resume, Retire
-from gpuq.units import parse_ids, parse_numbers
+from gpuq.units import parse_numbers
 
 
 def cancel(
@@ -27,18 +29,18 @@ def cancel(
         raise Refused(f"--user goes with --all and no ids: `gpuq cancel --all --user {user}` cancels all their jobs.")
     if (not jobs and not all_mine) or jobs == ["all"]:
         raise Refused("Say what to cancel: `gpuq cancel 12`, or `gpuq cancel --all` for all your jobs.")
-    request = Cancel(ids=parse_ids(jobs or ()), all_mine=all_mine) if user is None else Cancel(all_of=user)
+    request = Cancel(ids=resolve_ids(jobs or ()), all_mine=all_mine) if user is None else Cancel(all_of=user)
     say(ask(request, Message).text)
 
 
 def hold(jobs: options.JobIds) -> None:
     """Keep waiting jobs from starting."""
-    say(ask(Hold(ids=parse_ids(jobs)), Message).text)
+    say(ask(Hold(ids=resolve_ids(jobs, [State.QUEUED])), Message).text)
 
 
 def release(jobs: options.JobIds) -> None:
     """Let held jobs start."""
-    say(ask(Release(ids=parse_ids(jobs)), Message).text)
+    say(ask(Release(ids=resolve_ids(jobs, [State.HELD])), Message).text)
 
 
 @options.job_options(

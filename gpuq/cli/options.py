@@ -10,9 +10,10 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from gpuq.cli.output import remark
+from gpuq.client.naming import resolve_id, with_ids
+from gpuq.client.naming import resolve_ids as resolve_ids
 from gpuq.models.spec import MANY_JOBS, Use, options_for, parse_spec
 from gpuq.models.spec import Option as JobOption
-from gpuq.units import parse_id
 lazy from gpuq.client.connection import Client
 lazy from gpuq.errors import GpuqError
 lazy from gpuq.home import Home
@@ -49,6 +50,15 @@ def _ids(metavar: str, help: str, **more: Any) -> Any:
     return Argument(metavar=metavar, help=help, autocompletion=_own_ids, **more)
 
 
+def _one_id(text: str, viewing: bool = False) -> int:
+    # Shell completion also runs this parser, and must not start a daemon.
+    return 0 if "_GPUQ_COMPLETE" in os.environ else resolve_id(text, viewing=viewing)
+
+
+def _id_to_view(text: str) -> int:
+    return _one_id(text, viewing=True)
+
+
 def _user_name(text: str) -> str:
     name = text.strip()
     for spelling in (name, name.lower()):
@@ -66,7 +76,7 @@ def job_options[Result](use: Use, **help_texts: str) -> Callable[[Callable[..., 
     def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
         def with_spec(**values: Any) -> Result:
             typed = {option.keyword: values.pop(option.keyword) for option in options}
-            joined = {name: ",".join(value) for name, value in typed.items() if isinstance(value, list)}
+            joined = {name: with_ids(value) for name, value in typed.items() if isinstance(value, list)}
             return command(spec=parse_spec(typed | joined), **values)
 
         added = {option: _parameter(option, help_texts.get(option.keyword, option.help)) for option in options}
@@ -103,7 +113,7 @@ User = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 QuietId = Annotated[bool, Option("--quiet", "-q", help="Print only the id.")]
-JobId = Annotated[int, _ids("ID", "A job or a sweep.", parser=parse_id)]
-LatestId = Annotated[int | None, _ids("[ID]", "By default, your latest.", parser=parse_id)]
-JobIds = Annotated[list[str], _ids("ID...", "Jobs or sweeps, such as 3 5 or 7-9.")]
-OptionalIds = Annotated[list[str] | None, _ids("[ID]...", "Jobs or sweeps, such as 3 5 or 7-9.")]
+JobId = Annotated[int, _ids("ID", "A job or a sweep, by id or name.", parser=_one_id)]
+LatestId = Annotated[int | None, _ids("[ID]", "An id or a name; by default, your latest.", parser=_id_to_view)]
+JobIds = Annotated[list[str], _ids("ID...", "Jobs or sweeps, such as 3 5, 7-9 or a name.")]
+OptionalIds = Annotated[list[str] | None, _ids("[ID]...", "Jobs or sweeps, such as 3 5, 7-9 or a name.")]

@@ -27,7 +27,7 @@ from gpuq.models.views import JobView, Shown
 from gpuq.protocol import Show
 from gpuq.text import printable
 from gpuq.ui import wording
-from gpuq.units import parse_duration, parse_ids
+from gpuq.units import parse_duration
 
 TIMED_OUT = 124  # the exit code that timeout(1) uses
 
@@ -43,7 +43,7 @@ def wait(
     Exits with the job's exit code, or with that of the first of several that did not succeed.
     """
     code, deadline = 0, time.monotonic() + (math.inf if timeout is None else parse_duration(timeout, "--timeout"))
-    ids: Sequence[int | None] = parse_ids(jobs or ()) or [None]
+    ids: Sequence[int | None] = options.resolve_ids(jobs or (), viewing=True) or [None]
     for any_id in ids:
         try:
             shown = _last(follow(any_id, Home.find(), deadline - time.monotonic()), quiet)

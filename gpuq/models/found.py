@@ -7,11 +7,15 @@ from gpuq.models.views import JobLine, SweepView
 
 
 class FoundJob(JobLine):
-    """Only its owner and administrators get its argv, folder, log and parameters."""
+    """Only its owner and administrators get its command, paths and parameters."""
 
+    mine: bool = False
+    elsewhere: bool = False  # it is on another host than the one that was asked
+    rerun_of: int | None = None  # the id of its first run
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None
+    copies: tuple[str, ...] = ()  # of its script and its code
     parameters: dict[str, str] = Field(default_factory=dict)  # its values, if it is in a sweep
     array_index: int | None = None  # if it is in an --array
 

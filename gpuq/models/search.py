@@ -32,7 +32,7 @@ class Criteria(Record):
     folder: str | None = None
     sweep: Id | None = None
     ids: Annotated[tuple[Id, ...], Field(max_length=MAX_NAMED_IDS)] = ()  # a sweep's id stands for its members
-    # Finds each sweep once, in place of its members. One that has not ended is in every state that is not an ending.
+    # A sweep that matches is found in place of its members. Until it ends, it is in every state that is no ending.
     whole_sweeps: bool = False
 
 

@@ -163,13 +163,12 @@ class SearchIndex:
 
     def _search(self, database: sqlite3.Connection, query: Query) -> Hits:
         where, values = _conditions(query)
-        unmade = [] if query.criteria.whole_sweeps else list(self._unmade(database, query))
+        select, sweeps = f"SELECT id FROM jobs WHERE {where}", f"SELECT id FROM sweeps WHERE {where}"
+        whole = set()
         if query.criteria.whole_sweeps:
-            select = (
-                f"SELECT id FROM jobs WHERE sweep IS NULL AND {where} UNION ALL SELECT id FROM sweeps WHERE {where}"
-            )
-        else:
-            select = f"SELECT id FROM jobs WHERE {where}"
+            select += f" AND (sweep IS NULL OR sweep NOT IN ({sweeps})) UNION ALL {sweeps}"
+            whole = {sweep_id for (sweep_id,) in database.execute(sweeps, values)}
+        unmade = list(self._unmade(database, query, whole))
         # Members with no record come in between, so all that is skipped must then be read.
         skipped = 0 if unmade else query.offset
         wanted = query.offset + query.limit - skipped
@@ -185,7 +184,7 @@ class SearchIndex:
             (total,) = database.execute(f"SELECT count(*) FROM ({select})", values).fetchone()
         return Hits(ids, total + sum(map(len, unmade)))
 
-    def _unmade(self, database: sqlite3.Connection, query: Query) -> Iterator[Sequence[int]]:
+    def _unmade(self, database: sqlite3.Connection, query: Query, left_out: set[int]) -> Iterator[Sequence[int]]:
         """The matching members that have no record: runs of rising ids, the latest run first."""
         criteria = query.criteria
         where, values = _conditions(query._replace(criteria=criteria.but(names=(), ids=())))
@@ -194,6 +193,8 @@ class SearchIndex:
             f"SELECT id, name, name_varies, ranges FROM unmade WHERE {where} ORDER BY 1 DESC", values
         )
         for sweep_id, name, name_varies, ranges in rows.fetchall():
+            if sweep_id in left_out:
+                continue
             if criteria.names and not (_may_match(name, criteria.names) if name_varies else matches(name)):
                 continue
             chosen = self._named_members(sweep_id, matches) if criteria.names and name_varies else None

@@ -93,3 +93,20 @@ def test_a_long_list_of_alike_jobs_says_of_each_what_show_does(make_box):
         assert job.items() <= box.show(job["id"]).model_dump(mode="json").items()
     rows = [line.split() for line in box.gpuq("status", "--all").stdout.splitlines() if " run-" in line]
     assert {int(row[0]): row[2] for row in rows} == {job: f"run-{number}" for number, job in enumerate(ids)}
+
+
+def test_a_name_works_where_an_id_does_and_an_ambiguous_one_changes_nothing(box):
+    old = box.ended(box.queue(["echo", "old"], name="train")).id
+    assert box.gpuq("logs", " TRAIN ").stdout.startswith("old\n")
+    first, second = (box.queue(["true"], name="train", held=True) for _ in range(2))
+    sweep = box.queue(["true"], name="lr {n}", grid=Grid(parameters={"n": tuple(map(str, range(50)))}), held=True)
+    both = box.queue(["true"], name="a,b", grid=Grid(parameters={"n": ("1", "2")}), held=True)
+
+    assert f"could be {second} (held), {first} (held): give the id" in box.refusal("cancel", sweep, "train")
+    assert "names no job of yours" in box.refusal("cancel", sweep, "trian")
+    assert [box.show(each).state for each in (first, second, sweep)] == ["held"] * 3
+    assert box.gpuq("cancel", f"lr 49,{first}").stdout == f"Cancelled jobs {sweep + 50}, {first}.\n"
+    follower = box.submit("--after", "train", "--after", "a,b", "true")
+    assert box.show(follower).after == (second, both)
+    assert box.gpuq("cancel", "lr*", "tr?in").stdout == f"Cancelled job {second} and sweep {sweep}.\n"
+    assert f"{old} (succeeded" in box.refusal("show", "train")

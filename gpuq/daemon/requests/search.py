@@ -74,7 +74,9 @@ def _stored_grids(ids: Collection[int], store: Store) -> dict[int, Grid]:
 def _found(caller: Caller, grids: dict[int, Grid], job: Job, line: JobLine) -> FoundJob:
     index = job.array_index
     fields: dict[str, Any] = line.__dict__ | {"array_index": int(index) if index else None}
+    fields |= {"mine": caller.owns(job), "rerun_of": job.rerun_of}
     if caller.may_see(job):
+        fields["copies"] = tuple(filter(None, (job.command.script and job.command.script.path, job.command.snapshot)))
         log = None if job.command.attached else job.log
         fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log}
         fields["parameters"] = _parameters(job, grids.get(job.sweep or 0))
