@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Unpack
 
 from gpuq.api.arguments import (
@@ -27,7 +27,7 @@ from gpuq.home import Home
 from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
-from gpuq.protocol import Cancel, Message, ReadSamples, Release, Show
+from gpuq.protocol import Cancel, Message, ReadSamples, Release, Requeue, Show
 from gpuq.submission.command import Draft, current_environment
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
@@ -58,6 +58,11 @@ class _Handle[View]:
     def release(self) -> None:
         """Lets it start, after `hold=True`."""
         ask(Release(ids=(self.id,)), Message)
+
+    @refusing_invalid()
+    def requeue(self) -> None:
+        """Stops it, and puts it back in the queue under the same id."""
+        ask(Requeue(ids=(self.id,)), Message)
 
     @refusing_invalid()
     def _now(self) -> Shown:
@@ -116,12 +121,16 @@ class Options(ReserveOptions, total=False):
     host: str | None
     output: str | os.PathLike[str] | None
     preemptible: bool
-    no_pause: bool
     priority: int
     retries: int
     grace: str | None
     after: Dependencies
     after_any: Dependencies
+    after_failure: Dependencies
+    singleton: bool
+    begin: str | datetime | timedelta | None
+    signal: str | int | None
+    continuations: int | None
     hold: bool
     snapshot: bool
     notify: bool | str  # or some of "end,fail,idle"

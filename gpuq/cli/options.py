@@ -27,6 +27,7 @@ MAX_SUGGESTED = 50
 _APPLIES: dict[str | None, Callable[[State], bool]] = {
     **dict.fromkeys(("cancel", "edit"), lambda state: not state.ended),
     "hold": lambda state: state is State.QUEUED,
+    "requeue": lambda state: state is State.RUNNING,
     "release": lambda state: state is State.HELD,
     "rerun": lambda state: state.ended,
 }

@@ -63,10 +63,9 @@ def _named(name: str, states: Collection[State], viewing: bool, several: bool) -
     takes_all = several and not {"*", "?"}.isdisjoint(name)
     own = Criteria(names=(name,), mine=True, whole_sweeps=True)
     preferred, anyones = own.but(states=tuple(states)), [own.but(mine=False)] * viewing
-    if not takes_all:
-        tiers = [preferred, own, *anyones]
-    else:
-        tiers = [own, *anyones] if viewing else [preferred]
+    tiers = [preferred, own, *anyones]
+    if takes_all:
+        tiers = tiers[1:] if viewing else tiers[:1]
     with Client.start() as client:
         for criteria in tiers:
             subjects = _matches(client, criteria, MAX_IDS if takes_all else MAX_CANDIDATES, viewing)

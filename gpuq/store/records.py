@@ -1,6 +1,5 @@
 """gpuq's own keys in Redis. Every call blocks, so the daemon makes them from a thread."""
 
-import json
 import logging
 import math
 import uuid
@@ -8,21 +7,21 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 from redis import Redis
 from redis.client import Pipeline
 
 from gpuq.errors import Unavailable
-from gpuq.models.accounting import Totals, Use
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.job import Job
 from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.models.timeline import AllocationInterval
 from gpuq.scheduler.estimator import RunStats
+from gpuq.store.accounting import TIERS as TIERS
+from gpuq.store.accounting import History, HistoryChanges
 from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
 from gpuq.store.search_index import SearchIndex
 
@@ -39,8 +38,6 @@ ENVIRONMENT_USE = "gpuq:environment-use"  # digests, scored by when a job last n
 PAST_RUNS = "gpuq:lessons"  # a list of RunStats
 SAVED_STATE = "gpuq:bookmarks"  # SavedState
 LAST_COMMIT = "gpuq:last-commit"  # the token of the last transaction
-ACCOUNTS = "gpuq:accounts"  # user -> Use, without the attempts that still run
-INTERVALS = "gpuq:stints"  # AllocationInterval.key -> AllocationInterval
 
 WHOLE_MACHINE = ""
 KEPT_PAST_RUNS = 5000
@@ -51,39 +48,6 @@ MISDATED_S = 86400
 
 
 log = logging.getLogger(__name__)
-
-
-class Tier(NamedTuple):
-    """Periodic copies of the totals, scored by time. Older copies are further apart, to save memory."""
-
-    key: str
-    every_s: int
-    keep_s: float
-
-
-TIERS = (
-    Tier("gpuq:totals:minutes", 600, 2 * 86400),
-    Tier("gpuq:totals:hours", 3600, 32 * 86400),
-    Tier("gpuq:totals:days", 86400, float("inf")),
-)
-
-
-@dataclass
-class HistoryChanges:
-    accounts: dict[str, Use] = field(default_factory=dict)
-    intervals: dict[str, AllocationInterval | None] = field(default_factory=dict)  # None removes one
-    totals: list[tuple[Tier, Totals]] = field(default_factory=list)
-
-    def write(self, pipeline: Pipeline) -> None:
-        for user, use in self.accounts.items():
-            pipeline.hset(ACCOUNTS, json.dumps(user), use.encode())
-        for key, interval in self.intervals.items():
-            if interval:
-                pipeline.hset(INTERVALS, json.dumps(key), json.dumps(interval))
-            else:
-                pipeline.hdel(INTERVALS, json.dumps(key))
-        for tier, totals in self.totals:
-            pipeline.zadd(tier.key, {totals.encode(): totals.at})
 
 
 class SavedState(Record):
@@ -136,7 +100,7 @@ def _attempt_in_rq(job: Job | None) -> str | None:
 
 def _outcome(job: Job | None, attempt_id: str) -> State:
     """How that attempt ended. One of which the record says nothing counts as failed."""
-    for number, attempt in enumerate(job.attempts if job else (), 1):
+    for number, attempt in enumerate(job.attempts, job.attempt_number - len(job.attempts) + 1) if job else ():
         if attempt.result and attempt_id.endswith(f"-{number}"):
             return attempt.result.state
     return State.FAILED
@@ -147,38 +111,6 @@ def _ask_stamp(pipeline: Pipeline) -> Pipeline:
     pipeline.get(LAST_COMMIT)
     pipeline.hlen(JOBS)
     return pipeline
-
-
-class History:
-    """The keys behind reports and timelines. They are sums, so reading them costs the same however many jobs ran."""
-
-    def __init__(self, connection: Any) -> None:
-        self._redis = connection
-
-    def accounts(self) -> dict[str, Use]:
-        return {json.loads(user): Use.decode(use) for user, use in self._redis.hgetall(ACCOUNTS).items()}
-
-    def intervals(self) -> list[AllocationInterval]:
-        """All intervals, in the order in which they ended."""
-        return sorted(
-            (AllocationInterval(*json.loads(text)) for text in self._redis.hvals(INTERVALS)),
-            key=lambda interval: interval.end,
-        )
-
-    def last_copied(self) -> dict[Tier, float]:
-        return {tier: at for tier in TIERS for _, at in self._redis.zrange(tier.key, -1, -1, withscores=True)}
-
-    def totals_at(self, moment: float) -> Totals | None:
-        """The last copy made by that moment, or the oldest copy if all are later."""
-        one = {"start": 0, "num": 1, "withscores": True}
-        if earlier := [copy for tier in TIERS for copy in self._redis.zrevrangebyscore(tier.key, moment, 0, **one)]:
-            return Totals.decode(max(earlier, key=lambda copy: copy[1])[0])
-        later = [copy for tier in TIERS for copy in self._redis.zrangebyscore(tier.key, moment, "+inf", **one)]
-        return Totals.decode(min(later, key=lambda copy: copy[1])[0]) if later else None
-
-    def prune(self, before: float, now: float) -> None:
-        for tier in TIERS:
-            self._redis.zremrangebyscore(tier.key, 0, max(before, now - tier.keep_s))
 
 
 class Store:
@@ -227,6 +159,11 @@ class Store:
 
     def every_sweep(self) -> Iterator[Sweep]:
         return self._fetch(SWEEPS, Sweep, self._redis.hkeys(SWEEPS))
+
+    def in_history(self, ids: Sequence[int]) -> set[int]:
+        """Those of the jobs that have ended, and have not been pruned."""
+        scores = self._redis.zmscore(ENDED, list(ids)) if ids else ()
+        return {job_id for job_id, score in zip(ids, scores, strict=True) if score is not None}
 
     def states(self, ids: Sequence[int]) -> dict[int, State]:
         return {job.id: job.state for job in self._fetch(JOBS, Job, ids)}
@@ -347,8 +284,7 @@ class Store:
         for key in (ENDED, ENVIRONMENT_USE):
             if misdated := self._redis.zrangebyscore(key, now + MISDATED_S, "+inf"):
                 self._redis.zadd(key, dict.fromkeys(misdated, now))
-        for tier in TIERS:
-            self._redis.zremrangebyscore(tier.key, now + MISDATED_S, "+inf")
+        self.history.forget_after(now + MISDATED_S)
         self._run_queue.forget_attempts_after(now + MISDATED_S)
 
     def prune(self, before: float, keep: int, keep_bytes: int) -> list[Job]:
