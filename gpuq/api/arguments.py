@@ -10,6 +10,7 @@ from typing import SupportsFloat, TypedDict
 
 from pydantic import ValidationError
 
+from gpuq.client.naming import with_ids
 from gpuq.errors import Refused
 from gpuq.models.base import first_problem
 from gpuq.models.spec import JobSpec, Option, Use, options_for, parse_spec
@@ -29,6 +30,7 @@ class CheckOptions(TypedDict, total=False):
 class ReserveOptions(CheckOptions, total=False):
     time: str | timedelta | None
     name: str | None
+    no_pause: bool
 
 
 def parse_options(use: Use, given: Mapping[str, object], also: Iterable[str] = ()) -> JobSpec:
@@ -51,7 +53,7 @@ def _as_typed(value: object, option: Option) -> object:
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
     if option.metavar == "ID":
-        return ",".join(str(getattr(each, "id", each)) for each in one_or_many(value)) or None
+        return with_ids(str(getattr(each, "id", each)) for each in one_or_many(value)) or None
     if option.metavar == "LIST":
         return ",".join(map(str, one_or_many(value)))
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)

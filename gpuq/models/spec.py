@@ -139,7 +139,13 @@ class ResourceOptions(_Options):
     ] = None
     no_pause: Annotated[
         bool | None,
-        Option("--no-pause", None, "Never pause it to let a short job run.", Use.QUEUED | Use.RUN, panel=RESOURCES),
+        Option(
+            "--no-pause",
+            None,
+            "Never pause it to let a short job run.",
+            Use.QUEUED | Use.RUN | Use.RESERVE,
+            panel=RESOURCES,
+        ),
     ] = None
     # A host's name, "here" or "any". It has no help, because most labs have one machine.
     host: Annotated[
