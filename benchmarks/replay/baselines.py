@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from benchmarks.replay.machine import CAPACITY_MIB, GPUS, RunningAttempt
+from benchmarks.replay.machine import CAPACITY_MIB, GPUS, End, RunningAttempt
 from benchmarks.replay.streams import DAY, Job
 
 
 class Baseline:
     def __init__(
         self,
-        order: Literal["arrival", "fair share", "shortest"],
+        order: Literal["arrival", "fair share", "short first", "shortest"],
         packing: Literal["whole", "most room", "first fit"],
         outside_mib: int = 0,
     ) -> None:
@@ -28,8 +28,8 @@ class Baseline:
         for run in runs:
             self.use[run.job.user] += (later - now) * run.job.gpus * self._size(run.job) / CAPACITY_MIB
 
-    def end(self, run: RunningAttempt, now: float, out_of_memory: bool) -> None:
-        if out_of_memory:
+    def end(self, run: RunningAttempt, now: float, end: End) -> None:
+        if end is not End.DONE:
             self.waiting.append(run.job)
 
     def start(self, runs: Sequence[RunningAttempt], now: float) -> list[RunningAttempt]:
@@ -53,7 +53,7 @@ class Baseline:
     def _size(self, job: Job) -> int:
         return CAPACITY_MIB if self.packing == "whole" else job.declared_mib
 
-    def _rank(self, job: Job) -> tuple[float, int]:
-        if self.order == "fair share":
-            return self.use[job.user], job.id
-        return job.duration_s if self.order == "shortest" else 0, job.id
+    def _rank(self, job: Job) -> tuple[bool, float, int]:
+        if self.order in ("fair share", "short first"):
+            return self.order == "short first" and not job.short, self.use[job.user], job.id
+        return False, job.duration_s if self.order == "shortest" else 0, job.id

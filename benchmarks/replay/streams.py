@@ -8,6 +8,7 @@ from pathlib import Path
 
 HOUR = 3600
 DAY = 24 * HOUR
+LATE_FROM = 0.8  # of a job's work
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,10 +24,19 @@ class Job:
     mem_mib: int
     argv: tuple[str, ...]
     warmup_s: float = 0  # before it touches its cards
+    late_mib: int | None = None  # what it needs for the last part of its work, if that is more
+
+    @property
+    def peak_mib(self) -> int:
+        return self.late_mib or self.mem_mib
 
     @property
     def declared_mib(self) -> int:
-        return math.ceil(self.mem_mib / 1024) * 1024
+        return math.ceil(self.peak_mib / 1024) * 1024
+
+    @property
+    def short(self) -> bool:
+        return self.duration_s <= HOUR
 
 
 def read_trace(path: Path) -> list[Job]:
@@ -45,7 +55,7 @@ def read_trace(path: Path) -> list[Job]:
             mem_mib=int(row["mem_mib"]),
             argv=("python", f"{row['model']}.py", f"--run={number}"),
         )
-        for number, row in enumerate(rows)
+        for number, row in enumerate(rows, 1)
     ]
 
 
@@ -91,15 +101,16 @@ def lab(seed: int, days: int = 26, load: float = 1.3) -> list[Job]:
             mem_mib=mib,
             argv=("python", script, f"--run={number}"),
         )
-        for number, (at, seconds, user, script, gpus, mib, util) in enumerate(sorted(drawn))
+        for number, (at, seconds, user, script, gpus, mib, util) in enumerate(sorted(drawn), 1)
     ]
 
 
 def burst(name: str, seed: int, seconds: float = 8) -> list[Job]:
-    """One user's runs of one program, all submitted at once: `sweep`, `heavy` or `mixed`."""
+    """One user's runs of one program, all submitted at once: `sweep`, `heavy`, `mixed` or `late`."""
     rng = random.Random(seed)
     kinds = {
         "sweep": [(48, 2100, 2700, 20, 45)],
+        "late": [(36, 2100, 2700, 20, 45)],
         "heavy": [(16, 3700, 5000, 96, 100)],
         "mixed": [(24, 2000, 3000, 10, 45), (8, 3700, 5000, 90, 100)],
     }[name]
@@ -110,9 +121,11 @@ def burst(name: str, seed: int, seconds: float = 8) -> list[Job]:
     ]
     if len(kinds) > 1:
         rng.shuffle(drawn)
+    late = set(rng.sample(range(len(drawn)), len(drawn) // 3)) if name == "late" else set()
     return [
         Job(
             id=number,
+            late_mib=2 * mib if number in late else None,
             user="user",
             submit_s=0,
             duration_s=work_s,

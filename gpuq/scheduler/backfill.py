@@ -10,15 +10,19 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuq.scheduler.admission import gpu_quota
-from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, held_mib, ram_held_mib
+from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, promised_mib, ram_held_mib
 from gpuq.scheduler.order import Candidate
-from gpuq.scheduler.predictions import Need, time_left
+from gpuq.scheduler.predictions import age_s, time_left
+from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 
 # A backfilled job's expected end leaves time for further backfill, so wrong estimates could delay the blocked job for
 # ever. To prevent that, a backfilled job counts as about to end until its age is this fraction of the time for which
 # the blocked job had waited when it started.
 MIN_AGE_FRACTION = 0.05
+# Nobody knows when a job with no limit and no history will end. Room is kept behind such a job only while its age is at
+# most this fraction of the blocked job's wait. So a stream of jobs cannot pass for ever, and a server idles no card.
+PATIENCE = 0.5
 
 
 class Vacancy(NamedTuple):
@@ -27,6 +31,7 @@ class Vacancy(NamedTuple):
     seconds: float
     reliable: bool
     spare_mib: float  # what the blocked job will leave unused
+    endless: tuple[RunningJob, ...] = ()  # the jobs in the way whose end cannot be foreseen
 
 
 _NO_WAIT = Vacancy(0, True, math.inf)
@@ -40,7 +45,7 @@ def worth_reserving_for(job: WaitingJob, need: Need, node: NodeCapacity) -> bool
 
 
 class BackfillReservation:
-    """The room reserved for one blocked job. It is computed only if a later job could otherwise start."""
+    """The room reserved for one blocked job."""
 
     def __init__(self, candidate: Candidate, need: Need, node: NodeCapacity, now: float, at_quota: bool) -> None:
         self.job = candidate.job
@@ -58,7 +63,8 @@ class BackfillReservation:
                 # A choice by room is stable between rounds, since a reserved card only gains room.
                 # Estimates can change, so an overdue job ignores them.
                 soon = vacancy.seconds if vacancy.reliable and not self._candidate.overdue(self._now) else math.inf
-                choices.append((not capacity.fits(self._need), soon, -capacity.room_mib, capacity.card.index, vacancy))
+                rank = not capacity.fits(self._need), bool(vacancy.endless), soon, -capacity.room_mib
+                choices.append((*rank, capacity.card.index, vacancy))
         return {index: vacancy for *_, index, vacancy in sorted(choices)[: self.job.resources.gpus]}
 
     @cached_property
@@ -69,12 +75,20 @@ class BackfillReservation:
         return self._vacancy(holders, self._node.snapshot.ram_mib - self.job.resources.ram_mib)
 
     @cached_property
+    def _vacancies(self) -> list[Vacancy]:
+        if self.at_quota:
+            return [self._vacancy([(job, 1) for job in self._node.running if job.user == self.job.user and job.gpus], 0)]
+        return [self.ram, *self.cards.values()]
+
+    @cached_property
     def window_s(self) -> float:
         """The time until the blocked job can start. A shorter job does not delay it."""
-        if self.at_quota:
-            own = [(job, 1) for job in self._node.running if job.user == self.job.user and job.gpus]
-            return self._vacancy(own, 0).seconds
-        return max(vacancy.seconds for vacancy in (self.ram, *self.cards.values()))
+        return max(vacancy.seconds for vacancy in self._vacancies)
+
+    @property
+    def endless(self) -> list[RunningJob]:
+        """While there are any, keeping room would bring the start no nearer."""
+        return list({job.id: job for vacancy in self._vacancies for job in vacancy.endless}.values())
 
     def allows_card(self, capacity: GpuCapacity, need: Need) -> bool:
         vacancy = self.cards.get(capacity.card.index)
@@ -88,27 +102,33 @@ class BackfillReservation:
             return True
         return job.resources.gpus + self.job.resources.gpus <= self._node.new_cards_allowed(job)
 
-    def use_spare(self, job: WaitingJob, gpus: Iterable[int], need: Need) -> None:
+    def use_spare(self, job: WaitingJob, gpus: Iterable[int], mib: int | None) -> None:
         """Subtracts a backfilled job's needs from the spare room."""
         self.ram = self.ram._replace(spare_mib=self.ram.spare_mib - (job.resources.ram_mib or 0))
         for index in self.cards.keys() & gpus:
             vacancy = self.cards[index]
-            self.cards[index] = vacancy._replace(spare_mib=vacancy.spare_mib - (need.mib or math.inf))
+            self.cards[index] = vacancy._replace(spare_mib=vacancy.spare_mib - (mib or math.inf))
 
     def _card_vacancy(self, capacity: GpuCapacity) -> Vacancy:
         if self._need.mib is None or capacity.card.one_process:
             return self._vacancy([(job, 1) for job in capacity.jobs], 0)
-        holders = [(job, held_mib(job, capacity.card)) for job in capacity.jobs]
+        holders = [(job, promised_mib(job, capacity.card)) for job in capacity.jobs]
         return self._vacancy(holders, capacity.card.capacity_mib - capacity.outside_mib - self._need.mib)
 
     def _vacancy(self, holders: Iterable[tuple[RunningJob, int]], spare_mib: float) -> Vacancy:
         """The blocked job need not wait for the jobs that end last, as long as they fit in `spare_mib`."""
-        ends = sorted([(*self._time_left(job), mib) for job, mib in holders], reverse=True)
-        for place, (seconds, _, mib) in enumerate(ends):
+        ends = [(*self._time_left(job), mib, job.id, job) for job, mib in holders if not job.resources.preemptible]
+        ends = sorted([(self._is_endless(end[-1], *end[:2]), *end) for end in ends], reverse=True)
+        for place, (_, _, _, mib, _, _) in enumerate(ends):
             if mib > spare_mib:
-                return Vacancy(seconds, all(reliable for _, reliable, _ in ends[place:]), spare_mib)
+                rest = ends[place:]
+                endless = tuple(job for is_endless, *_, job in rest if is_endless)
+                return Vacancy(max(end[1] for end in rest), all(end[2] for end in rest), spare_mib, endless)
             spare_mib -= mib
         return Vacancy(0, True, spare_mib)
+
+    def _is_endless(self, job: RunningJob, left_s: float, reliable: bool) -> bool:
+        return not reliable and max(left_s, age_s(job, self._now)) > PATIENCE * (self._now - self.job.since)
 
     def _time_left(self, job: RunningJob) -> tuple[float, bool]:
         if self._now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):

@@ -28,14 +28,15 @@ class WaitingJob:
     max_running: int | None = None  # of its sweep
     failed_at_mib: int | None = None  # an automatic size at which it has already run out of memory
     restarts: int = 0  # how often gpuq itself has restarted it
+    may_guess: bool = True  # whether earlier runs can make it a short job; only one that can be queued again qualifies
 
 
-SortKey = tuple[bool, int, int]
+SortKey = tuple[bool, bool, int, int]
 
 
 def _sort_key(job: WaitingJob) -> SortKey:
     """Sorts one user's jobs into the order that they asked for."""
-    return not job.front, -job.priority, job.id
+    return not job.front, bool(job.resources.preemptible), -job.priority, job.id
 
 
 def request_key(job: WaitingJob) -> Hashable:
@@ -64,6 +65,7 @@ class _Lines:
         self.by_request: dict[Hashable, Line] = {}
         self.in_order: list[tuple[SortKey, Line]] = []
         self.by_size: dict[int, list[tuple[float, SortKey, Line]]] = {}  # for each GPU count
+        self.by_time: list[tuple[float, SortKey, Line]] = []
 
     def add(self, job: WaitingJob) -> None:
         line = self.by_request.setdefault(request_key(job), [])
@@ -90,10 +92,12 @@ class _Lines:
         first, job = line[0]
         insort(self.in_order, (first, line))
         insort(self.by_size.setdefault(job.resources.gpus, []), (_size(job), first, line))
+        insort(self.by_time, (job.resources.time_s or math.inf, first, line))
 
     def _unlist(self, line: Line) -> None:
         first, job = line[0]
         _discard(self.in_order, (first,))
+        _discard(self.by_time, (job.resources.time_s or math.inf, first))
         _discard(self.by_size[job.resources.gpus], (_size(job), first))
         if not self.by_size[job.resources.gpus]:
             del self.by_size[job.resources.gpus]
@@ -145,14 +149,15 @@ class Backlog:
                 yield gpus, ascending[0][0]
 
     def candidates(self, user: str, lookahead: int, without: Container[int]) -> Collection[WaitingJob]:
-        """The user's jobs to try: the heads of their first `lookahead` lines, and the smallest job for each GPU count.
+        """The user's jobs to try: the heads of their first `lookahead` lines, the smallest job for each GPU count, and
+        the shortest.
 
-        The small ones are included so that room does not stay idle behind many large requests.
+        The last two are included so that they do not wait behind many requests that cannot start.
         """
         lines = self._lines[user]
         found = dict(islice(_heads(lines.in_order, without), lookahead))
         if len(lines.in_order) > lookahead:
-            for ascending in lines.by_size.values():
+            for ascending in (*lines.by_size.values(), lines.by_time):
                 found.update(islice(_heads(ascending, without), 1))
         return found.values()
 

@@ -6,11 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpuq.scheduler.admission import gpu_quota, suits
-from gpuq.scheduler.predictions import Need
+from gpuq.scheduler.bookings import barring
+from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, WaitingJob
-
-# A `--mem auto` job on whole cards has no cap, so it holds this multiple of its steady peak.
-WARM_MARGIN = 1.5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,29 +19,35 @@ class Load:
     room_mib: int
 
 
-def held_mib(job: RunningJob, card: Card) -> int:
-    """How much of the card nobody else may be promised while the job runs."""
+def promised_mib(job: RunningJob, card: Card) -> int:
+    """How much of the card the job has a right to, or uses if that is more."""
     used = job.used_mib.get(card.index, 0)
     if card.index not in job.gpus:
         return used
-    if job.reserved_mib is not None:
-        return max(job.reserved_mib, used)
-    if job.resources.auto_mem and job.warm_peak_mib:
-        return min(card.capacity_mib, round(max(job.warm_peak_mib, used) * WARM_MARGIN))
-    return card.capacity_mib
+    return card.capacity_mib if job.reserved_mib is None else max(job.reserved_mib, used)
+
+
+def held_mib(job: RunningJob, card: Card) -> int:
+    """What it holds of the card now: all that it was promised, unless it is paused."""
+    if job.pause and job.pause.held_mib and card.index in job.pause.held_mib:
+        return max(job.pause.held_mib[card.index], job.used_mib.get(card.index, 0))
+    return promised_mib(job, card)
 
 
 def card_loads(snapshot: Snapshot) -> list[Load]:
     loads = []
     for card in snapshot.cards:
-        used = promised = 0
+        used = promised = held = 0
         for job in snapshot.running:
             if card.index in job.gpus or card.index in job.used_mib:
                 used += job.used_mib.get(card.index, 0)
-                promised += held_mib(job, card)
+                promised += promised_mib(job, card)
+                held += held_mib(job, card)
         outside = sum([outsider.mib for outsider in card.outsiders])
         taken = (card.one_process and promised) or card.locked_by_outsider
         room = 0 if taken else max(0, card.capacity_mib - promised - outside)
+        # A paused job's room stays promised to it, but is counted only once while another job is in it.
+        promised = min(promised, max(held, card.capacity_mib - outside))
         loads.append(Load(used_mib=used, promised_mib=promised, outside_mib=outside, room_mib=room))
     return loads
 
@@ -79,8 +83,8 @@ class GpuCapacity:
 
 
 class NodeCapacity:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot, self.now = snapshot, now
         self.capacities: dict[int, GpuCapacity] = {}  # the available cards only
         for card, load in zip(snapshot.cards, card_loads(snapshot), strict=True):
             if card.unavailable is None and card.capacity_mib:
@@ -100,15 +104,18 @@ class NodeCapacity:
             self._count(job)
 
     def gpus_for(self, job: WaitingJob) -> Collection[GpuCapacity]:
-        if job.resources.gpu_ids is None and job.resources.gpu_type is None:
+        if job.resources.gpu_ids is None and job.resources.gpu_type is None and not self.snapshot.bookings:
             return self.capacities.values()
-        return [capacity for capacity in self.capacities.values() if suits(job.resources, capacity.card)]
+        booked = {index for booking in barring(job, self.snapshot, self.now) for index in booking.gpus}
+        return [each for index, each in self.capacities.items() if index not in booked and suits(job.resources, each.card)]
 
     def sweep_is_full(self, job: WaitingJob) -> bool:
         return job.max_running is not None and self.sweeps[job.sweep] >= job.max_running
 
     def new_cards_allowed(self, job: WaitingJob) -> float:
         """How many more cards the owner's quota lets their jobs be on."""
+        if job.resources.preemptible:
+            return math.inf
         quota = gpu_quota(job.user, job.groups, self.snapshot.rules)
         return max(0, quota - len(self.cards_of[job.user]) - self.snapshot.cards_elsewhere.get(job.user, 0))
 
@@ -126,18 +133,19 @@ class NodeCapacity:
             for gpus, mib in self.snapshot.backlog.least_sizes()
         )
 
-    def start(self, job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: float) -> None:
+    def start(self, job: WaitingJob, gpus: tuple[int, ...], mib: int | None, short: bool = False) -> None:
         for index in gpus:
             capacity = self.capacities[index]
-            capacity.room_mib = 0 if mib is None or capacity.card.one_process else capacity.room_mib - mib
-        self._count(as_running(job, gpus, mib, now))
+            capacity.room_mib = 0 if mib is None or capacity.card.one_process else max(0, capacity.room_mib - mib)
+        self._count(as_running(job, gpus, mib, self.now, short))
 
     def _count(self, job: RunningJob) -> None:
         self.running.append(job)
         self.ram_mib -= ram_held_mib(job)
         self.cpu_slots -= not job.gpus
         self.sweeps[job.sweep] += 1
-        self.cards_of[job.user].update(job.gpus)
+        if not job.resources.preemptible:
+            self.cards_of[job.user].update(job.gpus)
         for index, capacity in self.capacities.items():
             if index in job.gpus or job.used_mib.get(index):
                 capacity.jobs.append(job)
@@ -145,7 +153,7 @@ class NodeCapacity:
                     capacity.room_mib = 0
 
 
-def as_running(job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: float) -> RunningJob:
+def as_running(job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: float, short: bool = False) -> RunningJob:
     return RunningJob(
         id=job.id,
         user=job.user,
@@ -156,6 +164,7 @@ def as_running(job: WaitingJob, gpus: tuple[int, ...], mib: int | None, now: flo
         gpus=gpus,
         reserved_mib=mib,
         sweep=job.sweep,
+        short=short,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from gpuq.scheduler.plan import Obstacle, Round
-from gpuq.scheduler.predictions import need_of
+from gpuq.scheduler.sizing import need_of
 from gpuq.scheduler.snapshot import Snapshot
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from pydantic import Field
 
@@ -18,6 +18,7 @@ Words = tuple[str, ...]
 MAX_WORDS = 64
 MAX_PROGRAMS = 2000
 PAST_RUNS_A_PROGRAM = 40
+FAILURES_A_PROGRAM = 8  # kept apart, so that a run of failures erases nothing
 NEAREST = 8  # how many runs a memory estimate is based on
 # A job that failed sooner than this may not have reached its peak.
 EARLY_FAILURE_S = 300
@@ -42,6 +43,12 @@ class Signature:
     user: str
     program: str  # digest of the folder and the script or module
     words: tuple[str, ...]  # a short digest of each argument, to find runs with similar arguments
+    version: str = ""  # digest of the script and the configuration files that the command names
+
+    @property
+    def command(self) -> tuple[Words, str]:
+        """Equal for runs of one program that should behave alike."""
+        return self.words, self.version
 
 
 def _program_at(argv: Sequence[str], at: int = 0) -> int:
@@ -89,7 +96,7 @@ def _digest(text: str, size: int) -> str:
     return blake2b(text.encode(errors="backslashreplace"), digest_size=size).hexdigest()
 
 
-def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
+def signature_of(user: str, folder: str, argv: Sequence[str], version: str = "") -> Signature:
     at = _program_at(argv)
     program = posixpath.normpath(posixpath.join(folder, argv[at]))
     arguments = [*argv[:at], *argv[at + 1 :]]
@@ -104,7 +111,10 @@ def signature_of(user: str, folder: str, argv: Sequence[str]) -> Signature:
     if len(words) > MAX_WORDS:
         words[MAX_WORDS - 1 :] = ["\0".join(words[MAX_WORDS - 1 :])]
     return Signature(
-        user=user, program=_digest(f"{folder}\0{program}", 8), words=tuple(_digest(word, 4) for word in words)
+        user=user,
+        program=_digest(f"{folder}\0{program}", 8),
+        words=tuple(_digest(word, 4) for word in words),
+        version=version,
     )
 
 
@@ -115,7 +125,9 @@ class RunStats(Record):
     gpus: int
     seconds: float
     succeeded: bool
-    peak_mib: int | None = None  # on one card
+    need_mib: Annotated[int | None, Field(alias="peak_mib")] = None  # on one card
+    early_need_mib: int | None = None  # when it first worked steadily
+    reserved_mib: int | None = None
     context_mib: int | None = None  # of one process, if it was measured
     util: float | None = None  # its own mean share of a card
     out_of_memory_at_mib: int | None = None
@@ -123,19 +135,7 @@ class RunStats(Record):
     @property
     def representative(self) -> bool:
         """Whether it ran far enough for its figures to be those of real work."""
-        return self.succeeded or (self.seconds >= EARLY_FAILURE_S and self.out_of_memory_at_mib is None)
-
-
-class Peak(NamedTuple):
-    words: Words
-    mib: int
-
-
-def nearest(peaks: Sequence[Peak], words: Words) -> list[Peak]:
-    """The latest peaks of runs with these arguments, or else the most similar. `peaks` come oldest first."""
-    shared_with = set(words).intersection
-    same = [peak for peak in peaks if peak.words == words]
-    return (same or sorted(peaks, key=lambda peak: len(shared_with(peak.words))))[-NEAREST:]
+        return (self.succeeded or self.seconds >= EARLY_FAILURE_S) and self.out_of_memory_at_mib is None
 
 
 class Program:
@@ -143,7 +143,7 @@ class Program:
 
     def __init__(self, past_runs: Sequence[RunStats] = ()) -> None:
         self.past_runs = past_runs  # oldest first
-        self._nearest: dict[Words, list[Peak]] = {}
+        self._nearest: dict[tuple[Words, str], list[RunStats]] = {}
 
     @cached_property
     def seconds(self) -> list[float]:
@@ -151,25 +151,34 @@ class Program:
         return sorted(run.seconds for run in self.past_runs if run.representative)
 
     @cached_property
-    def seconds_by_words(self) -> dict[Words, list[float]]:
-        found: dict[Words, list[float]] = {}
+    def seconds_by_command(self) -> dict[tuple[Words, str], list[float]]:
+        found: dict[tuple[Words, str], list[float]] = {}
         for run in self.past_runs:
             if run.representative:
-                insort(found.setdefault(run.signature.words, []), run.seconds)
+                insort(found.setdefault(run.signature.command, []), run.seconds)
         return found
 
-    def peaks_near(self, words: Words) -> list[Peak]:
+    @cached_property
+    def _sized(self) -> list[RunStats]:
+        """The runs that say something of memory. A shortage is forgotten once its command has run to the end."""
+        runs = [run for run in self.past_runs if run.out_of_memory_at_mib or (run.representative and run.need_mib)]
+        last_whole = {run.signature.words: place for place, run in enumerate(runs) if run.representative}
+        return [
+            run
+            for place, run in enumerate(runs)
+            if run.representative or place > last_whole.get(run.signature.words, -1)
+        ]
+
+    def runs_near(self, signature: Signature) -> list[RunStats]:
+        """The latest runs of this command that say something of memory, or else of the most similar commands."""
         if not self.past_runs:
             return []
-        if words not in self._nearest:
-            # A run that ran out of memory needed at least the size that it had.
-            peaks = [
-                Peak(run.signature.words, mib)
-                for run in self.past_runs
-                if (mib := run.out_of_memory_at_mib or (run.representative and run.peak_mib))
-            ]
-            self._nearest[words] = nearest(peaks, words)
-        return self._nearest[words]
+        if signature.command not in self._nearest:
+            shared_with = set(signature.words).intersection
+            same = [run for run in self._sized if run.signature.command == signature.command]
+            similar = same or sorted(self._sized, key=lambda run: len(shared_with(run.signature.words)))
+            self._nearest[signature.command] = similar[-NEAREST:]
+        return self._nearest[signature.command]
 
     @cached_property
     def context_mib(self) -> int | None:
@@ -179,7 +188,7 @@ class Program:
     def utils(self) -> list[tuple[Words, int | None, float]]:
         """The arguments, peak memory and utilisation of each run."""
         return [
-            (run.signature.words, run.peak_mib, run.util)
+            (run.signature.words, run.need_mib, run.util)
             for run in self.past_runs
             if run.representative and run.util is not None
         ]
@@ -212,4 +221,12 @@ class Estimator:
 
 
 def _extended(program: Program, run: RunStats) -> Program:
-    return Program((*program.past_runs, run)[-PAST_RUNS_A_PROGRAM:])
+    runs = [*program.past_runs, run]
+    alike = [each for each in runs if _kind(each) == _kind(run)]
+    if len(alike) > (PAST_RUNS_A_PROGRAM if run.representative else FAILURES_A_PROGRAM):
+        runs = [each for each in runs if each is not alike[0]]
+    return Program(runs)
+
+
+def _kind(run: RunStats) -> tuple[bool, bool]:
+    return run.representative, run.out_of_memory_at_mib is not None

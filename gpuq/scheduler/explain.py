@@ -11,7 +11,8 @@ from gpuq.scheduler.capacity import as_running, held_mib
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.order import first_in_order
 from gpuq.scheduler.plan import Obstacle, Round, Shortage, plan
-from gpuq.scheduler.predictions import Need, duration, need_of, time_left
+from gpuq.scheduler.predictions import duration, time_left
+from gpuq.scheduler.sizing import Need, need_of
 from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size
@@ -190,7 +191,7 @@ def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dic
     running = list(snapshot.running)
     starts: dict[int, float] = {}
     for _ in range(MOST_ROUNDS):
-        for start in plan(replace(snapshot, running=tuple(running), recent_use=recent.use), now, starts):
+        for start in plan(replace(snapshot, running=tuple(running), recent_use=recent.use), now, starts).starts:
             job = snapshot.backlog[start.job]
             starts[job.id] = now
             running.append(as_running(job, start.gpus, start.reserved_mib, now))
@@ -199,7 +200,7 @@ def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dic
         if not ends or all(job_id in starts for job_id in job_ids):
             break
         now = min(ends.values())
-        recent.advance(snapshot.cards, running, now, snapshot.rules.half_life_s)
+        recent.advance(snapshot.cards, running, now, snapshot.rules)
         running = [job for job in running if job.id not in ends or ends[job.id] > now]
         ends = {job_id: at for job_id, at in ends.items() if at > now}
     return starts

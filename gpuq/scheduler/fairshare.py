@@ -3,24 +3,29 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from gpuq.models.settings import Scheduling
 from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
 
 # What a user holds now counts as if they had already had it for this long.
 AHEAD_S = 3600
 FORGOTTEN_GPU_S = 1e-3
+# A person's short jobs go before other people's long ones until they have used this many times `short` of a card.
+SHORT_ALLOWANCE = 4
 
 
-def shares(cards: Sequence[Card], running: Sequence[RunningJob]) -> defaultdict[str, float]:
+def shares(cards: Sequence[Card], running: Sequence[RunningJob], rules: Scheduling) -> defaultdict[str, float]:
     """How many GPUs, in fractions, each user holds now, inside the queue or outside it."""
     held: defaultdict[str, float] = defaultdict(float)
     for card in cards:
         if not card.capacity_mib:
             continue
         for job in running:
-            if card.index in job.gpus or card.index in job.used_mib:
-                held[job.user] += 1 if card.one_process else held_mib(job, card) / card.capacity_mib
+            if (card.index in job.gpus or card.index in job.used_mib) and not _lends(job):
+                share = 1 if card.one_process else held_mib(job, card) / card.capacity_mib
+                held[job.user] += share * (rules.preemptible_percent / 100 if job.resources.preemptible else 1)
         for outsider in card.outsiders:
             if outsider.user is not None:
                 # A busy outsider shuts out whole-card jobs however little memory it holds.
@@ -28,10 +33,20 @@ def shares(cards: Sequence[Card], running: Sequence[RunningJob]) -> defaultdict[
     return held
 
 
+def _lends(job: RunningJob) -> bool:
+    """A job that was paused by hand still keeps its room from long jobs, so it is charged for what it holds."""
+    return job.pause is not None and job.pause.held_mib is not None and job.pause.for_job is not None
+
+
+def has_short_allowance(user: str, snapshot: Snapshot) -> bool:
+    """Without a limit, work that is chopped into short jobs would always go first."""
+    return snapshot.recent_short_use.get(user, 0) < SHORT_ALLOWANCE * snapshot.rules.short_s
+
+
 def standings(snapshot: Snapshot) -> defaultdict[str, float]:
     """Each user's recent use plus what they hold now, in GPU-seconds. The lowest goes first."""
     standing: defaultdict[str, float] = defaultdict(float, snapshot.recent_use)
-    for user, share in shares(snapshot.cards, snapshot.running).items():
+    for user, share in shares(snapshot.cards, snapshot.running, snapshot.rules).items():
         standing[user] += share * AHEAD_S
     return standing
 
@@ -41,16 +56,24 @@ class RecentUse:
 
     def __init__(self, use: Mapping[str, float], at: float) -> None:
         self.use = dict(use)
+        self.short_use: dict[str, float] = {}  # the part of it by jobs that went first for being short
         self.at = at
 
-    def advance(self, cards: Sequence[Card], running: Sequence[RunningJob], now: float, half_life_s: float) -> None:
+    def advance(self, cards: Sequence[Card], running: Sequence[RunningJob], now: float, rules: Scheduling) -> None:
         """Charge for the time since the last call, as if `running` had run throughout it."""
         elapsed, self.at = now - self.at, now
         if elapsed <= 0:
             return
-        rate = math.log(2) / half_life_s
+        rate = math.log(2) / rules.half_life_s
         faded = -math.expm1(-rate * elapsed)
-        use = {user: seconds * (1 - faded) for user, seconds in self.use.items() if seconds > FORGOTTEN_GPU_S}
-        for user, share in shares(cards, running).items():
-            use[user] = use.get(user, 0) + share * faded / rate
-        self.use = use
+
+        def advanced(before: Mapping[str, float], held: Mapping[str, float]) -> dict[str, float]:
+            use = {user: seconds * (1 - faded) for user, seconds in before.items() if seconds > FORGOTTEN_GPU_S}
+            for user, share in held.items():
+                use[user] = use.get(user, 0) + share * faded / rate
+            return use
+
+        self.use = advanced(self.use, shares(cards, running, rules))
+        short = [job for job in running if job.short]
+        bare = [replace(card, outsiders=()) for card in cards] if short else []
+        self.short_use = advanced(self.short_use, shares(bare, short, rules))

@@ -30,7 +30,7 @@ def fit(
     backlog = Backlog()
     backlog.add(WaitingJob(id=0, user=user, groups=tuple(groups), resources=resources, signature=signature, since=now))
     alone = replace(snapshot, backlog=backlog)
-    for start in plan(alone, now):
+    for start in plan(alone, now).starts:
         what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
         # Scripts put these in CUDA_VISIBLE_DEVICES, so after a GPU has vanished they must be the driver's new ones.
         names = {card.index: card.cuda_name or "" for card in snapshot.cards}

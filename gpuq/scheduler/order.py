@@ -6,15 +6,13 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpuq.scheduler.fairshare import AHEAD_S, standings
-from gpuq.scheduler.predictions import Duration, duration
+from gpuq.scheduler.fairshare import AHEAD_S, has_short_allowance, standings
+from gpuq.scheduler.predictions import Duration, duration, is_short
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
 # How many different requests are tried in order: of all users together, and at most of one.
 LOOKAHEAD = 40
 OWN_LOOKAHEAD = 24
-SHORT_S = 600
-SHORT_DISCOUNT = 0.5  # for a short job, only this much of its owner's recent use counts
 LONG_S = 1800
 LONG_JOB_DELAY = 4  # a long job sorts this many seconds later for each GPU-second past LONG_S
 MAX_DELAY_S = 14 * 86400
@@ -23,14 +21,16 @@ OVERDUE_S = 3 * 86400
 STARVED_S = 14 * 86400
 
 LineKey = tuple[str, bool]  # a user has one line for GPU jobs and one for the rest
-Rank = tuple[bool, float, float, int, LineKey]
+Rank = tuple[bool, bool, bool, bool, float, float, int, LineKey]
 
 
 class Candidate(NamedTuple):
     """A waiting job, as a tuple that sorts one user's jobs. Ids differ, so the last two fields are never compared."""
 
     not_front: bool
+    preemptible: bool
     minus_priority: int
+    not_short: bool
     due: float  # when it became free to start, plus the delay for a long job
     minus_mib: int  # within a batch; otherwise 0
     id: int
@@ -41,12 +41,14 @@ class Candidate(NamedTuple):
         return now >= self.due + OVERDUE_S
 
 
-def _candidate(job: WaitingJob, snapshot: Snapshot) -> Candidate:
+def candidate_for(job: WaitingJob, snapshot: Snapshot) -> Candidate:
     expected, due = duration(job, snapshot), job.since
     # A generous --time is only a limit, and must not cost a job its place.
     if expected.seconds > LONG_S and expected.reliable and not job.resources.time_s:
         due += min(MAX_DELAY_S, LONG_JOB_DELAY * (expected.seconds - LONG_S) * job.resources.gpus)
-    return Candidate(not job.front, -job.priority, due, 0, job.id, job, expected)
+    preemptible = bool(job.resources.preemptible)
+    short = not preemptible and is_short(job, snapshot)
+    return Candidate(not job.front, preemptible, -job.priority, not short, due, 0, job.id, job, expected)
 
 
 def line_of(job: WaitingJob | RunningJob) -> LineKey:
@@ -57,7 +59,7 @@ class _Lines:
     """A heap of candidates for each line. Fair share picks the line that goes next."""
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self._now = now
+        self._snapshot, self._now = snapshot, now
         self._heaps: defaultdict[LineKey, list[Candidate]] = defaultdict(list)
         self._unranked: list[LineKey] = []
         self._batches: dict[Hashable, float] = {}
@@ -107,12 +109,14 @@ class _Lines:
             yield candidate
 
     def _rank(self, key: LineKey) -> Rank:
-        candidate, standing = self._heaps[key][0], self._standing[key]
-        if candidate.duration.reliable and candidate.duration.seconds <= SHORT_S:
-            standing *= SHORT_DISCOUNT
+        candidate = self._heaps[key][0]
+        starved = self._is_starved(candidate)
         return (
             candidate.not_front,
-            -1 if self._is_starved(candidate) else standing,
+            candidate.preemptible,
+            not starved,
+            candidate.not_short or not has_short_allowance(candidate.job.user, self._snapshot),
+            0 if starved else self._standing[key],
             candidate.job.since,
             candidate.id,
             key,
@@ -153,7 +157,7 @@ class Order:
         for job in self._snapshot.backlog.candidates(user, self._lookahead, self._gone):
             if job.id not in self.waiting:
                 self.waiting[job.id] = job
-                self._lines.add(_candidate(job, self._snapshot))
+                self._lines.add(candidate_for(job, self._snapshot))
 
 
 def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[WaitingJob]:
@@ -162,7 +166,7 @@ def first_in_order(snapshot: Snapshot, now: float, limit: int) -> Iterator[Waiti
     lines = _Lines(snapshot, now)
     for user in snapshot.backlog.users():
         for job in snapshot.backlog.first(user, limit):
-            lines.add(_candidate(job, snapshot))
+            lines.add(candidate_for(job, snapshot))
     for candidate in islice(lines, limit):
         resources = candidate.job.resources
         lines.note_running(candidate.job, resources.gpus * (resources.mem_mib or largest_mib) / largest_mib)

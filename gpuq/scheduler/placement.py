@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuq.scheduler.admission import suits
+from gpuq.scheduler.bookings import booked_now
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
-from gpuq.scheduler.predictions import Need, need_of
+from gpuq.scheduler.sizing import Need, need_of
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 from gpuq.units import format_room
 
@@ -39,6 +40,7 @@ def demand(capacity: GpuCapacity, snapshot: Snapshot) -> Demand:
     utils = [
         job.util[capacity.card.index] if capacity.card.index in job.util else expected_util(job, snapshot)
         for job in capacity.jobs
+        if not job.pause
     ]
     outside = sum(outsider.util for outsider in capacity.card.outsiders)
     return Demand(outside + sum(util or 0 for util in utils), certain=None not in utils)
@@ -51,6 +53,7 @@ OVERLOAD_STEP = 20
 class Preference(NamedTuple):
     """Sorts cards for one job, the best first."""
 
+    not_booked: bool
     busy: bool
     wanted_empty: bool
     overload: float
@@ -77,6 +80,8 @@ class Placement:
         percent = demand(capacity, self._node.snapshot).percent
         if preference < least:
             return "would have taken its owner over quota"
+        if preference.not_booked > least.not_booked:
+            return "was not among those that its owner had booked"
         if preference.busy > least.busy:
             return f"was {min(100, percent):.0f}% busy"
         if preference.wanted_empty > least.wanted_empty:
@@ -103,6 +108,7 @@ class Placement:
     def _preference(self, capacity: GpuCapacity) -> Preference:
         percent = demand(capacity, self._node.snapshot).percent
         return Preference(
+            not_booked=capacity.card.index not in booked_now(self._job.user, self._node.snapshot, self._node.now),
             busy=percent > self._node.snapshot.rules.busy_percent,
             wanted_empty=self._empty_for(capacity) is not None,
             overload=max(0, percent + (self._util or 0) - 100) // OVERLOAD_STEP,

@@ -1,6 +1,8 @@
-"""Which waiting jobs start now, and where."""
+"""Which waiting jobs start now and where, and which running jobs give way."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -8,10 +10,11 @@ from gpuq.scheduler.backfill import BackfillReservation, worth_reserving_for
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
 from gpuq.scheduler.order import Candidate, LineKey, Order, line_of
 from gpuq.scheduler.placement import Placement
-from gpuq.scheduler.predictions import Need, need_of
-from gpuq.scheduler.snapshot import Snapshot, Start, WaitingJob
+from gpuq.scheduler.reclaim import Reclaimer, can_reclaim, outstaying, resumable
+from gpuq.scheduler.sizing import Need, need_of, smaller_size
+from gpuq.scheduler.snapshot import Plan, RunningJob, Snapshot, Start, WaitingJob
 from gpuq.text import name_gpus
-from gpuq.units import format_size
+from gpuq.units import format_duration, format_size
 
 
 class Shortage(Enum):
@@ -30,16 +33,27 @@ class Obstacle(NamedTuple):
 _SWEEP, _QUOTA, _RAM, _CPU, _ROOM = map(Obstacle, Shortage)
 
 
-def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> list[Start]:
+def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> Plan:
     """`gone` are jobs in the backlog to treat as already started, when start times are estimated."""
-    if snapshot.paused or not snapshot.backlog:
-        return []
+    sizes = {job.id: mib for job in snapshot.running if (mib := smaller_size(job, snapshot))}
+    if sizes:
+        running = [replace(job, reserved_mib=sizes[job.id]) if job.id in sizes else job for job in snapshot.running]
+        snapshot = replace(snapshot, running=running)
+    paused = [job for job in snapshot.running if job.pause and job.pause.for_job is not None]
+    may_start = bool(snapshot.backlog) and not snapshot.paused
+    if not (may_start or paused):
+        return Plan(sizes=sizes)
     state = Round(snapshot, now)
-    decisions = state.starts(gone)
-    starts = []
-    while state.node.might_take_more() and (start := next(decisions, None)):
-        starts.append(start)
-    return starts
+    found, decisions = state.plan, state.starts(gone)
+    while may_start and (state.reclaims or state.node.might_take_more()) and (start := next(decisions, None)):
+        found.starts.append(start)
+    found.sizes, found.resumes = sizes, list(resumable(state.node, state.giving_way))
+    for job, host in outstaying(snapshot, now, [job for job in paused if job.id not in found.resumes]):
+        found.preemptions[job.id] = (
+            f"earlier runs made it look short, but after {format_duration(snapshot.rules.short_s)} "
+            f"job {host.id} needed its room back"
+        )
+    return found
 
 
 class Round:
@@ -47,8 +61,13 @@ class Round:
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
         self.snapshot, self.now = snapshot, now
-        self.node = NodeCapacity(snapshot)
+        self.node = NodeCapacity(snapshot, now)
+        self.plan = Plan()
+        self.reclaims = can_reclaim(snapshot)
+        self.giving_way: set[int] = set()  # running jobs whose room a waiting job is to get
+        self.awaited: dict[int, list[RunningJob]] = {}  # by waiting job: those that give way to it
         self.reservations: list[BackfillReservation] = []
+        self.unforeseen: list[BackfillReservation] = []  # not kept, since no start is in sight
         self._reserved_lines: set[LineKey] = set()  # only the first blocked job of a line gets a reservation
         self._reserves_cards = False
 
@@ -59,26 +78,61 @@ class Round:
             found = self.open_gpus(candidate.job, need, candidate.duration.seconds)
             if not isinstance(found, Obstacle):
                 yield self._start(candidate, need, found, order)
-            elif found is not _SWEEP and found.reservation is None:
+            elif taken := self.reclaim(candidate, need):
+                if start := self._take(candidate, need, *taken, order):
+                    yield start
+            elif found is not _SWEEP and found.reservation is None and not candidate.preemptible:
                 self._reserve(candidate, need, at_quota=found is _QUOTA)
 
-    def open_gpus(self, job: WaitingJob, need: Need, seconds: float) -> list[GpuCapacity] | Obstacle:
+    def reclaim(self, candidate: Candidate, need: Need) -> tuple[Reclaimer, list[GpuCapacity]] | None:
+        """The cards that a job which does not fit could have, if others gave way."""
+        if not self.reclaims or candidate.preemptible:
+            return None
+        if not (reclaimer := Reclaimer(candidate, need, self.node, self.giving_way)):
+            return None
+        found = self.open_gpus(candidate.job, need, candidate.duration.seconds, reclaimer)
+        return None if isinstance(found, Obstacle) else (reclaimer, found)
+
+    def _take(
+        self, candidate: Candidate, need: Need, reclaimer: Reclaimer, open_gpus: list[GpuCapacity], order: Order
+    ) -> Start | None:
+        """Starts the job if the room is there already. Otherwise orders it freed, and keeps it from later jobs."""
+        job = candidate.job
+        capacities, victims = reclaimer.choose(open_gpus)
+        gpus = tuple(sorted(capacity.card.index for capacity in capacities))
+        self.giving_way.update(victim.id for victim in victims)
+        leaving = [victim for victim in victims if victim.resources.preemptible]
+        if not leaving and all(map(reclaimer.fits_now, capacities)):
+            mib = need.mib and int(max(need.mib, min(need.most_mib, *map(reclaimer.room_now, capacities))))
+            why = f"job {', '.join(str(victim.id) for victim in victims)} paused for it"
+            return self._record(candidate, need, capacities, mib, why, order)
+        self.awaited[job.id] = victims
+        for victim in victims:
+            if victim in leaving and not victim.stopping:
+                self.plan.preemptions.setdefault(victim.id, f"{job.user}'s job {job.id} needed its room")
+            elif victim not in leaving and not victim.pause:
+                self.plan.pauses.setdefault(victim.id, job.id)
+        self.node.start(job, gpus, need.mib)
+        return None
+
+    def open_gpus(
+        self, job: WaitingJob, need: Need, seconds: float, reclaimer: Reclaimer | None = None
+    ) -> list[GpuCapacity] | Obstacle:
         """The cards that the job may choose from if it runs for `seconds`, or why it cannot start."""
         node, wanted = self.node, job.resources.gpus
+        fits: Callable[[GpuCapacity], bool] = reclaimer.could_fit if reclaimer else lambda capacity: capacity.fits(need)
         if node.sweep_is_full(job):
             return _SWEEP
-        capacities = [capacity for capacity in node.gpus_for(job) if capacity.fits(need)] if wanted else []
+        capacities = [capacity for capacity in node.gpus_for(job) if fits(capacity)] if wanted else []
         if not node.quota_allows(job, capacities):
             return _QUOTA
         if len(capacities) < wanted:
             return _ROOM
-        if job.resources.ram_mib and job.resources.ram_mib > node.ram_mib:
+        if job.resources.ram_mib and job.resources.ram_mib > node.ram_mib + (reclaimer.ram_mib if reclaimer else 0):
             return _RAM
-        if not wanted and node.cpu_slots <= 0:
+        if not wanted and node.cpu_slots + (reclaimer.cpu_slots if reclaimer else 0) <= 0:
             return _CPU
-        for reservation in self.reservations:
-            if seconds < reservation.window_s or reservation.job.id == job.id:
-                continue
+        for reservation in self._binding(job, seconds):
             capacities = [capacity for capacity in capacities if reservation.allows_card(capacity, need)]
             if len(capacities) < wanted or not node.quota_allows(job, capacities):
                 return Obstacle(Shortage.ROOM, reservation)
@@ -88,6 +142,12 @@ class Round:
                 return Obstacle(Shortage.QUOTA, reservation)
         return capacities
 
+    def _binding(self, job: WaitingJob, seconds: float) -> list[BackfillReservation]:
+        """The reservations whose jobs this one could delay."""
+        if job.resources.preemptible:
+            return []
+        return [each for each in self.reservations if seconds >= each.window_s and each.job.id != job.id]
+
     def _reserve(self, candidate: Candidate, need: Need, at_quota: bool) -> None:
         job = candidate.job
         on_gpus = job.resources.gpus > 0
@@ -96,21 +156,41 @@ class Round:
         # Reserved cards stand idle, so a second job gets a reservation only when it is overdue.
         second = on_gpus and not at_quota and self._reserves_cards
         if (not second or candidate.overdue(self.now)) and worth_reserving_for(job, need, self.node):
+            reservation = BackfillReservation(candidate, need, self.node, self.now, at_quota)
+            if reservation.endless:
+                self.unforeseen.append(reservation)
+                return
             self._reserved_lines.add(line_of(job))
             self._reserves_cards |= on_gpus and not at_quota
-            self.reservations.append(BackfillReservation(candidate, need, self.node, self.now, at_quota))
+            self.reservations.append(reservation)
 
     def _start(self, candidate: Candidate, need: Need, open_gpus: list[GpuCapacity], order: Order) -> Start:
         job = candidate.job
+        if need.most_mib == math.inf:
+            whole = Need(None, least_capacity_mib=need.mib or 1, why=need.why)
+            if not isinstance(empty := self.open_gpus(job, whole, candidate.duration.seconds), Obstacle):
+                need, open_gpus = whole, empty
         placement = Placement(job, need, open_gpus, self.node, order.waiting.values())
-        gpus = tuple(sorted(capacity.card.index for capacity in placement.capacities))
-        why = self._why(candidate, need, placement, open_gpus) if gpus else "it needs no GPU"
-        for reservation in self.reservations:
-            if candidate.duration.seconds >= reservation.window_s:
-                reservation.use_spare(job, gpus, need)
-        self.node.start(job, gpus, need.mib, self.now)
-        order.note_start(job, sum(need.mib / s.card.capacity_mib if need.mib else 1 for s in placement.capacities))
-        return Start(job=job.id, gpus=gpus, reserved_mib=need.mib, why=why)
+        why = self._why(candidate, need, placement, open_gpus) if job.resources.gpus else "it needs no GPU"
+        mib = need.mib
+        if mib and need.most_mib > mib:
+            kept = [each.cards for each in self._binding(job, candidate.duration.seconds)]
+            rooms = [capacity.room_mib for capacity in placement.capacities]
+            spares = [cards[c.card.index].spare_mib for cards in kept for c in placement.capacities if c.card.index in cards]
+            mib = int(min(need.most_mib, *rooms, *spares))
+        return self._record(candidate, need, placement.capacities, mib, why, order)
+
+    def _record(
+        self, candidate: Candidate, need: Need, capacities: list[GpuCapacity], mib: int | None, why: str, order: Order
+    ) -> Start:
+        job, gpus = candidate.job, tuple(sorted(capacity.card.index for capacity in capacities))
+        for reservation in self._binding(job, candidate.duration.seconds):
+            reservation.use_spare(job, gpus, mib)
+        self.node.start(job, gpus, mib, short=not candidate.not_short)
+        order.note_start(job, sum(mib / capacity.card.capacity_mib if mib else 1 for capacity in capacities))
+        if need.why:
+            why += f"; given {format_size(mib) if mib else 'whole GPUs'} because {need.why}"
+        return Start(job=job.id, gpus=gpus, reserved_mib=mib, why=why, short=not candidate.not_short)
 
     def _why(self, candidate: Candidate, need: Need, placement: Placement, open_gpus: list[GpuCapacity]) -> str:
         chosen = {capacity.card.index for capacity in placement.capacities}
@@ -128,10 +208,8 @@ class Round:
             f"{name_gpus(gpus)} had more room but {cause.replace('was ', 'were ') if gpus[1:] else cause}"
             for cause, gpus in passed.items()
         ] or [placement.why()]
-        for reservation in self.reservations:
+        for reservation in () if candidate.preemptible else self.reservations:
             if not all(reservation.allows_card(capacity, need) for capacity in placement.capacities):
                 clauses.append(f"it was expected to end before job {reservation.job.id} could start")
                 break
-        if need.why:
-            clauses.append(f"given {format_size(need.mib) if need.mib else 'whole GPUs'} because {need.why}")
         return "; ".join(clauses)

@@ -1,4 +1,4 @@
-"""The scheduler's input (a snapshot of the cards and jobs) and its output (starts and explanations)."""
+"""The scheduler's input (a snapshot of the cards and jobs) and its output (a plan and explanations)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ class Card:
 class Pause:
     """A pause that was asked for, and has not yet ended."""
 
-    for_job: int | None  # None if it was asked for by hand
+    for_job: int | None  # None if it was asked for by hand, and 0 once that has been released
     held_mib: Mapping[int, int] | None = None  # by card, as the driver shows it; None until the job has stopped
 
 
@@ -73,7 +73,9 @@ class RunningJob:
     util: Mapping[int, float] = field(default_factory=dict)  # recent share by card; absent until the job uses the card
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     ram_mib: int = 0  # in use now
-    warm_peak_mib: int | None = None  # its peak on one card, once that has stayed level for `warm_after`
+    peak_mib: int | None = None  # on one card
+    early_need_mib: int | None = None  # its need when it first worked steadily
+    short: bool = False  # it was started as a short job
     sweep: int | None = None
     need_mib: int | None = None  # the most that it has needed on one card so far, caches left out
     # What it is expected to hold on each card if paused. None if it cannot be paused now.
@@ -93,6 +95,7 @@ class Snapshot:
     rules: Scheduling
     cores: int
     ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
+    recent_short_use: Mapping[str, float] = field(default_factory=dict)  # the part of that use by short jobs
     cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # by user: cards in use on other hosts
     paused: str | None = None  # why no job at all may start
     bookings: Sequence[Booking] = ()  # those that have not ended
@@ -104,6 +107,18 @@ class Start:
     gpus: tuple[int, ...]
     reserved_mib: int | None
     why: str  # for `gpuq show`: why these cards and this size
+    short: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class Plan:
+    """What is to be done now. Each mapping is by running job."""
+
+    starts: list[Start] = field(default_factory=list)
+    pauses: dict[int, int] = field(default_factory=dict)  # the waiting job that it pauses for
+    resumes: list[int] = field(default_factory=list)
+    preemptions: dict[int, str] = field(default_factory=dict)  # why
+    sizes: dict[int, int] = field(default_factory=dict)  # a smaller reservation for a --mem auto job
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

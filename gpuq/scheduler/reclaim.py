@@ -1,0 +1,181 @@
+"""Takes room back for a waiting job, by preempting jobs that allow it and by pausing long jobs for a short one.
+
+A paused job keeps its promise. Only short jobs may use its room, so the room is sure to come back soon.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+from gpuq.scheduler.bookings import booked_now
+from gpuq.scheduler.capacity import MAX_JOBS_A_CARD, GpuCapacity, NodeCapacity, held_mib, promised_mib, ram_held_mib
+from gpuq.scheduler.fairshare import has_short_allowance, standings
+from gpuq.scheduler.order import Candidate
+from gpuq.scheduler.predictions import age_s, is_still_short, limit_s
+from gpuq.scheduler.sizing import Need
+from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
+
+# A short job that asks for a whole card takes one of which paused jobs hold at most this much.
+WHOLE_BESIDE = 0.25
+# A preemption loses the work since a checkpoint, and a pause loses none.
+PREEMPTION_COST = 1.5
+
+
+def can_reclaim(snapshot: Snapshot) -> bool:
+    return any(job.resources.preemptible or job.pause or job.resting_mib is not None for job in snapshot.running)
+
+
+class Reclaimer:
+    """What one waiting job could take back. `ordered` are the running jobs that this round has told to give way."""
+
+    def __init__(self, candidate: Candidate, need: Need, node: NodeCapacity, ordered: Collection[int]) -> None:
+        self._candidate, self._job, self._need, self._node, self._ordered = candidate, candidate.job, need, node, ordered
+        self._leaving = {job.id: job for job in node.snapshot.running if job.resources.preemptible}
+        self._pausing = {job.id: job for job in node.snapshot.running if self._may_pause(job)}
+
+    def __bool__(self) -> bool:
+        return bool(self._leaving or self._pausing)
+
+    def _may_pause(self, other: RunningJob) -> bool:
+        job, snapshot, now = self._job, self._node.snapshot, self._node.now
+        rules = snapshot.rules
+        if self._candidate.not_short or other.resources.preemptible or other.stopping:
+            return False
+        if other.pause and not other.pause.for_job:
+            return other.pause.for_job is None and other.pause.held_mib is not None
+        if not rules.pause_percent or (other.resting_mib is None and not other.pause):
+            return False
+        allowed_s = rules.short_s + age_s(other, now) * rules.pause_percent / 100
+        if other.paused_s + min(limit_s(job, snapshot), rules.short_s) > allowed_s:
+            return False
+        if not other.pause and is_still_short(other, snapshot, now):
+            return False
+        if other.user == job.user:
+            return True
+        if booked_now(other.user, snapshot, now).intersection(other.gpus):
+            return False
+        return has_short_allowance(job.user, snapshot) or self._standings[job.user] < self._standings[other.user]
+
+    @cached_property
+    def _standings(self) -> dict[str, float]:
+        return standings(self._node.snapshot)
+
+    @property
+    def ram_mib(self) -> int:
+        return sum(map(ram_held_mib, self._leaving.values()))
+
+    @property
+    def cpu_slots(self) -> int:
+        return sum(not job.gpus for job in self._leaving.values())
+
+    def room_now(self, capacity: GpuCapacity) -> float:
+        """The card's room, with what paused jobs have been seen to give back."""
+        stopped = [job.id for job in self._pausing.values() if job.pause and job.pause.held_mib is not None]
+        return self._room(capacity, stopped)
+
+    def fits_now(self, capacity: GpuCapacity) -> bool:
+        return capacity.fits(self._need) or self._is_enough(capacity, self.room_now(capacity))
+
+    def could_fit(self, capacity: GpuCapacity) -> bool:
+        return self._fits_without(capacity, self._leaving.keys() | self._pausing.keys())
+
+    def _fits_without(self, capacity: GpuCapacity, yielding: Collection[int]) -> bool:
+        return capacity.fits(self._need) or self._is_enough(capacity, self._room(capacity, yielding))
+
+    def _is_enough(self, capacity: GpuCapacity, room_mib: float) -> bool:
+        # A job that gpuq had to restart may have failed for want of the whole card.
+        beside = 0 if self._job.restarts else WHOLE_BESIDE
+        whole_mib = capacity.card.capacity_mib * (1 - beside) - capacity.outside_mib
+        return capacity.would_fit(self._need) and room_mib >= (self._need.mib or whole_mib)
+
+    def _room(self, capacity: GpuCapacity, yielding: Collection[int]) -> float:
+        card = capacity.card
+        staying = [job for job in capacity.jobs if not (job.id in yielding and job.id in self._leaving)]
+        if len(staying) >= (1 if card.one_process else MAX_JOBS_A_CARD):
+            return 0
+        if self._need.mib is None and any(job.id not in yielding for job in staying):
+            return 0
+        held = [_resting_mib(job, card) if job.id in yielding else promised_mib(job, card) for job in staying]
+        return card.capacity_mib - capacity.outside_mib - sum(held)
+
+    def _cost(self, job: RunningJob) -> float:
+        if job.stopping or job.pause or job.id in self._ordered:
+            return 0
+        return len(job.gpus) * (PREEMPTION_COST if job.id in self._leaving else 1) + 1
+
+    def choose(self, capacities: Sequence[GpuCapacity]) -> tuple[list[GpuCapacity], list[RunningJob]]:
+        """The cards, among those that could fit, on which the fewest jobs must give way; and those jobs."""
+        job, node = self._job, self._node
+        chosen: list[GpuCapacity] = []
+        victims: dict[int, RunningJob] = {}
+        own, new_cards = node.cards_of[job.user], node.new_cards_allowed(job)
+        for _ in range(job.resources.gpus):
+            options = [
+                (capacity, self._fewest(capacity, victims))
+                for capacity in capacities
+                if all(capacity is not other for other in chosen) and (new_cards or capacity.card.index in own)
+            ]
+            capacity, more = min(options, key=lambda option: (sum(map(self._cost, option[1])), -option[0].room_mib))
+            chosen.append(capacity)
+            new_cards -= capacity.card.index not in own
+            victims |= {victim.id: victim for victim in more}
+        for other in sorted(self._leaving.values(), key=lambda other: (self._cost(other), -other.started_at)):
+            gone = [victim for victim in victims.values() if victim.id in self._leaving]
+            lacks_ram = (job.resources.ram_mib or -math.inf) > node.ram_mib + sum(map(ram_held_mib, gone))
+            lacks_cpu = not job.resources.gpus and node.cpu_slots + sum(not victim.gpus for victim in gone) <= 0
+            if (lacks_ram and ram_held_mib(other)) or (lacks_cpu and not other.gpus):
+                victims[other.id] = other
+        return chosen, list(victims.values())
+
+    def _fewest(self, capacity: GpuCapacity, already: Collection[int]) -> list[RunningJob]:
+        """Spares each job that need not give way, the dearest and then the smallest first."""
+        victims = [
+            job
+            for job in capacity.jobs
+            if job.id not in already and (job.id in self._leaving or job.id in self._pausing)
+        ]
+        for job in sorted(victims, key=lambda job: (-self._cost(job), promised_mib(job, capacity.card), job.started_at)):
+            rest = [other for other in victims if other is not job]
+            if self._fits_without(capacity, {*already, *(other.id for other in rest)}):
+                victims = rest
+        return victims
+
+
+def _resting_mib(job: RunningJob, card: Card) -> int:
+    if (job.pause and job.pause.held_mib is not None) or job.resting_mib is None:
+        return held_mib(job, card)
+    return min(job.resting_mib, promised_mib(job, card))
+
+
+def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
+    """The paused jobs whose room is back, but for those that a waiting job is about to use."""
+    awake: set[int] = set()
+
+    def has_room(job: RunningJob, card: Card) -> bool:
+        others = [other for other in node.running if other.id != job.id]
+        taken_mib = sum(promised_mib(other, card) if other.id in awake else held_mib(other, card) for other in others)
+        wanted_mib = promised_mib(job, card)
+        if not any(other.short and card.index in other.gpus for other in others):
+            # Then what is missing went to an outsider, who may never leave. The job can do with what it has needed.
+            wanted_mib = min(wanted_mib, job.peak_mib or wanted_mib)
+        elif job.reserved_mib is None:
+            return False
+        outside_mib = sum(outsider.mib for outsider in card.outsiders)
+        return taken_mib + outside_mib + wanted_mib <= card.capacity_mib or not (taken_mib or outside_mib)
+
+    for job in node.snapshot.running:
+        if job.pause and job.pause.for_job is not None and job.id not in needed:
+            cards = [card for card in node.snapshot.cards if card.index in job.gpus]
+            if job.pause.held_mib is None or all(has_room(job, card) for card in cards):
+                awake.add(job.id)
+                yield job.id
+
+
+def outstaying(snapshot: Snapshot, now: float, paused: Collection[RunningJob]) -> Iterator[tuple[RunningJob, RunningJob]]:
+    """Each job that was wrongly taken to be short, with a paused job whose room it is in."""
+    short_s = snapshot.rules.short_s
+    for job in snapshot.running:
+        if job.short and not job.stopping and limit_s(job, snapshot) > short_s and now - job.started_at > short_s:
+            hosts = (host for host in paused if host is not job and set(host.gpus).intersection(job.gpus))
+            if host := next(hosts, None):
+                yield job, host
