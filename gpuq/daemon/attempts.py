@@ -26,6 +26,7 @@ from gpuq.models.states import Reason, State
 from gpuq.models.usage import FrameworkPeak
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.scheduler.snapshot import Card, Start
+from gpuq.units import format_size
 
 # An offer that nobody has claimed by now was in the hands of a worker that died or hangs.
 REPEAT_OFFER_S = 3
@@ -36,6 +37,7 @@ MAX_ROOTS = 32
 REPORT_S = 2
 # A job whose process has lived this long is past the point at which its start can fail.
 STARTED_AFTER_S = 1
+RESIZED = "; cut to "
 
 
 class AttemptEvents(NamedTuple):
@@ -109,6 +111,7 @@ class Attempts:
             capacities_mib=tuple(by_index[index].capacity_mib for index in start.gpus),
             reserved_mib=start.reserved_mib,
             why=start.why,
+            short=start.short,
             boot_id=boot_id(),
             started_at=now,
         )
@@ -157,6 +160,11 @@ class Attempts:
         run.job = job
         self._job_table.put(job)
         self._tell_terms(run)
+
+    def resize(self, run: RunningAttempt, mib: int) -> None:
+        attempt = run.job.attempt
+        why = f"{attempt.why.partition(RESIZED)[0]}{RESIZED}{format_size(mib)} once it had shown its size"
+        self.amend(run, run.job.with_attempt(attempt.but(reserved_mib=mib, why=why)))
 
     def _tell_terms(self, run: RunningAttempt) -> None:
         job = run.job

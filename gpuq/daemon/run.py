@@ -79,6 +79,9 @@ class RunningAttempt:
             capped=self.capped,
             ram_mib=self.ram.mib,
             warm_peak_mib=usage.peak_mem_mib if warm else None,
+            peak_mib=usage.peak_mem_mib,
+            early_need_mib=None if usage.peak_is_partial(self.seconds) else usage.early_need_mib,
+            short=attempt.short,
             sweep=job.sweep,
             stopping=attempt.stop is not None,
         )

@@ -16,7 +16,7 @@ from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, Start
+from gpuq.scheduler.snapshot import Card, Plan, RunningJob, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
@@ -58,8 +58,8 @@ class Scheduler:
     def step(self) -> None:
         self._due = True  # the changes made here need no further step
         try:
-            half_life_s = self._configuration.settings.scheduling.half_life_s
-            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), half_life_s)
+            rules = self._configuration.settings.scheduling
+            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), rules)
             self._attempts.reconcile()
             self._job_table.begin_due()
             attached = self._job_table.waiting_attached.values()
@@ -73,10 +73,12 @@ class Scheduler:
         """Returns the planned starts of jobs in the shared queue, which this host must take first."""
         shared: list[Start] = []
         try:
-            plan_again = bool(self._job_table.backlog) and self._has_turn()
+            plan_again = (bool(self._job_table.backlog) or self._may_change_running()) and self._has_turn()
             while plan_again:
                 snapshot, now = self.snapshot(), time.time()
-                starts, own = plan(snapshot, now), self._job_table.jobs
+                decided = plan(snapshot, now)
+                self._change_running(decided)
+                starts, own = decided.starts, self._job_table.jobs
                 shared = [start for start in starts if start.job not in own]
                 plan_again = self._start([start for start in starts if start.job in own], snapshot.cards, now)
         except OSError as error:
@@ -85,6 +87,16 @@ class Scheduler:
             self._neighbours.publish(self._reservations())
             self._neighbours.end_turn()
         return shared
+
+    def _may_change_running(self) -> bool:
+        return any(job.pause or job.resources.auto_mem for job in self._running())
+
+    def _change_running(self, decided: Plan) -> None:
+        attempts = self._attempts
+        for job_id, mib in decided.sizes.items():
+            attempts.resize(attempts.by_job[job_id], mib)
+        for job_id, why in decided.preemptions.items():
+            attempts.preempt(attempts.by_job[job_id], f"preempted: {why}")
 
     def _start(self, starts: Sequence[Start], cards: Sequence[Card], now: float) -> bool:
         """Returns whether a sweep ran out of waiting members, since those that replace them may fit too."""
@@ -148,6 +160,7 @@ class Scheduler:
             backlog=self._job_table.backlog,
             estimator=self._estimator,
             recent_use=use,
+            recent_short_use=self._state.recent_use.short_use,
             cards_elsewhere=self._cluster.cards_elsewhere(),
             rules=self._configuration.settings.scheduling,
             cores=self._cores,

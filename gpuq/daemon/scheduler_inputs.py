@@ -33,6 +33,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
         max_running=sweep.max_running if sweep else None,
         failed_at_mib=max(filter(None, map(_outgrown_mib, job.attempts)), default=None),
         restarts=times_again(job, "restart"),
+        may_guess=not job.holder and not any(attempt.short and attempt.interrupted for attempt in job.attempts),
     )
 
 
@@ -50,7 +51,9 @@ def run_stats_of(job: Job) -> RunStats | None:
         gpus=len(attempt.gpus),
         seconds=attempt.seconds(attempt.ended_at) + earlier_s,
         succeeded=attempt.result.state is State.SUCCEEDED,
-        peak_mib=None if fullest.peak_is_partial(attempt.ended_at) else fullest.usage.peak_mem_mib,
+        need_mib=None if fullest.peak_is_partial(attempt.ended_at) else fullest.usage.peak_mem_mib,
+        early_need_mib=usage.early_need_mib,
+        reserved_mib=attempt.reserved_mib,
         context_mib=usage.framework.context_mib if usage.framework else None,
         util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,
         out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,

@@ -57,6 +57,7 @@ class Attempt(Record):
     capacities_mib: tuple[int, ...]
     reserved_mib: int | None = None  # on each GPU; None for whole cards
     why: str
+    short: bool = False  # it was started as a short job, perhaps in the room of a paused one
     boot_id: str
     started_at: float
     ended_at: float | None = None

@@ -74,6 +74,7 @@ class Usage(Record):
     gpus: dict[int, GpuUsage] = Field(default_factory=dict)  # by index, for each card it was given or seen on
     watched_s: float = 0  # time for which the driver told its memory apart from others'
     steady_s: float = 0  # time at work since its peak last grew
+    early_need_mib: int | None = None  # its need when it had first worked steadily
     idle_s: float = 0  # time since it last worked on a GPU
     peak_ram_mib: int | None = None
     cpu_s: float = 0

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, promised_mib, ram_held_mib
 from gpuq.scheduler.order import Candidate
-from gpuq.scheduler.predictions import age_s, time_left
+from gpuq.scheduler.predictions import age_s, end_is_known, time_left
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 
@@ -20,9 +20,11 @@ from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 # ever. To prevent that, a backfilled job counts as about to end until its age is this fraction of the time for which
 # the blocked job had waited when it started.
 MIN_AGE_FRACTION = 0.05
-# Nobody knows when a job with no limit and no history will end. Room is kept behind such a job only while its age is at
-# most this fraction of the blocked job's wait. So a stream of jobs cannot pass for ever, and a server idles no card.
-PATIENCE = 0.5
+# Nobody knows when a job with no limit will end, but the older it is, the longer it tends to go on. Room is kept behind
+# it only while its age is a small fraction of the blocked job's wait. So a stream of jobs cannot pass for ever, and a
+# server keeps no card idle. Behind a young job little is at stake, so the fraction is larger.
+PATIENCE = 0.05
+YOUNG_S, YOUNG_PATIENCE = 3600, 1
 
 
 class Vacancy(NamedTuple):
@@ -32,6 +34,17 @@ class Vacancy(NamedTuple):
     reliable: bool
     spare_mib: float  # what the blocked job will leave unused
     endless: tuple[RunningJob, ...] = ()  # the jobs in the way whose end cannot be foreseen
+
+
+class _End(NamedTuple):
+    """Sorts the jobs in the way by when they will end."""
+
+    endless: bool
+    seconds: float
+    reliable: bool
+    mib: int
+    id: int
+    job: RunningJob
 
 
 _NO_WAIT = Vacancy(0, True, math.inf)
@@ -77,7 +90,9 @@ class BackfillReservation:
     @cached_property
     def _vacancies(self) -> list[Vacancy]:
         if self.at_quota:
-            return [self._vacancy([(job, 1) for job in self._node.running if job.user == self.job.user and job.gpus], 0)]
+            return [
+                self._vacancy([(job, 1) for job in self._node.running if job.user == self.job.user and job.gpus], 0)
+            ]
         return [self.ram, *self.cards.values()]
 
     @cached_property
@@ -117,20 +132,20 @@ class BackfillReservation:
 
     def _vacancy(self, holders: Iterable[tuple[RunningJob, int]], spare_mib: float) -> Vacancy:
         """The blocked job need not wait for the jobs that end last, as long as they fit in `spare_mib`."""
-        ends = [(*self._time_left(job), mib, job.id, job) for job, mib in holders if not job.resources.preemptible]
-        ends = sorted([(self._is_endless(end[-1], *end[:2]), *end) for end in ends], reverse=True)
-        for place, (_, _, _, mib, _, _) in enumerate(ends):
-            if mib > spare_mib:
+        ends = sorted([self._end(job, mib) for job, mib in holders if not job.resources.preemptible], reverse=True)
+        for place, end in enumerate(ends):
+            if end.mib > spare_mib:
                 rest = ends[place:]
-                endless = tuple(job for is_endless, *_, job in rest if is_endless)
-                return Vacancy(max(end[1] for end in rest), all(end[2] for end in rest), spare_mib, endless)
-            spare_mib -= mib
+                seconds, reliable = max(end.seconds for end in rest), all(end.reliable for end in rest)
+                return Vacancy(seconds, reliable, spare_mib, tuple(end.job for end in rest if end.endless))
+            spare_mib -= end.mib
         return Vacancy(0, True, spare_mib)
 
-    def _is_endless(self, job: RunningJob, left_s: float, reliable: bool) -> bool:
-        return not reliable and max(left_s, age_s(job, self._now)) > PATIENCE * (self._now - self.job.since)
-
-    def _time_left(self, job: RunningJob) -> tuple[float, bool]:
+    def _end(self, job: RunningJob, mib: int) -> _End:
         if self._now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):
-            return 0, False
-        return time_left(job, self._node.snapshot, self._now)
+            return _End(False, 0, False, mib, job.id, job)
+        left_s, reliable = time_left(job, self._node.snapshot, self._now)
+        waited_s = self._now - self.job.since
+        patience_s = max(PATIENCE * waited_s, min(YOUNG_S, YOUNG_PATIENCE * waited_s))
+        endless = not end_is_known(job, self._node.snapshot, self._now) and age_s(job, self._now) > patience_s
+        return _End(endless, left_s, reliable, mib, job.id, job)

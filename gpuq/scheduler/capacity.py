@@ -107,7 +107,9 @@ class NodeCapacity:
         if job.resources.gpu_ids is None and job.resources.gpu_type is None and not self.snapshot.bookings:
             return self.capacities.values()
         booked = {index for booking in barring(job, self.snapshot, self.now) for index in booking.gpus}
-        return [each for index, each in self.capacities.items() if index not in booked and suits(job.resources, each.card)]
+        return [
+            each for index, each in self.capacities.items() if index not in booked and suits(job.resources, each.card)
+        ]
 
     def sweep_is_full(self, job: WaitingJob) -> bool:
         return job.max_running is not None and self.sweeps[job.sweep] >= job.max_running

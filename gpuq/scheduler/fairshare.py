@@ -16,7 +16,9 @@ FORGOTTEN_GPU_S = 1e-3
 SHORT_ALLOWANCE = 4
 
 
-def shares(cards: Sequence[Card], running: Sequence[RunningJob], rules: Scheduling) -> defaultdict[str, float]:
+def shares(
+    cards: Sequence[Card], running: Sequence[RunningJob], preemptible_percent: int = 100
+) -> defaultdict[str, float]:
     """How many GPUs, in fractions, each user holds now, inside the queue or outside it."""
     held: defaultdict[str, float] = defaultdict(float)
     for card in cards:
@@ -25,7 +27,7 @@ def shares(cards: Sequence[Card], running: Sequence[RunningJob], rules: Scheduli
         for job in running:
             if (card.index in job.gpus or card.index in job.used_mib) and not _lends(job):
                 share = 1 if card.one_process else held_mib(job, card) / card.capacity_mib
-                held[job.user] += share * (rules.preemptible_percent / 100 if job.resources.preemptible else 1)
+                held[job.user] += share * (preemptible_percent / 100 if job.resources.preemptible else 1)
         for outsider in card.outsiders:
             if outsider.user is not None:
                 # A busy outsider shuts out whole-card jobs however little memory it holds.
@@ -46,7 +48,7 @@ def has_short_allowance(user: str, snapshot: Snapshot) -> bool:
 def standings(snapshot: Snapshot) -> defaultdict[str, float]:
     """Each user's recent use plus what they hold now, in GPU-seconds. The lowest goes first."""
     standing: defaultdict[str, float] = defaultdict(float, snapshot.recent_use)
-    for user, share in shares(snapshot.cards, snapshot.running, snapshot.rules).items():
+    for user, share in shares(snapshot.cards, snapshot.running, snapshot.rules.preemptible_percent).items():
         standing[user] += share * AHEAD_S
     return standing
 
@@ -73,7 +75,7 @@ class RecentUse:
                 use[user] = use.get(user, 0) + share * faded / rate
             return use
 
-        self.use = advanced(self.use, shares(cards, running, rules))
+        self.use = advanced(self.use, shares(cards, running, rules.preemptible_percent))
         short = [job for job in running if job.short]
         bare = [replace(card, outsiders=()) for card in cards] if short else []
-        self.short_use = advanced(self.short_use, shares(bare, short, rules))
+        self.short_use = advanced(self.short_use, shares(bare, short))

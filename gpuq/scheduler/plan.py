@@ -176,7 +176,9 @@ class Round:
         if mib and need.most_mib > mib:
             kept = [each.cards for each in self._binding(job, candidate.duration.seconds)]
             rooms = [capacity.room_mib for capacity in placement.capacities]
-            spares = [cards[c.card.index].spare_mib for cards in kept for c in placement.capacities if c.card.index in cards]
+            spares = [
+                cards[c.card.index].spare_mib for cards in kept for c in placement.capacities if c.card.index in cards
+            ]
             mib = int(min(need.most_mib, *rooms, *spares))
         return self._record(candidate, need, placement.capacities, mib, why, order)
 

@@ -71,6 +71,12 @@ def time_left(job: RunningJob, snapshot: Snapshot, now: float) -> Duration:
     return Duration(limit, True) if job.resources.time_s or limit < age else Duration(age, False)
 
 
+def end_is_known(job: RunningJob, snapshot: Snapshot, now: float) -> bool:
+    """Runs with other arguments do not count: one script serves for tests of a minute and for runs of a week."""
+    same = snapshot.estimator.program(job.signature).seconds_by_command.get(job.signature.command)
+    return limit_s(job, snapshot) < math.inf or bool(same and age_s(job, now) < same[-1])
+
+
 def _runs_like(job: WaitingJob | RunningJob, snapshot: Snapshot) -> tuple[Sequence[float], bool]:
     """Durations, shortest first, and whether they are of the job's own program."""
     program = snapshot.estimator.program(job.signature)

@@ -29,7 +29,13 @@ class Reclaimer:
     """What one waiting job could take back. `ordered` are the running jobs that this round has told to give way."""
 
     def __init__(self, candidate: Candidate, need: Need, node: NodeCapacity, ordered: Collection[int]) -> None:
-        self._candidate, self._job, self._need, self._node, self._ordered = candidate, candidate.job, need, node, ordered
+        self._candidate, self._job, self._need, self._node, self._ordered = (
+            candidate,
+            candidate.job,
+            need,
+            node,
+            ordered,
+        )
         self._leaving = {job.id: job for job in node.snapshot.running if job.resources.preemptible}
         self._pausing = {job.id: job for job in node.snapshot.running if self._may_pause(job)}
 
@@ -134,7 +140,9 @@ class Reclaimer:
             for job in capacity.jobs
             if job.id not in already and (job.id in self._leaving or job.id in self._pausing)
         ]
-        for job in sorted(victims, key=lambda job: (-self._cost(job), promised_mib(job, capacity.card), job.started_at)):
+        for job in sorted(
+            victims, key=lambda job: (-self._cost(job), promised_mib(job, capacity.card), job.started_at)
+        ):
             rest = [other for other in victims if other is not job]
             if self._fits_without(capacity, {*already, *(other.id for other in rest)}):
                 victims = rest
@@ -171,7 +179,9 @@ def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
                 yield job.id
 
 
-def outstaying(snapshot: Snapshot, now: float, paused: Collection[RunningJob]) -> Iterator[tuple[RunningJob, RunningJob]]:
+def outstaying(
+    snapshot: Snapshot, now: float, paused: Collection[RunningJob]
+) -> Iterator[tuple[RunningJob, RunningJob]]:
     """Each job that was wrongly taken to be short, with a paused job whose room it is in."""
     short_s = snapshot.rules.short_s
     for job in snapshot.running:

@@ -83,7 +83,7 @@ def smaller_size(job: RunningJob, snapshot: Snapshot) -> int | None:
         return None
     runs = snapshot.estimator.program(job.signature).runs_near(job.signature)
     whole = [run for run in runs if run.succeeded and run.representative and run.need_mib]
-    if not whole or len(whole) < len(runs) and _shortage_mib(runs):
+    if not whole or (len(whole) < len(runs) and _shortage_mib(runs)):
         return None
     growths = [run.need_mib / run.early_need_mib for run in whole if run.need_mib and run.early_need_mib]
     if not growths:

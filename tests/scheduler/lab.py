@@ -12,7 +12,18 @@ from gpuq.scheduler.estimator import Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.fairshare import RecentUse
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Explanation, Outsider, RunningJob, Snapshot, Start, WaitingJob
+from gpuq.scheduler.snapshot import (
+    Booking,
+    Card,
+    Explanation,
+    Outsider,
+    Pause,
+    Plan,
+    RunningJob,
+    Snapshot,
+    Start,
+    WaitingJob,
+)
 
 G = 1024
 CAPACITY = 11172
@@ -38,6 +49,8 @@ class Lab:
         self.estimator = Estimator()
         self.recent = RecentUse({}, 0)
         self.paused: str | None = None
+        self.bookings: list[Booking] = []
+        self.plan = Plan()
         self.now = 0.0
         self._ids = count(1)
 
@@ -48,6 +61,8 @@ class Lab:
             backlog=self.backlog,
             estimator=self.estimator,
             recent_use=self.recent.use,
+            recent_short_use=self.recent.short_use,
+            bookings=self.bookings,
             rules=self.rules,
             cores=2,
             ram_mib=64 * G,
@@ -67,11 +82,30 @@ class Lab:
         return job_id
 
     def step(self) -> dict[int, Start]:
-        starts = {start.job: start for start in plan(self.snapshot(), self.now)}
+        """Carries out the plan, whose pauses and preemptions take effect at `settle`."""
+        self.plan = plan(self.snapshot(), self.now)
+        for job_id, mib in self.plan.sizes.items():
+            self.observe(job_id, reserved_mib=mib)
+        for job_id, for_job in self.plan.pauses.items():
+            self.observe(job_id, pause=Pause(for_job=for_job))
+        for job_id in self.plan.resumes:
+            self.observe(job_id, pause=None)
+        for job_id in self.plan.preemptions:
+            self.observe(job_id, stopping=True)
+        starts = {start.job: start for start in self.plan.starts}
         for job_id, start in starts.items():
-            self.running[job_id] = as_running(self.backlog[job_id], start.gpus, start.reserved_mib, self.now)
+            job = self.backlog[job_id]
+            self.running[job_id] = as_running(job, start.gpus, start.reserved_mib, self.now, start.short)
             self.backlog.remove(job_id)
         return starts
+
+    def settle(self) -> dict[int, Start]:
+        for job in list(self.running.values()):
+            if job.stopping:
+                del self.running[job.id]
+            elif job.pause:
+                self.observe(job.id, pause=replace(job.pause, held_mib=dict.fromkeys(job.gpus, job.resting_mib)))
+        return self.step()
 
     def start(self, user: str = "ann", command: str | None = None, **fields: Any) -> Start:
         job_id = self.submit(user, command, **fields)
@@ -88,7 +122,10 @@ class Lab:
 
     def wait(self, seconds: float) -> None:
         self.now += seconds
-        self.recent.advance(self.cards, list(self.running.values()), self.now, self.rules.half_life_s)
+        self.recent.advance(self.cards, list(self.running.values()), self.now, self.rules)
+        for job in list(self.running.values()):
+            if job.pause:
+                self.observe(job.id, paused_s=job.paused_s + seconds)
 
     def end(self, job_id: int) -> None:
         job = self.running.pop(job_id)

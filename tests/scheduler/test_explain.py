@@ -77,8 +77,8 @@ def test_a_job_that_has_outrun_its_kind_gives_no_estimate() -> None:
 def test_a_job_that_would_fit_names_the_sibling_that_it_follows() -> None:
     lab = Lab(gpus=1)
     lab.occupy(0, mem_mib=6 * G)
-    lab.remember("train.py large", peak_mib=6000)
-    lab.remember("train.py small", peak_mib=1000)
+    lab.remember("train.py large", need_mib=6000)
+    lab.remember("train.py small", need_mib=1000)
     lab.submit(gpus=2)
     large = lab.submit(command="train.py large", auto_mem=True)
     small = lab.submit(command="train.py small", auto_mem=True)

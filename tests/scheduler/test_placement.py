@@ -61,8 +61,8 @@ def test_utilisation_is_remembered_from_runs_of_a_like_size() -> None:
     lab = Lab(gpus=2)
     lab.occupy(0, util=70, mem_mib=2 * G)
     lab.occupy(1, util=0, mem_mib=5 * G)
-    lab.remember("train.py small", util=10, peak_mib=1800)
-    lab.remember("train.py large", util=100, peak_mib=4800)
+    lab.remember("train.py small", util=10, need_mib=1800)
+    lab.remember("train.py large", util=100, need_mib=4800)
     assert lab.start(command="train.py other", mem_mib=2 * G).gpus == (0,)
 
 

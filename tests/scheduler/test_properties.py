@@ -43,7 +43,7 @@ def labs(kinds: list[Any]) -> st.SearchStrategy[Lab]:
     def build(cards: list[dict[str, Any]], quota: int | None) -> Lab:
         lab = Lab(user_quotas={"ann": {"gpus": quota}})
         lab.cards = [card(index, **changes) for index, changes in enumerate(cards)]
-        lab.remember("train.py 1", peak_mib=2500, util=70)
+        lab.remember("train.py 1", need_mib=2500, util=70)
         return lab
 
     cards = st.lists(st.sampled_from(kinds), min_size=4, max_size=4)
@@ -117,7 +117,7 @@ def test_the_same_snapshot_gives_the_same_plan_and_explanations_agree(lab: Lab, 
     ids: list[int] = []
     for batch, seconds, choice in history:
         ids = [job_id for job_id in ids + submit_admissible(lab, batch) if lab.backlog.get(job_id)]
-        first = plan(lab.snapshot(), lab.now)
+        first = plan(lab.snapshot(), lab.now).starts
         explanations = explain(lab.snapshot(), lab.now, ids, detail=True)
         assert {job for job in ids if explanations[job].reason == "starting"} == {start.job for start in first}
         assert all(0 < len(explanations[job].reason) <= 44 for job in ids)

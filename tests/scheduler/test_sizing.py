@@ -11,16 +11,16 @@ def size(lab: Lab, command: str, user: str = "ann", **fields: int) -> int | None
 
 def test_with_nothing_to_go_on_a_job_gets_a_whole_card() -> None:
     lab = Lab()
-    lab.remember("train.py", "bob", peak_mib=2000)
-    lab.remember("other.py", peak_mib=2000)
-    lab.remember("train.py", peak_mib=600, succeeded=False, seconds=20)
+    lab.remember("train.py", "bob", need_mib=2000)
+    lab.remember("other.py", need_mib=2000)
+    lab.remember("train.py", need_mib=600, succeeded=False, seconds=20)
     assert size(lab, "train.py") is None
 
 
 def test_the_same_arguments_outweigh_similar_ones() -> None:
     lab = Lab()
-    lab.remember("train.py --batch 32", peak_mib=2000)
-    lab.remember("train.py --batch 256", peak_mib=7000)
+    lab.remember("train.py --batch 32", need_mib=2000)
+    lab.remember("train.py --batch 256", need_mib=7000)
     start = lab.start(command="train.py --batch 32", auto_mem=True)
     assert start.reserved_mib == 2200
     assert start.why.endswith("given 2.1G because the same command peaked at 2G")
@@ -28,10 +28,10 @@ def test_the_same_arguments_outweigh_similar_ones() -> None:
 
 def test_the_margin_narrows_as_similar_runs_agree() -> None:
     lab = Lab()
-    lab.remember("train.py --seed 0", peak_mib=2000)
+    lab.remember("train.py --seed 0", need_mib=2000)
     assert size(lab, "train.py --seed 99") == 2700
     for seed in range(1, 5):
-        lab.remember(f"train.py --seed {seed}", peak_mib=2000)
+        lab.remember(f"train.py --seed {seed}", need_mib=2000)
     assert size(lab, "train.py --seed 99") == 2300
 
 
@@ -39,7 +39,7 @@ def test_the_most_similar_runs_are_heeded() -> None:
     lab = Lab()
     for model, mib in [("small", 2000), ("large", 8000)]:
         for seed in range(8):
-            lab.remember(f"train.py --model {model} --seed {seed}", peak_mib=mib)
+            lab.remember(f"train.py --model {model} --seed {seed}", need_mib=mib)
     assert size(lab, "train.py --model small --seed 99") == pytest.approx(2260, abs=5)
 
 
@@ -56,7 +56,7 @@ def test_a_running_sibling_teaches_once_it_is_warm() -> None:
 @pytest.mark.parametrize(("failed_at", "restarts", "mib"), [(2200, 1, 4400), (5000, 1, None), (1000, 3, None)])
 def test_each_restart_gets_more_up_to_a_whole_card(failed_at: int, restarts: int, mib: int | None) -> None:
     lab = Lab()
-    lab.remember("train.py", peak_mib=2000)
+    lab.remember("train.py", need_mib=2000)
     assert size(lab, "train.py", failed_at_mib=failed_at, restarts=restarts) == mib
 
 
