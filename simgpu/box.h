@@ -4,6 +4,7 @@
  * BOX/procs/PID  what that process holds; it counts while the process keeps it locked,
  *                so memory comes back however the process ends
  * BOX/clients    locked, shared, by every process that has the driver open
+ * BOX/host-proc  only inside a container, where the host's /proc is mounted on it
  * BOX/faults/X   fault X is on while the file exists
  *
  * A GPU's slot is its line in BOX/devices. It never changes, unlike its index.
@@ -58,6 +59,18 @@ __attribute__((format(printf, 1, 2))) static const char *in_box(const char *form
 static int fault(const char *name) { return !access(in_box("faults/%s", name), F_OK); }
 static int gpu_fault(const char *name, int slot) { return !access(in_box("faults/%s-%d", name, slot), F_OK); }
 static int is_lost(int slot) { return gpu_fault("lost", slot) || gpu_fault("gone", slot); }
+
+/* The driver knows a process by its pid on the host. */
+static inline int host_pid(void) {
+    char text[16] = "";
+    return readlink(in_box("host-proc/self"), text, sizeof text - 1) > 0 ? atoi(text) : getpid();
+}
+
+/* In a container, NVIDIA's toolkit leaves only the GPUs that this variable names. */
+static inline int is_hidden(const Gpu *gpu) {
+    const char *given = getenv("NVIDIA_VISIBLE_DEVICES") ?: "";
+    return !access(in_box("host-proc/self"), F_OK) && strcmp(given, "all") && !strstr(given, gpu->uuid);
+}
 
 static int read_gpus(Gpu *gpus) {
     FILE *file = fopen(in_box("devices"), "re");

@@ -20,7 +20,7 @@ static int enumerate(int *slots) {
     int by_bus = !fault("fastest-first") || (order && !strcmp(order, "PCI_BUS_ID")), n = 0;
     for (int i = 0; i < gpu_count; i++) {
         int slot = by_bus ? i : gpu_count - 1 - i;
-        if (!is_lost(slot)) slots[n++] = slot;
+        if (!is_lost(slot) && !is_hidden(gpus + slot)) slots[n++] = slot;
     }
     return n;
 }
@@ -59,6 +59,7 @@ const char *sim_name(int device) { return gpus[sim_slot(device)].name; }
 const char *sim_uuid(int device) { return gpus[sim_slot(device)].uuid; }
 u64 sim_total_bytes(int device) { return gpus[sim_slot(device)].total - gpus[sim_slot(device)].reserved; }
 u64 sim_held_bytes(int device) { return held.bytes[sim_slot(device)]; }
+int sim_pid(void) { return host_pid(); }
 void sim_only_draw(void) { held.graphics = 1; }
 
 u64 sim_context_bytes(void) {
@@ -82,7 +83,7 @@ static void forget_in_child(void) {
 
 static int publish(void) {
     if (held_fd < 0) {
-        held.pid = getpid();
+        held.pid = host_pid();
         const char *path = in_box("procs/%d", held.pid);
         unlink(path);
         if ((held_fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644)) < 0) return SIM_UNKNOWN;
@@ -157,7 +158,7 @@ void sim_record_set(const char *event, const char *tag, unsigned devices, u64 mi
         if (devices >> device & 1) sprintf(list + strlen(list), "%s%d", *list ? "," : "", sim_slot(device));
     int fd = open(in_box("ledger.jsonl"), O_WRONLY | O_APPEND | O_CLOEXEC);
     dprintf(fd, "{\"t\":%.6f,\"event\":\"%s\",\"tag\":\"%s\",\"pid\":%d,\"uid\":%d,\"gpus\":[%s],\"mib\":%llu}\n", now(),
-            event, tag, getpid(), getuid(), list, mib);
+            event, tag, host_pid(), getuid(), list, mib);
     close(fd);
 }
 

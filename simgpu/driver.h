@@ -29,6 +29,7 @@ int cuCtxSetCurrent(long context);
 /* These read CUDA_VISIBLE_DEVICES, once, and need no cuInit. */
 int sim_device_count(void);
 int sim_slot(int device);
+int sim_pid(void);
 const char *sim_name(int device);
 const char *sim_uuid(int device);
 u64 sim_total_bytes(int device);

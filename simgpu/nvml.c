@@ -68,7 +68,7 @@ int nvmlInitWithFlags(unsigned flags) {
     client_fd = open_driver(gpu_count);
     listed_count = 0;
     for (int slot = 0; slot < gpu_count; slot++)
-        if (!gpu_fault("gone", slot)) listed[listed_count++] = slot;
+        if (!gpu_fault("gone", slot) && !is_hidden(gpus + slot)) listed[listed_count++] = slot;
     return OK;
 }
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }

@@ -27,6 +27,7 @@ def job_environment(
     peaks_folder: str,
     uuids: Sequence[str] = (),
     preload: str | None = None,
+    allowance_file: str | None = None,
 ) -> dict[str, str]:
     """`gpus` are as CUDA names them. `reserved_mib` is None for whole GPUs. `preload` is from preload.py."""
     environment = outside_job(submitted)
@@ -37,6 +38,8 @@ def job_environment(
         "GPUQ_JOB_HOOK": HOOK_FOLDER,
         "GPUQ_JOB_PEAKS": peaks_folder,
     }
+    if allowance_file:
+        own |= {"GPUQ_JOB_ALLOWANCE": allowance_file, "GPUQ_JOB_CONTEXT_MIB": str(context_mib)}
     changes: dict[str, str | None] = {
         "CUDA_VISIBLE_DEVICES": cards,
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",

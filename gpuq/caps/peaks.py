@@ -7,38 +7,61 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, islice
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from gpuq.caps.diagnosis import diagnose, tried_bytes
 from gpuq.models.base import Record
-from gpuq.models.usage import LARGEST_CONTEXT_MIB, Framework, FrameworkPeak
+from gpuq.models.states import Reason
+from gpuq.models.usage import LARGEST_CONTEXT_MIB, Framework, FrameworkPeak, Limit, OutOfMemory
 from gpuq.units import MAX_MIB, MIB
 
 MAX_FILES = 10_000
-MAX_FILE_BYTES = 4096
+MAX_FILE_BYTES = 8192
 
 Bytes = Annotated[int, Field(ge=0, le=MAX_MIB * MIB)]
+
+
+class Failure(Record):
+    """An allocation that failed, with none after it that worked."""
+
+    gpu: str
+    at_s: float
+    tried: Annotated[int, Field(ge=0)] | None
+    live: Bytes
+    pool: Bytes
+    limit: Limit | None
 
 
 class Report(Record):
     """One file of hook/report.py. Times are on the machine's monotonic clock, and sizes are by GPU UUID."""
 
-    framework: Framework | None = None  # once it has allocated
+    framework: Framework | None = None
     capped: bool = False
     first_s: float
     last_s: float
     tensors: dict[str, Bytes]  # at their peak
     pool: dict[str, Bytes]  # likewise
     context: dict[str, Bytes] = Field(default_factory=dict)  # the driver's figure less the pool
+    needed: dict[str, Bytes] | None = None  # the pool that its tensors called for; None from an earlier gpuq's hook
+    cache: dict[str, Bytes] = Field(default_factory=dict)  # what it would give back if its allowance fell
+    allowance: dict[str, Bytes] = Field(default_factory=dict)  # the one that it keeps to now
+    failure: Failure | None = None
     error: str = ""  # the exception that ended the process
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        if self.first_s > self.last_s:
+            raise ValueError("it ends before it begins")
+        return self
 
 
 def read_all_reports(folder: str) -> list[Report]:
     """The reports of all the job's processes, ended or not."""
     with suppress(OSError), _opened(folder) as descriptor, os.scandir(descriptor) as entries:
         names = (entry.name for entry in islice(entries, MAX_FILES) if entry.name.endswith(".json"))
-        return [report for name in names if (report := _read(descriptor, name))]
+        return [report for name in names if (report := _read(descriptor, name, Report))]
     return []
 
 
@@ -55,10 +78,16 @@ def last_error(reports: Collection[Report]) -> str:
 
 
 def read_reports(folder: str, owner: int, pids: Iterable[int]) -> dict[int, Report] | None:
-    """The reports that these processes have written, by pid. None if the folder is missing or is not `owner`'s."""
+    return read_files(folder, owner, pids, ".json", Report)
+
+
+def read_files[R: Record](
+    folder: str, owner: int, pids: Iterable[int], suffix: str, kind: type[R]
+) -> dict[int, R] | None:
+    """What these processes have written, by pid. None if the folder is missing or is not `owner`'s."""
     with suppress(OSError), _opened(folder) as descriptor:
         if os.fstat(descriptor).st_uid == owner:
-            return {pid: report for pid in pids if (report := _read(descriptor, f"{pid}.json"))}
+            return {pid: found for pid in pids if (found := _read(descriptor, f"{pid}{suffix}", kind))}
     return None
 
 
@@ -69,7 +98,50 @@ def framework_peak(reports: Collection[Report], context_mib: int) -> FrameworkPe
     for gpu in sorted(gpus):
         there = [report for report in reports if report.tensors.get(gpu) or report.context.get(gpu)]
         peak = _peak_on(gpu, there, context_mib * MIB).at_least(peak)
+    if failed := _failed(reports):
+        report, failure = failed
+        assert report.framework
+        peak = peak or FrameworkPeak(framework=report.framework, tensors_mib=0)
+        return peak.but(out_of_memory=_out_of_memory(report, failure, reports, context_mib * MIB))
     return peak
+
+
+def _failed(reports: Collection[Report]) -> tuple[Report, Failure] | None:
+    """The last process to run out of GPU memory, and how."""
+    found = [(report, failure) for report in reports if report.framework and (failure := _failure_of(report))]
+    return max(found, key=lambda pair: pair[1].at_s, default=None)
+
+
+def _failure_of(report: Report) -> Failure | None:
+    if report.failure or diagnose(report.error) is not Reason.OUT_OF_MEMORY:
+        return report.failure
+    # Only the text is known. Its peak stands for what it held, and the driver's own error is never a cap's.
+    gpu = max(report.tensors, key=report.tensors.__getitem__, default="")
+    held = report.tensors.get(gpu, 0)
+    limit: Limit | None = "card" if "CUDA error: out of memory" in report.error else None
+    return Failure(gpu=gpu, at_s=report.last_s, tried=tried_bytes(report.error), live=held, pool=held, limit=limit)
+
+
+def _out_of_memory(report: Report, failure: Failure, reports: Collection[Report], assumed_context: int) -> OutOfMemory:
+    gpu = failure.gpu
+    beside = [other for other in reports if other is not report and other.first_s <= failure.at_s <= other.last_s]
+    rest = report.context.get(gpu, assumed_context)
+    rest += sum(other.context.get(gpu, 0) + _needed(other, gpu) for other in beside)
+    return OutOfMemory(
+        tried_mib=None if failure.tried is None else _mib(failure.tried),
+        live_mib=_mib(failure.live + rest),
+        held_mib=_mib(failure.pool + rest),
+        limit=failure.limit,
+        went_on=any(other.first_s > report.last_s and other.tensors for other in reports),
+    )
+
+
+def _needed(report: Report, gpu: str) -> int:
+    return (report.needed or {}).get(gpu, 0)
+
+
+def _mib(size: float) -> int:
+    return min(math.ceil(size / MIB), MAX_MIB)
 
 
 def _peak_on(gpu: str, reports: Sequence[Report], assumed_context: int) -> FrameworkPeak:
@@ -80,12 +152,16 @@ def _peak_on(gpu: str, reports: Sequence[Report], assumed_context: int) -> Frame
         (pool or size) + (context or assumed_context)
         for size, pool, context in zip(tensors, pools, measured, strict=True)
     ]
+    needs = [
+        _needed(report, gpu) + (context or assumed_context) for report, context in zip(reports, measured, strict=True)
+    ]
     _, framework = max((report.tensors.get(gpu, 0), report.framework) for report in reports if report.framework)
     return FrameworkPeak(
         framework=framework,
         tensors_mib=_most_at_once_mib(reports, tensors),
         pool_mib=None if None in pools else _most_at_once_mib(reports, [pool or 0 for pool in pools]),
         total_mib=_most_at_once_mib(reports, totals),
+        need_mib=_most_at_once_mib(reports, needs) if any(report.needed for report in reports) else None,
         context_mib=math.ceil(max(measured) / MIB) or None,
     )
 
@@ -103,8 +179,7 @@ def _most_at_once_mib(reports: Sequence[Report], sizes: Sequence[int]) -> int:
     for report, size in zip(reports, sizes, strict=True):
         steps[report.first_s, False] += size
         steps[report.last_s, True] -= size
-    most = max(accumulate((steps[moment] for moment in sorted(steps)), initial=0))
-    return min(math.ceil(most / MIB), MAX_MIB)
+    return _mib(max(accumulate((steps[moment] for moment in sorted(steps)), initial=0)))
 
 
 @contextmanager
@@ -116,11 +191,10 @@ def _opened(folder: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _read(folder: int, name: str) -> Report | None:
+def _read[R: Record](folder: int, name: str, kind: type[R]) -> R | None:
     with suppress(OSError, ValueError, RecursionError):
         if stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
             # The job may swap the file for a link or a FIFO at any moment.
             with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb", 0) as file:
-                report = Report.decode(file.read(MAX_FILE_BYTES) or b"")
-            return report if report.first_s <= report.last_s else None
+                return kind.decode(file.read(MAX_FILE_BYTES) or b"")
     return None

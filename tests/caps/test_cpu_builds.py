@@ -107,7 +107,7 @@ def test_tensorflow_on_whole_gpus_has_a_peak_and_no_limit(tmp_path: Path) -> Non
     """
     job = job_with("tensorflow", tmp_path, reserved_mib=None)
     assert job.run(TENSORFLOW_WITH_GPUS, peaks).stdout == "[] 0.0\n"
-    assert job.peak() == FrameworkPeak(framework="TensorFlow", tensors_mib=700, total_mib=1200)
+    assert job.peak() == FrameworkPeak(framework="TensorFlow", tensors_mib=700, total_mib=1200, need_mib=1524)
 
 
 def test_pytorch_is_capped_when_it_starts_cuda_and_not_before(tmp_path: Path) -> None:
@@ -176,4 +176,4 @@ def test_jax_has_a_peak_once_a_gpu_backend_starts(tmp_path: Path) -> None:
     """
     job = job_with("jax", tmp_path, submitted={"JAX_PLATFORMS": "disguised"})
     job.run(script)
-    assert job.peak() == FrameworkPeak(framework="JAX", tensors_mib=300, pool_mib=512, total_mib=1012)
+    assert job.peak() == FrameworkPeak(framework="JAX", tensors_mib=300, pool_mib=512, total_mib=1012, need_mib=1012)

@@ -16,7 +16,7 @@ from gpuq.models.usage import FrameworkPeak
 
 from .jobs import STAND_IN, Job
 
-PEAK = FrameworkPeak(framework="PyTorch", tensors_mib=300, pool_mib=600, total_mib=1100)
+PEAK = FrameworkPeak(framework="PyTorch", tensors_mib=300, pool_mib=600, total_mib=1100, need_mib=809)
 ALLOCATE = "import torch; torch.allocate(300); print(torch.fractions)"
 
 
@@ -153,7 +153,8 @@ def test_forked_ranks_add_up_only_on_one_card(tmp_path: Path, cards: str, tensor
     job = torch_job(tmp_path)
     job.run(f"cards = {cards!r}", script)
     total_mib = 2 * tensors_mib + 500 * cards.count("2")
-    assert job.peak() == PEAK.but(tensors_mib=tensors_mib, pool_mib=2 * tensors_mib, total_mib=total_mib)
+    sizes = {"pool_mib": 2 * tensors_mib, "total_mib": total_mib, "need_mib": 809 * cards.count("2")}
+    assert job.peak() == PEAK.but(tensors_mib=tensors_mib, **sizes)
 
 
 def test_a_missing_peaks_folder_costs_only_the_peak(tmp_path: Path) -> None:

@@ -62,7 +62,7 @@ def test_the_undo_restores_the_environment_and_lifts_the_guard_and_the_cap(tmp_p
 def test_the_peak_ends_at_the_undo(tmp_path: Path) -> None:
     job = notebook(tmp_path)
     job.run_unreserved("import torch; undo = reserve(); torch.allocate(300); undo(); torch.allocate(900)")
-    assert job.peak() == FrameworkPeak(framework="PyTorch", tensors_mib=300, pool_mib=600, total_mib=1100)
+    assert job.peak() == FrameworkPeak(framework="PyTorch", tensors_mib=300, pool_mib=600, total_mib=1100, need_mib=809)
 
 
 def test_a_second_reservation_has_its_own_cap_and_outlasts_the_first_ones_undo(tmp_path: Path) -> None:

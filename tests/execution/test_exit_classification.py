@@ -1,6 +1,7 @@
 import pytest
 
-from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, diagnose
+from gpuq.caps.diagnosis import diagnose
+from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Job, Result, Stop
 from gpuq.models.states import Reason, State

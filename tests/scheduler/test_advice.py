@@ -4,7 +4,7 @@ from gpuq.execution.receipt import advise
 from gpuq.models.job import Result
 from gpuq.models.request import Resources
 from gpuq.models.states import State
-from gpuq.models.usage import FrameworkPeak, GpuUsage, Usage
+from gpuq.models.usage import FrameworkPeak, GpuUsage, OutOfMemory, Usage
 
 from .attempts import attempt
 from .lab import CAPACITY, G
@@ -45,7 +45,11 @@ def test_a_smaller_size_is_advised_after_a_success_that_left_much_unused() -> No
 
 
 def test_the_frameworks_own_peak_corrects_the_drivers() -> None:
-    greedy = FrameworkPeak(framework="TensorFlow", tensors_mib=2000, total_mib=2500)
+    greedy = FrameworkPeak(framework="TensorFlow", tensors_mib=2000, total_mib=2500, need_mib=2548)
     assert advice(9 * G, framework=greedy).startswith("--mem 3G")
     brief_spike = FrameworkPeak(framework="PyTorch", tensors_mib=4000, pool_mib=4500, total_mib=5000)
     assert advice(2000, framework=brief_spike).startswith("--mem 6G")
+    with_cache = FrameworkPeak(framework="PyTorch", tensors_mib=2000, pool_mib=8000, total_mib=8500, need_mib=2560)
+    assert advice(8500, framework=with_cache).startswith("--mem 3G")
+    ran_out = with_cache.but(out_of_memory=OutOfMemory(tried_mib=9 * G, live_mib=2500, held_mib=2500))
+    assert not advice(8500, framework=ran_out)

@@ -9,6 +9,11 @@ Process = namedtuple("Process", "context need pool")
 SETTLE_S = 2.5
 
 
+def doubled(tensors: int) -> int:
+    """The pool that TensorFlow or JAX needs for them. It grows in doubling steps, and cannot join its parts."""
+    return 1 << (tensors - 1).bit_length() if tensors else 0
+
+
 class Budget:
     """One process's view. Each process of the job works out its own limit from the same figures."""
 

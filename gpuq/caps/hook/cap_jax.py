@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from . import report
+from .budget import doubled
 from .patching import after, before
 
 
@@ -20,8 +21,10 @@ def patch_backends(xla_bridge: Any) -> None:
             for device in backend.local_devices() if backend.platform == "gpu" else ():
                 stats = device.memory_stats()
                 if stats:
-                    sizes = stats["peak_bytes_in_use"], stats.get("peak_pool_bytes"), stats.get("pool_bytes")
-                    memories[device.local_hardware_id] = report.Memory(*sizes)
+                    tensors, peak_pool = stats["peak_bytes_in_use"], stats.get("peak_pool_bytes")
+                    needed = min(doubled(tensors), peak_pool or doubled(tensors))
+                    memory = report.Memory(tensors, peak_pool, stats.get("pool_bytes"), needed, needed)
+                    memories[device.local_hardware_id] = memory
         return memories
 
     def start_report(backend: Any, platform: str) -> None:

@@ -5,10 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from . import report
+from .cudnn_trials import Trials
 from .patching import after, before
 
 # Older versions can create a context on each GPU that is capped, in every rank of a job.
 CAPS_WITHOUT_CONTEXT_SINCE = (2, 11)
+# What the pool needs beyond its tensors, for blocks that it has split. gpuq's own margin comes on top.
+SLACK = 1.03
 
 
 def patch(torch: Any) -> None:
@@ -28,6 +31,8 @@ class _Cap:
         self._native = True
         self._limits: dict[int, int] = {}  # gpuq's limit in bytes, on each GPU that is capped so far
         self._asked: dict[int, float] = {}  # the script's own shares
+        self._trials = Trials(torch)
+        self._allocations_at_failure: dict[int, int] = {}
 
     def start(self) -> None:
         # An error here would reach the script as DeferredCudaCallError.
@@ -44,23 +49,28 @@ class _Cap:
             capped = bool(self._set_fraction) and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
         with suppress(Exception):
             report.add("PyTorch", self._read, capped, self._set_limit)
+        with suppress(Exception):  # since 1.13, and not with cudaMallocAsync
+            self._torch._C._cuda_attach_out_of_memory_observer(self._note_failure)
 
     def clamp(self, fraction: float, device: int) -> "tuple[float, int]":
         self._asked[device] = fraction
-        if "GPUQ_JOB_CAP_MIB" in os.environ:
-            self._limits.setdefault(device, int(os.environ["GPUQ_JOB_CAP_MIB"]) * 2**20)
-        if device in self._limits:
-            fraction = min(fraction, self._limits[device] / self._torch.cuda.get_device_properties(device).total_memory)
+        limit = self._limits.get(device) or report.first_limit(device)
+        if limit:
+            self._limits[device] = limit
+            fraction = min(fraction, limit / self._total(device))
         return fraction, device
 
+    def _total(self, device: int) -> int:
+        return int(self._torch.cuda.get_device_properties(device).total_memory)
+
     def apply(self, device: int) -> None:
-        if "GPUQ_JOB_CAP_MIB" in os.environ and device in self._devices and device not in self._limits:
+        if device in self._devices and device not in self._limits and report.first_limit(device):
             # PYTORCH_CUDA_ALLOC_CONF may have set a lower share. With no limit, cudaMallocAsync gives a huge one.
             current = getattr(self._torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
             self._torch.cuda.set_per_process_memory_fraction(min(1.0, current(device)), device)
 
-    def _set_limit(self, device: int, limit: int, give_back_cache: bool) -> None:
-        if self._set_fraction and limit != self._limits[device]:
+    def _set_limit(self, device: int, limit: "int | None", give_back_cache: bool) -> None:
+        if self._set_fraction and limit and limit != self._limits.get(device, limit):
             self._limits[device] = limit
             self._set_fraction(*self.clamp(self._asked[device], device))
         # A lower limit frees nothing by itself. cudaMallocAsync's way of freeing would break a graph's capture.
@@ -73,7 +83,33 @@ class _Cap:
         for device in self._devices:
             stats = self._torch.cuda.memory_stats_as_nested_dict(device)
             if stats and stats["reserved_bytes"]["all"]["peak"]:
-                pool = stats["reserved_bytes"]["all"]
-                memories[device] = report.Memory(stats["allocated_bytes"]["all"]["peak"], pool["peak"], pool["current"])
+                memories[device] = self._measure(device, stats)
                 self.apply(device)
+            failed_at = self._allocations_at_failure.get(device)
+            if failed_at is not None and stats["allocation"]["all"]["allocated"] > failed_at:
+                # As cudnn.benchmark or a search for the batch size does, it has gone on with less.
+                del self._allocations_at_failure[device]
+                report.forget_failure(device)
         return memories
+
+    def _measure(self, device: int, stats: Any) -> report.Memory:
+        tensors, pool = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        with_trials = self._native and self._trials.possible
+        peak_tensors, peak_pool = self._trials.peaks(device) if with_trials else (tensors["peak"], pool["peak"])
+        needed = min(int(peak_tensors * SLACK), peak_pool)
+        certain = self._trials.lasting(device, needed) if with_trials else needed
+        return report.Memory(tensors["peak"], pool["peak"], pool["current"], needed, certain)
+
+    def _note_failure(self, device: int, tried: int, allowed: int, free: int) -> None:
+        """PyTorch calls this before it raises, so it is known however the script deals with the error."""
+        with suppress(Exception):
+            stats = self._torch.cuda.memory_stats_as_nested_dict(device)
+            live, pool = (stats[kind]["all"]["current"] for kind in ("allocated_bytes", "reserved_bytes"))
+            ours = self._limits.get(device, float("inf"))
+            asked = self._asked.get(device, 1.0) * self._total(device)
+            if asked < min(ours, self._total(device), pool + tried):
+                limit = "script"
+            else:
+                limit = "cap" if pool + tried > ours else "card"
+            self._allocations_at_failure[device] = stats["allocation"]["all"]["allocated"]
+            report.note_failure(device, tried, live, pool, limit)

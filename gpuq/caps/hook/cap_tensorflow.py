@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from . import report
+from .budget import doubled
 from .patching import after, before
 
 
@@ -23,7 +24,10 @@ def patch_context(module: Any) -> None:
         for logical, device in enumerate(physical):
             totals[device] += context.get_memory_info(f"GPU:{logical}")["peak"]
         # TensorFlow does not tell the size of its pool, which is known only while it is still empty.
-        return {device: report.Memory(total, None, None if total else 0) for device, total in totals.items()}
+        return {
+            device: report.Memory(total, None, None if total else 0, doubled(total), doubled(total))
+            for device, total in totals.items()
+        }
 
     def start_report(_: None, context: Any) -> None:
         physical[:] = _physical_devices(context.config.gpu_options)

@@ -36,18 +36,26 @@ class Nvml:
             library, "nvmlDeviceGetRunningProcessDetailList"
         ):
             return {}
-        if uuid not in self._handles:
-            handle = ctypes.c_void_p()
-            self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(handle))
-            self._handles[uuid] = handle
         count, records = ctypes.c_uint(MAX_PROCESSES), ctypes.create_string_buffer(MAX_PROCESSES * _PROCESS.size)
-        arguments = self._handles[uuid], ctypes.byref(count), records
+        arguments = self._handle(uuid), ctypes.byref(count), records
         try:
             self._call("nvmlDeviceGetComputeRunningProcesses_v3", *arguments)
         except (OSError, AttributeError):  # drivers before 510
             self._call("nvmlDeviceGetComputeRunningProcesses_v2", *arguments)
         listed = _PROCESS.iter_unpack(records.raw[: count.value * _PROCESS.size])
         return {pid: size for pid, size, _, _ in listed if size != _NOT_AVAILABLE}
+
+    def free_bytes(self, uuid: str) -> int:
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        self._call("nvmlDeviceGetMemoryInfo", self._handle(uuid), total_free_used)
+        return int(total_free_used[1])
+
+    def _handle(self, uuid: str) -> ctypes.c_void_p:
+        if uuid not in self._handles:
+            handle = ctypes.c_void_p()
+            self._call("nvmlDeviceGetHandleByUUID", uuid.encode(), ctypes.byref(handle))
+            self._handles[uuid] = handle
+        return self._handles[uuid]
 
     def _call(self, function: str, *arguments: object) -> None:
         code = getattr(self._library, function)(*arguments)
