@@ -15,7 +15,7 @@ from gpuq.host.open_files import OpenFiles, OpenFileScanner
 from gpuq.host.reading import BROKEN, SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
-from gpuq.models.usage import FrameworkPeak, Sample, Share, add_sample
+from gpuq.models.usage import LATE_S, FrameworkPeak, Sample, Share, add_sample
 from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
@@ -131,6 +131,10 @@ class Inspector:
         run.sampled_at, run.had_members = now, bool(run.processes.members)
         cpu_s = sum(process.cpu_s for process in run.processes.members)
         usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
+        every_s = self._configuration.settings.host.sample_every_s
+        own = [run.shares.get(index) for index in run.job.attempt.gpus]
+        if own and all(share and (share.mib is not None or not share.pids) for share in own):
+            usage = usage.with_reading(run.job.attempt.seconds(time.time()), every_s)
         busy = [pid for share in run.shares.values() if _is_busy(share) for pid in share.pids]
         self._attempts.save(run, usage=usage, crowded_by=culprit, busy_on_gpu=tuple(busy[:MAX_ROOTS]))
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
@@ -140,7 +144,7 @@ class Inspector:
         rows = [
             Sample(
                 at,
-                seconds,
+                min(seconds, every_s + LATE_S),
                 gpu.index,
                 share.mib,
                 gpu.used_mib,
