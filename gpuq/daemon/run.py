@@ -84,4 +84,5 @@ class RunningAttempt:
             short=attempt.short,
             sweep=job.sweep,
             stopping=attempt.stop is not None,
+            need_mib=usage.need_mib,
         )

@@ -1,54 +1,26 @@
 """How an attempt ended, in words, and whether the job goes back to the queue."""
 
 import math
-import re
 import signal
-from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gpuq.caps.diagnosis import diagnose as diagnose
+from gpuq.caps.diagnosis import tried_bytes
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stop
 from gpuq.models.lifecycle import requeued
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
 from gpuq.text import printable
-from gpuq.units import format_duration, format_size
+from gpuq.units import MIB, format_duration, format_size
 
 # A restart can overwrite checkpoints, so gpuq chooses one only when little is at stake.
 MAX_RESTARTS = 3
 RESTART_WITHIN_S = 30 * 60
-# An error that a script caught and got over is followed by more output than this.
-LAST_LINES = 60
 # Of what a job may hold. A workspace that did not fit can be a large part of the rest.
 NEAR_CAP = 0.75
 OTHER_BUILD = "install a build that has them (for a GTX 1080 Ti, PyTorch 2.14 or older built for cu126)"
 
-_NOT_A_FAILURE = re.compile(r"this is not a failure|\bW tensorflow|^W\d{4} |Warning:|^\W*(\w+\W+){0,8}WARN(ING)?\b")
-_SIGNS = {
-    Reason.OUT_OF_RAM: r"DefaultCPUAllocator: (can't allocate|not enough) memory|^\S*(?<!OutOf)MemoryError\b"
-    r"|std::bad_alloc|OOM when allocating tensor.*by allocator (mkl)?cpu",
-    Reason.OUT_OF_MEMORY: r"CUDA out of memory|CUDA (driver )?error: out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED"
-    r"|OOM when allocating tensor|Dst tensor is not initialized|cudaErrorMemoryAllocation|would exceed allowed memory"
-    r"|(RESOURCE_EXHAUSTED|Resource exhausted|ResourceExhaustedError).*([Oo]ut of memory|[Ff]ailed to allocate)"
-    r"|^failed to allocate memory|Out of memory (allocating|while trying to allocate)|^torch\.(cuda\.)?OutOfMemoryError"
-    r"|is less than desired GPU memory utilization",
-    Reason.UNSUPPORTED_GPU: r"no kernel image is available",
-}
-# Libraries say these when they find no room for a workspace or a handle, and for other causes too.
-_PERHAPS_OUT_OF_MEMORY = re.compile(
-    r"Unable to find a valid cuDNN algorithm|(FIND|GET) was unable to find an engine|No algorithm worked"
-    r"|Failed to get convolution algorithm|DNN library initialization failed|ResourceExhaustedError"
-    r"|CU(BLAS|DNN)_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)"
-)
-# TensorFlow raises ResourceExhaustedError for these too.
-_OTHER_RESOURCE = re.compile(r"No space left on device|Disk quota exceeded|Too many open files|File too large")
-_ANOTHER_ERROR = re.compile(r"^[\w.]+(Error|Exception)(:|$)")
-_RELAYED_ERROR = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
-# JAX prints a list of its largest buffers under the error, and a note under that.
-_JAX_REPORT = re.compile(r"^BufferAssignment (OOM Debugging|stats)|^Peak buffers:")
-_JAX_REPORT_LINE = re.compile(r"^\s|^$|^-+$|^For simplicity, JAX has removed")
-_TRIED = re.compile(r"(?:Tried to allocate|Requested +:) ([0-9]{1,9}(?:\.[0-9]+)?) ([MG])iB")
-_RANK = re.compile(r"^\[rank\d+\]: ")
 _RETRIABLE = {Reason.ERROR, Reason.LOST, Reason.TIMEOUT, Reason.GPU_FAULT, Reason.CROWDED_OUT}
 
 
@@ -61,35 +33,6 @@ class Exit:
     stop: Stop | None = None
     log_tail: str = ""
     background: str | None = None  # the program that the code is from, if the first process itself exited with 0
-
-
-def diagnose(log_tail: str, near_cap: bool = False) -> Reason | None:
-    """Goes by the last error, since scripts catch these and carry on."""
-    lines = _without_jax_reports(_RANK.sub("", line[:2000]) for line in log_tail.splitlines())
-    # A launcher adds a long report of its own under the error of the process that failed.
-    relayed = any(_RELAYED_ERROR.search(line) for line in lines)
-    for line in reversed(lines if relayed else lines[-LAST_LINES:]):
-        if _NOT_A_FAILURE.search(line):
-            continue
-        if _OTHER_RESOURCE.search(line):
-            return None
-        for reason, sign in _SIGNS.items():
-            if re.search(sign, line):
-                return reason
-        if near_cap and _PERHAPS_OUT_OF_MEMORY.search(line):
-            return Reason.OUT_OF_MEMORY
-        if _ANOTHER_ERROR.search(line) and not _RELAYED_ERROR.search(line) and not relayed:
-            return None
-    return None
-
-
-def _without_jax_reports(lines: Iterable[str]) -> list[str]:
-    kept, in_report = [], False
-    for line in lines:
-        in_report = bool(_JAX_REPORT.search(line) or (in_report and _JAX_REPORT_LINE.search(line)))
-        if not in_report:
-            kept.append(line)
-    return kept
 
 
 def classify_exit(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> Result:
@@ -150,7 +93,7 @@ def _cause(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> tuple[Re
 
 def more_memory(job: Job, usage: Usage, log_tail: str = "") -> str:
     """The request to try next."""
-    tried_mib = sum(float(size) * (1024 if unit == "G" else 1) for size, unit in _TRIED.findall(log_tail)[-1:])
+    tried_mib = (tried_bytes(log_tail) or 0) / MIB
     needed_mib = max(1.5 * (job.attempt.reserved_mib or 0), 1.1 * ((usage.peak_mem_mib or 0) + tried_mib))
     gib = math.ceil(needed_mib / 1024)
     mem = f"{gib}G" if gib * 1024 <= min(job.attempt.capacities_mib) else "whole"

@@ -126,14 +126,9 @@ def advise(resources: Resources, attempt: Attempt, now: float) -> str | None:
     if util is not None and util < STARVED_UTIL and usage.cpu_s >= PEGGED_CORE * attempt.seconds(now):
         return f"its GPU was {util:.0f}% busy while a CPU core was pegged: feed it faster, with more loader workers"
     succeeded = attempt.result is not None and attempt.result.state is State.SUCCEEDED
-    if not succeeded or resources.auto_mem or not usage.peak_mem_mib:
+    if not succeeded or resources.auto_mem or usage.ran_out or not usage.need_mib:
         return None
-    needed_mib = usage.peak_mem_mib
-    if (framework := usage.framework) and not framework.pool_mib:
-        # Where the framework keeps no figure for its pool, the pool grows in doubling steps, and the live tensors
-        # are the real need.
-        needed_mib = framework.total_mib or needed_mib
-    enough_mib = 1024 * math.ceil(needed_mib * MARGIN / 1024)
+    enough_mib = 1024 * math.ceil(usage.need_mib * MARGIN / 1024)
     if enough_mib <= 0.7 * (attempt.reserved_mib or min(attempt.capacities_mib)):
         return f"--mem {format_size(enough_mib)} would have done, and would start sooner"
     return None

@@ -40,8 +40,8 @@ class Result(Record):
     exit_code: int | None = None  # 128 + N after signal N, as in a shell
     message: str | None = None
     # Queued again: by gpuq's choice, under --retries, to wait for what was out of reach, after a preemption or
-    # `gpuq requeue`, or under --continuations.
-    again: Literal["restart", "retry", "wait", "requeue", "continue"] | None = None
+    # `gpuq requeue`, or under --continuations. With "hold" it is a restart that waits for its owner's word.
+    again: Literal["restart", "retry", "wait", "requeue", "continue", "hold"] | None = None
     changed: tuple[int, ...] = ()  # which of the command's watched files had changed by the start
 
 

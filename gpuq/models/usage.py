@@ -15,6 +15,20 @@ _Mib = Annotated[int, Field(ge=0, le=MAX_MIB)]
 LARGEST_CONTEXT_MIB = 2048
 
 
+# What an allocation can fail at: gpuq's cap, a full card, or a limit that the script set itself.
+Limit = Literal["cap", "card", "script"]
+
+
+class OutOfMemory(Record):
+    """An allocation that failed, in a process that never got over it. Sizes are the job's on that GPU."""
+
+    tried_mib: _Mib | None
+    live_mib: _Mib  # tensors and contexts
+    held_mib: _Mib  # pools and contexts
+    limit: Limit | None = None
+    went_on: bool = False  # a later process of the job used a GPU
+
+
 class FrameworkPeak(Record):
     """Each figure is for the GPU on which it was highest."""
 
@@ -23,21 +37,28 @@ class FrameworkPeak(Record):
     pool_mib: _Mib | None = None  # what the allocator held, if the framework tells
     total_mib: _Mib | None = None  # the pool, or else the tensors, and the contexts
     context_mib: _Mib | None = None  # of one process, if it was measured
+    need_mib: _Mib | None = None  # the pool that its tensors call for, and the contexts
+    out_of_memory: OutOfMemory | None = None
 
     def at_least(self, other: FrameworkPeak | None) -> FrameworkPeak:
+        """`other` is the earlier one."""
         if other is None:
             return self
         sizes: dict[str, Any] = {
             name: max(filter(None, (getattr(self, name), getattr(other, name))), default=None)
-            for name in ("pool_mib", "total_mib", "context_mib")
+            for name in ("pool_mib", "total_mib", "context_mib", "need_mib")
         }
-        return max(self, other, key=lambda peak: peak.tensors_mib).but(**sizes)
+        return max(self, other, key=lambda peak: peak.tensors_mib).but(**sizes, out_of_memory=self.out_of_memory)
 
 
 # A job can take memory and give it back between samples; after this long, seeing none means none.
 CONCLUSIVE_S = 10
 # A reading that comes later than this after its time leaves a gap.
 LATE_S = 3
+# Memory that is held for less than this is a spike, such as a trial of cuDNN's, which takes what it can get.
+SPIKE_S = 0.5
+# The driver rounds, and libraries keep small buffers, so a job can be a little over without doing harm.
+TOLERANCE_MIB = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +100,9 @@ class Usage(Record):
     peak_ram_mib: int | None = None
     cpu_s: float = 0
     framework: FrameworkPeak | None = None
+    lasting_mib: int | None = None  # the sampled peak without spikes
+    latest: tuple[tuple[int, float], ...] = ()  # the samples of the last SPIKE_S in which it held memory: MiB, seconds
+    shared: bool = False  # another job has had a place on one of its cards
     uncapped: tuple[str, ...] = ()  # programs of a job with --mem that took GPU memory with no cap
     shared_files: dict[str, int] = Field(default_factory=dict)  # by path: another job that was writing it too
     next_reading_by_s: float | None = None  # the attempt's age by which the next reading of its memory is due
@@ -108,6 +132,26 @@ class Usage(Record):
         return peak if peak or self.watched_s >= CONCLUSIVE_S else None
 
     @property
+    def need_mib(self) -> int | None:
+        """The least that it could have run in, on its fullest card: its peak without caches and spikes."""
+        peak_mib, framework = self.peak_mem_mib, self.framework
+        if not peak_mib:
+            return peak_mib
+        if framework and framework.need_mib:
+            # More than a known pool explains is another library's or program's.
+            unexplained = framework.pool_mib and (self.lasting_mib or 0) > (framework.total_mib or 0) + TOLERANCE_MIB
+            return self.lasting_mib if unexplained else min(framework.need_mib, peak_mib)
+        if framework or self.lasting_mib is None:
+            return peak_mib
+        # What came last has not been shown to be brief.
+        return max([self.lasting_mib, *(mib for mib, _ in self.latest)])
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether a process of it ran out of GPU memory for good, whatever its exit code. Its peak is then no need."""
+        return bool(self.framework and self.framework.out_of_memory)
+
+    @property
     def mean_util(self) -> float | None:
         measured_s = sum(gpu.measured_s for gpu in self.gpus.values())
         return 100 * sum(gpu.busy_s for gpu in self.gpus.values()) / measured_s if measured_s else None
@@ -122,6 +166,7 @@ def weighted_mean(values: Sequence[int | None], seconds: Sequence[float]) -> flo
 
 # Allocators creep; growth below this share of the peak does not count as growing.
 CREEP = 0.02
+MAX_LATEST = 16
 
 
 def add_sample(
@@ -148,8 +193,17 @@ def add_sample(
     working = any(share.load and share.load >= 1 for share in shares.values()) and not idle
     sizes = [share.mib for share in shares.values()] + [framework.total_mib if framework else None]
     grew = any((mib or 0) > (usage.peak_mem_mib or 0) * (1 + CREEP) for mib in sizes)
+    latest, lasting_mib = usage.latest, usage.lasting_mib
+    if held_mib := max((share.mib or 0 for share in shares.values()), default=0):
+        latest = (*latest, (held_mib, seconds))[-MAX_LATEST:]
+        while sum(gap_s for _, gap_s in latest[1:]) >= SPIKE_S:
+            latest = latest[1:]
+        if len(latest) == MAX_LATEST or sum(gap_s for _, gap_s in latest) >= SPIKE_S:
+            lasting_mib = max(lasting_mib or 0, min(mib for mib, _ in latest))
     return usage.but(
         gpus=gpus,
+        latest=latest,
+        lasting_mib=lasting_mib,
         watched_s=usage.watched_s + seconds * watched,
         steady_s=0 if grew else usage.steady_s + seconds * (watched and working),
         idle_s=usage.idle_s + seconds if idle else 0,
