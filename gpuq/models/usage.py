@@ -200,12 +200,14 @@ def add_sample(
             latest = latest[1:]
         if len(latest) == MAX_LATEST or sum(gap_s for _, gap_s in latest) >= SPIKE_S:
             lasting_mib = max(lasting_mib or 0, min(mib for mib, _ in latest))
+    steady_s = 0 if grew else usage.steady_s + seconds * (watched and working)
     return usage.but(
         gpus=gpus,
         latest=latest,
         lasting_mib=lasting_mib,
         watched_s=usage.watched_s + seconds * watched,
-        steady_s=0 if grew else usage.steady_s + seconds * (watched and working),
+        steady_s=steady_s,
+        early_need_mib=usage.early_need_mib or (usage.need_mib if steady_s >= SPIKE_S and usage.lasting_mib else None),
         idle_s=usage.idle_s + seconds if idle else 0,
         peak_ram_mib=max(usage.peak_ram_mib or 0, ram_mib) or None,
         cpu_s=max(usage.cpu_s, cpu_s),

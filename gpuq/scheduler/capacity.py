@@ -24,7 +24,11 @@ def promised_mib(job: RunningJob, card: Card) -> int:
     used = job.used_mib.get(card.index, 0)
     if card.index not in job.gpus:
         return used
-    return card.capacity_mib if job.reserved_mib is None else max(job.reserved_mib, used)
+    if job.reserved_mib is None:
+        return card.capacity_mib
+    # An automatic job that has grown once, as for a validation, will do so again.
+    grown_mib = (job.need_mib or 0) if job.resources.auto_mem else 0
+    return max(job.reserved_mib, grown_mib, used - job.cache_mib.get(card.index, 0))
 
 
 def held_mib(job: RunningJob, card: Card) -> int:

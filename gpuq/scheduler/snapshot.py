@@ -74,6 +74,7 @@ class RunningJob:
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     ram_mib: int = 0  # in use now
     peak_mib: int | None = None  # on one card
+    cache_mib: Mapping[int, int] = field(default_factory=dict)  # the part of `used_mib` that it gives back on demand
     warm_peak_mib: int | None = None  # its peak on one card, once that has stayed level for `warm_after`
     early_need_mib: int | None = None  # its need when it first worked steadily
     short: bool = False  # it was started as a short job
