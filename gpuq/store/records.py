@@ -15,6 +15,7 @@ from redis.client import Pipeline
 
 from gpuq.errors import Unavailable
 from gpuq.models.base import FORMAT, Record
+from gpuq.models.bookings import BookingRecord
 from gpuq.models.job import Job
 from gpuq.models.request import Grid
 from gpuq.models.states import State
@@ -57,6 +58,8 @@ class SavedState(Record):
     last_id: int = 0
     latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
     drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under WHOLE_MACHINE
+    bookings: tuple[BookingRecord, ...] = ()
+    last_booking: int = 0
     gpu_numbers: dict[str, int] = Field(default_factory=dict)  # by GPU UUID
     boot_id: str = ""  # of the boot in which those numbers were given
     recent_use: dict[str, float] = Field(default_factory=dict)
