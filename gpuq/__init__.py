@@ -5,16 +5,20 @@ Each is loaded when first used, so that importing gpuq costs a script nothing.
 
 lazy from importlib.metadata import distributions
 
-from gpuq.errors import GpuqError, NoRoom, Refused, Unavailable
+from gpuq.errors import GpuqError, JobFailed, NoRoom, OutOfMemory, Refused, Unavailable
+lazy from gpuq.api.executor import Executor
 lazy from gpuq.api.gpus import GpuMemory, freest_gpu, gpu_memory, require
 lazy from gpuq.api.jobs import Job, Sweep, submit, sweep
 lazy from gpuq.api.reservation import Reservation, reserve
 
 __all__ = [
+    "Executor",
     "GpuMemory",
     "GpuqError",
     "Job",
+    "JobFailed",
     "NoRoom",
+    "OutOfMemory",
     "Refused",
     "Reservation",
     "Sweep",
