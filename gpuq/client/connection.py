@@ -133,8 +133,8 @@ class Client:
         return Silent(f"The daemon (pid {self.pid}) does not answer: see {self._home.daemon_log}.")
 
 
-def ask[Reply: Record](request: Record, reply: type[Reply]) -> Reply:
-    home = Home.find()
+def ask[Reply: Record](request: Record, reply: type[Reply], home: Home | None = None) -> Reply:
+    home = home or Home.find()
     with Client.start(home) as client:
         if not (_needs_worker(request) and _would_hamper_jobs(home, client.pid)):
             return client.call(request, reply)

@@ -1,12 +1,13 @@
 """Reads a search to its end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import batched
 
 from gpuq.client.connection import Client
 from gpuq.errors import Unavailable
 from gpuq.models.found import Found, FoundJob
-from gpuq.models.search import Criteria
-from gpuq.protocol import MAX_LISTED, Search
+from gpuq.models.search import MAX_NAMED_IDS, Criteria
+from gpuq.protocol import MAX_LISTED, MAX_OFFSET, Search
 
 
 def pages(client: Client, criteria: Criteria, most: int | None = None) -> Iterator[Found]:
@@ -32,3 +33,11 @@ def find_jobs(client: Client, criteria: Criteria) -> Iterator[FoundJob]:
     """Every match, newest first. It fails if a host does not answer."""
     for page in pages(client, criteria):
         yield from complete(page).jobs
+
+
+def ids_among(client: Client, ids: Iterable[int], criteria: Criteria) -> set[int]:
+    """Those of these jobs, and of these sweeps' members, that meet the criteria."""
+    found = set[int]()
+    for batch in batched(ids, MAX_NAMED_IDS, strict=False):
+        found.update(client.call(Search(criteria=criteria.but(ids=batch), limit=MAX_OFFSET, ids_only=True), Found).ids)
+    return found

@@ -61,6 +61,8 @@ def _program_at(argv: Sequence[str], at: int = 0) -> int:
 def _inner(argv: Sequence[str], at: int) -> int | None:
     name = posixpath.basename(argv[at])
     rest = range(at + 1, min(len(argv), MAX_WORDS))
+    if name == "gpuq_call.py":  # gpuq.Executor names the function next
+        return next(iter(rest), None)
     if name == "env":
         for place in rest:
             word = argv[place]
