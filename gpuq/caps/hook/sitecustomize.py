@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER = os.path.dirname(__file__)
-PATCHED = ("torch", "tensorflow", "jax", "jaxlib", "cupy", "deepspeed", "hydra")
+PATCHED = ("torch", "tensorflow", "jax", "jaxlib", "cupy", "deepspeed", "hydra", "transformers")
 
 
 def call(module: str, function: str, *arguments: "Any") -> "Any":
