@@ -29,15 +29,18 @@ POLL_S = 0.02
 SIGNAL_FIRST_S = 1
 
 
-
 class Pauses:
     def __init__(self, folder: Path, attempts: Attempts, monitor: Monitor, configuration: Configuration) -> None:
         self._attempts, self._monitor, self._configuration = attempts, monitor, configuration
         self._timer: asyncio.TimerHandle | None = None
-        folder.mkdir(exist_ok=True)
-        folder.chmod(0o711)
-        in_use = {run.launch.pause_file for run in attempts.all if run.control.pausing}
-        for path in {str(path) for path in folder.iterdir()} - in_use:
+        self._folder = folder
+
+    def adopt(self) -> None:
+        """Takes over from an earlier daemon."""
+        self._folder.mkdir(exist_ok=True)
+        self._folder.chmod(0o711)
+        in_use = {run.launch.pause_file for run in self._attempts.all if run.control.pausing}
+        for path in {str(path) for path in self._folder.iterdir()} - in_use:
             remove_order(path)
 
     def ask(self, run: RunningAttempt, for_job: int | None, by: str | None = None) -> None:
@@ -57,9 +60,9 @@ class Pauses:
 
     def release(self, run: RunningAttempt) -> None:
         """Ends a pause by hand. Short jobs may be in its room, so it is the scheduler that resumes it."""
+        self._count(run)
         if (pausing := run.control.pausing) and not pausing.resumed:
-            self._count(run)
-            self._attempts.tell(run, pausing=run.control.pausing and run.control.pausing.but(for_job=RELEASED, by=None))
+            self._attempts.tell(run, pausing=pausing.but(for_job=RELEASED, by=None))
             self.resume(run)  # TODO(lead): remove once the policy resumes a pause whose for_job is RELEASED
 
     def obstacle(self, run: RunningAttempt) -> str | None:
@@ -107,7 +110,8 @@ class Pauses:
         """The processes that must stop, and the reports of those that have one."""
         on_gpu = {pid for share in run.shares.values() for pid in share.pids}
         # A job that is not on its GPU yet may still be making steps, and is paused by those.
-        pids = on_gpu or {process.id.pid for process in run.processes.members}
+        # A new daemon has not yet found its processes.
+        pids = on_gpu or {process.id.pid for process in run.processes.members or run.processes.find()}
         reports = read_pause_reports(run.launch.peaks_folder, run.job.account.uid, pids)
         return on_gpu or set(reports), reports
 
@@ -171,7 +175,9 @@ class Pauses:
         elif now - pausing.asked_s > PATIENCE_S:
             run.pause.passed_over_until, run.pause.resting_mib = now + PASSED_OVER_S, None
             if pausing.for_job is None:
-                self._attempts.note(run, f"it was not paused: it reached no safe point in {format_duration(PATIENCE_S)}")
+                self._attempts.note(
+                    run, f"it was not paused: it reached no safe point in {format_duration(PATIENCE_S)}"
+                )
             self.resume(run)
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(POLL_S, self._poll)

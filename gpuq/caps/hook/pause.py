@@ -7,6 +7,7 @@ Ranks agree on a step without a collective of their own. Each one's file says wh
 rank waits at a point only while no other has passed it. So they gather at the first point that none has passed.
 """
 
+import fcntl
 import json
 import os
 import signal
@@ -15,6 +16,8 @@ import threading
 import time
 from contextlib import suppress
 from typing import Any
+
+from .host_pid import host_pid
 
 LOOK_EVERY_S = 0.05
 REPORT_EVERY_S = 1.0
@@ -115,7 +118,7 @@ class Pauser:
         with suppress(OSError, *_FAULTS):
             if self._pool.capturing():
                 return False
-            path = os.path.join(os.environ["GPUQ_JOB_PEAKS"], f"{os.getpid()}.pause")
+            path = os.path.join(os.environ["GPUQ_JOB_PEAKS"], f"{host_pid()}.pause")
             if not self._file or self._file.path != path:
                 self._file = _ReportFile(path)
             rank, ranks = self._pool.ranks()
@@ -161,7 +164,7 @@ class Pauser:
                 self._ending = termination.received or bool(order.get("ending"))
                 if self._ending or any(peer["passed"] >= here for peer in file.peers()):
                     # It must go on now, and may write a checkpoint, but must not take what is another's.
-                    if order.get("lent") or not room.is_back(file):
+                    if order.get("lent") or (self._ending and not room.is_back(file)):
                         with suppress(*_FAULTS):
                             self._pool.confine()
                     break
@@ -191,7 +194,9 @@ class _ReportFile:
         self.fields: dict[str, Any] = {"waits_at": None, "stopped": False, "needs": {}}
         self._pid = os.getpid()
         self._passed = _PASSED % (0, 0)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
+        # The lock ends with the process, and so tells the others that it lives, even from another container.
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
 
     def write(self, **changes: Any) -> bool:
         self.fields.update(changes)
@@ -212,10 +217,9 @@ class _ReportFile:
         """The reports of the job's other living processes."""
         folder, reports = os.path.dirname(self.path), []
         with suppress(OSError):
-            for name in os.listdir(folder):
-                pid, _, kind = name.partition(".")
-                if kind == "pause" and pid != str(self._pid) and os.path.exists(f"/proc/{pid}"):
-                    reports.append(_read(os.path.join(folder, name)))
+            for path in (os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".pause")):
+                if path != self.path and _is_locked(path):
+                    reports.append(_read(path))
         return [report for report in reports if report]
 
     def peers(self) -> "list[dict[str, Any]]":
@@ -236,7 +240,9 @@ class _Room:
             from .nvml import Nvml
 
             self._nvml = self._nvml or Nvml()
-            return all(self._nvml.free_bytes(uuid) >= sum(need.get(uuid, 0) for need in needs) for uuid in needs[0])
+            # On every GPU of the job, since one rank that goes on takes the others with it.
+            uuids = {uuid for need in needs for uuid in need}
+            return all(self._nvml.free_bytes(uuid) >= sum(need.get(uuid, 0) for need in needs) for uuid in uuids)
         return True
 
 
@@ -259,6 +265,15 @@ class _Termination:
     def _handle(self, number: int, frame: Any) -> None:
         self.received = True
         self._handler(number, frame)
+
+
+def _is_locked(path: str) -> bool:
+    with open(path, "rb", 0) as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
 
 
 def _stands(order: "dict[str, Any]") -> bool:

@@ -87,7 +87,9 @@ class _PyTorch(Pool):
     def kept(self) -> "dict[str, int]":
         # A segment is freed only if no part of it is in use.
         parts = "allocated_bytes", "inactive_split_bytes"
-        return self._by_uuid({device: sum(_now(stats, part) for part in parts) for device, stats in self._stats().items()})
+        return self._by_uuid(
+            {device: sum(_now(stats, part) for part in parts) for device, stats in self._stats().items()}
+        )
 
     def give_back(self) -> "dict[str, int]":
         cuda, before = self._torch.cuda, self._stats()
