@@ -199,7 +199,9 @@ class Pauses:
     def _give_order(self, run: RunningAttempt) -> None:
         pausing, path, now = run.control.pausing, run.launch.pause_file, time.monotonic()
         assert pausing and path
-        if run.job.attempt.stop or run.control.stop:
+        # A worker stops a job at its time limit without a word, and an edit can bring that forward.
+        run_s = pausing.counted_s - run.started_at - run.control.usage.paused_s if pausing.counted_s else 0
+        if run.job.attempt.stop or run.control.stop or run_s > (run.control.time_s or math.inf):
             run.pause.stopping_since = run.pause.stopping_since or now
         ending = now - (run.pause.stopping_since or now) > SIGNAL_FIRST_S
         order = Order(
