@@ -25,7 +25,7 @@ from gpuq.models.base import Record
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason
 from gpuq.models.views import Fit, GpuView, JobView, Shown, Status
-from gpuq.protocol import Cancel, Check, Look, Message, Show, Submit, Submitted
+from gpuq.protocol import Cancel, Check, Look, Message, Pause, Release, Show, Submit, Submitted
 from gpuq.scheduler.overuse import TOLERANCE_MIB
 from gpuq.submission.command import capture
 from gpuq.units import format_size
@@ -53,7 +53,7 @@ class _Figures(Record):
 
 @dataclass
 class _Trial:
-    subject: str  # "cuda", or a framework's module
+    subject: str  # "cuda", "pause", or a framework's module
     python: str
     resources: Resources
     file: Path
@@ -63,6 +63,8 @@ class _Trial:
     figures_at: float = 0
     held_mib: int | None = None  # the driver's figure, once the trial had stopped allocating
     obstacle: str | None = None  # why it has not run
+    paused_mib: int | None = None  # the driver's figure in its pause
+    not_paused: str = ""  # the daemon's refusal
 
     @property
     def running(self) -> bool:
@@ -88,6 +90,8 @@ def examine_gpus(home: Home, python: str) -> list[Finding]:
             for gpu in status.gpus_of(status.here)
         ]
         trials += [_Trial(name, python, _asking(FRAMEWORK_MIB), Path(folder, f"{name}.json")) for name in installed]
+        if "torch" in installed:
+            trials.append(_Trial("pause", python, _asking(FRAMEWORK_MIB), Path(folder, "pause.json")))
         try:
             _run(trials, home, deadline)
         finally:
@@ -163,11 +167,26 @@ def _follow(trial: _Trial) -> None:
         trial.figures, trial.figures_at = _Figures.decode(trial.file.read_bytes()), time.monotonic()
     elif trial.figures and trial.file.exists() and time.monotonic() > trial.figures_at + SAMPLED_WITHIN_S:
         trial.held_mib = job.mem_mib
+        if trial.subject == "pause" and not trial.figures.error:
+            _pause_and_release(trial, job.id)
         trial.file.unlink()
 
 
+def _pause_and_release(trial: _Trial, job_id: int) -> None:
+    try:
+        ask(Pause(ids=(job_id,)), Message)  # it answers once the pause has been measured
+        job = ask(Show(id=job_id, brief=True), Shown).job
+        trial.paused_mib = job.mem_mib if job and job.paused else None
+        ask(Release(ids=(job_id,)), Message)
+    except Refused as error:
+        trial.not_paused = str(error)
+
+
 def _judge(trial: _Trial) -> Iterator[Finding]:
-    check, subject = ("cuda", f"GPU {trial.gpu.index}") if trial.gpu else ("cap", FRAMEWORKS[trial.subject])
+    if trial.subject == "pause":
+        check, subject = "pause", "PyTorch's pause"
+    else:
+        check, subject = ("cuda", f"GPU {trial.gpu.index}") if trial.gpu else ("cap", FRAMEWORKS[trial.subject])
     job, figures = trial.job, trial.figures
     if not job or job.state.waiting:
         yield warning(check, f"{subject} was not tried: {trial.obstacle}.", "Run this again when there is room.")
@@ -176,6 +195,8 @@ def _judge(trial: _Trial) -> Iterator[Finding]:
         yield problem(check, f"The trial of {subject} did not finish: {cause}.", f"See `gpuq logs {job.id}`.")
     elif trial.gpu:
         yield _judge_cuda(trial, trial.gpu, figures)
+    elif trial.subject == "pause":
+        yield _judge_pause(trial, job, figures)
     else:
         yield from _judge_framework(trial, job, figures, f"{subject} {figures.version}".strip())
 
@@ -191,6 +212,20 @@ def _judge_cuda(trial: _Trial, gpu: GpuView, figures: _Figures) -> Finding:
         remedy = "Caps then go by jobs.context. In a container, run the daemon with the host's process ids."
         return warning("cuda", f"{text}, but the driver does not tell which memory is a job's.", remedy)
     return ok("cuda", f"{text}; a bare context takes {trial.held_mib - figures.allocated_mib} MiB.")
+
+
+def _judge_pause(trial: _Trial, job: JobView, figures: _Figures) -> Finding:
+    if figures.error:
+        text = f"No pause was tried, since PyTorch made no step on the GPU ({_first_line(figures.error)})."
+        return warning("pause", text, "Try it outside the queue.")
+    if trial.paused_mib is None:
+        return warning("pause", f"A PyTorch job did not pause. {trial.not_paused}".strip(), "Short jobs will wait.")
+    if job.exit_code:
+        return problem("pause", f"A PyTorch job failed after its pause: {job.message}.", REPORT_IT)
+    text = f"A pause took a PyTorch job from {trial.held_mib} MiB to {trial.paused_mib} MiB"
+    if (trial.held_mib or 0) - trial.paused_mib < figures.allocated_mib:
+        return problem("pause", f"{text}, which leaves it some of its cache.", REPORT_IT)
+    return ok("pause", f"{text}, and it went on.")
 
 
 def _judge_framework(trial: _Trial, job: JobView, figures: _Figures, name: str) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""The job that `gpuq doctor --gpu` submits: `gpu_trial.py SUBJECT FILE`, where SUBJECT is a framework or "cuda".
+"""The job that `gpuq doctor --gpu` submits: `gpu_trial.py SUBJECT FILE`, for a framework, "cuda" or "pause".
 
 It runs in the user's Python, 3.6 or later and without gpuq. It writes its figures to the file as JSON, then holds
 its memory until the file is removed, so that the daemon has time to measure it.
@@ -21,6 +21,7 @@ CHUNK_MIB = 32
 OVERSHOOT_MIB = 128
 ASSUMED_CONTEXT_MIB = 512
 HOLD_S = 60
+ACTIVATIONS_MIB = 256
 
 _ALLOCATORS: "dict[str, Callable[[Any, int], Any]]" = {
     "torch": lambda torch, floats: torch.ones(floats, device="cuda"),
@@ -74,10 +75,29 @@ def _try_framework(name: str, figures: "dict[str, Any]") -> None:
         time.sleep(0.01)  # so that the cap has moved to the measured context before it is reached
 
 
+def _start_training(figures: "dict[str, Any]") -> "Callable[[], None]":
+    """Returns a function that makes one more step."""
+    torch = importlib.import_module("torch")
+    weight = torch.ones(1, device="cuda", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+
+    def step() -> None:
+        (weight * torch.ones(ACTIVATIONS_MIB * MIB // 4, device="cuda")).sum().backward()
+        optimizer.step()
+
+    step()
+    figures["allocated_mib"] = ACTIVATIONS_MIB
+    return step
+
+
 def _main(subject: str, path: str) -> None:
     figures: dict[str, Any] = {}
+    step = None
     try:
-        _try_cuda(figures) if subject == "cuda" else _try_framework(subject, figures)
+        if subject == "pause":
+            step = _start_training(figures)
+        else:
+            _try_cuda(figures) if subject == "cuda" else _try_framework(subject, figures)
     except Exception as error:
         figures["error"] = f"{type(error).__name__}: {error}"
     with open(path + ".new", "w") as file:
@@ -86,6 +106,10 @@ def _main(subject: str, path: str) -> None:
     deadline = time.monotonic() + HOLD_S
     while os.path.exists(path) and time.monotonic() < deadline:
         time.sleep(0.02)
+        if step:
+            step()
+    if step:  # after its pause
+        step()
 
 
 if __name__ == "__main__":
