@@ -1,6 +1,7 @@
 """The main scenarios, with PyTorch on a card."""
 
 import json
+import os
 import re
 
 import pytest
@@ -17,6 +18,19 @@ work = torch.ones(2048, 2048, device="cuda")
 print("holding", flush=True)
 while not os.path.exists("go"):
     (work @ work).sum().item()
+"""
+
+# Its weight counts its steps.
+TRAIN = """
+import os, torch
+weight = torch.zeros(1, device="cuda", requires_grad=True)
+optimizer, steps = torch.optim.SGD([weight], lr=1), 0
+while not os.path.exists("go"):
+    optimizer.zero_grad()
+    (weight * torch.ones(2**28, device="cuda"))[0].backward()
+    optimizer.step()
+    steps += 1
+    print("step", steps, weight.item(), flush=True)
 """
 
 
@@ -88,6 +102,21 @@ def test_a_job_runs_on_through_the_death_of_the_daemon(machine):
     assert machine.ended(job).exit_code == 0
 
 
+def test_a_paused_job_hands_back_its_cache_and_goes_on_where_it_was(machine):
+    job = submit(machine, "6G", [FRAMEWORKS_PYTHON, "-c", TRAIN])
+    machine.printed(job, "step 3 ")
+    working = machine.when(job, lambda view: (view.mem_mib or 0) > 2048, "to be measured")
+    machine.gpuq("pause", job)
+    machine.when(job, lambda view: view.paused and view.mem_mib <= working.mem_mib - 2048, "to hand back its cache")
+    made = machine.log(job).count("step ")
+    machine.gpuq("release", job)
+    machine.printed(job, f"step {made + 3} ")
+    (machine.work / "go").touch()
+    assert machine.ended(job).state == "succeeded"
+    steps, weight = re.findall(r"step (\d+) (\S+)", machine.log(job))[-1]
+    assert float(weight) == -int(steps) or "REAL_GPU" not in os.environ  # simcuda computes nothing
+
+
 def test_auto_learns_the_examples_size(machine):
     example = [FRAMEWORKS_PYTHON, ROOT / "examples/train_pytorch.py"]
     first = machine.ended(submit(machine, "auto", example))
@@ -102,3 +131,4 @@ def test_doctor_finds_cuda_and_the_caps_sound(machine):
     assert f"ok cuda: CUDA starts on GPU {machine.gpu.index}" in checkup["bug_report"]
     assert "ok cap: PyTorch" in checkup["bug_report"] and "ok peak: PyTorch" in checkup["bug_report"]
     assert not re.search(r"(?m)^problem (cuda|cap|peak)", checkup["bug_report"])
+    assert "ok pause: A pause took" in checkup["bug_report"]

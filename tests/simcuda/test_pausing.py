@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.box import until
 from tests.caps.jobs import FRAMEWORKS_PYTHON, Job
 from tests.simcuda.test_training import JOBS, TORCHRUN
 
@@ -38,3 +39,18 @@ def test_every_kind_of_loop_ends_with_the_same_weights(job):
 
 def test_ranks_stay_paused_for_longer_than_their_collective_timeout(job):
     assert compare(job, "-m", "torch.distributed.run", *TORCHRUN[1:], JOBS / "pausing.py", "cpu", "ddp")["ddp"] >= 3
+
+
+def test_ranks_on_two_gpus_pause_together_and_never_inside_a_graph_capture(cuda_box):
+    box = cuda_box([11264, 11264])
+    job = box.submit("--gpus", 2, *TORCHRUN, JOBS / "pausing_ranks.py")
+    until(lambda: box.log(job).count("capturing") == 2, "both ranks to capture", timeout_s=200)
+    box.when(job, lambda view: (view.mem_mib or 0) > 2000, "to be measured")
+    assert "will pause at the end of its step" in box.gpuq("pause", job).stdout
+    assert not box.show(job).paused
+    (box.work / "captured").touch()
+    box.when(job, lambda view: view.paused and view.mem_mib < 1500, "to hand back its cache")
+    box.gpuq("release", job)
+    box.printed(job, "going on after")
+    (box.work / "done").touch()
+    assert box.ended(job).state == "succeeded", box.log(job)
