@@ -63,7 +63,6 @@ class Pauses:
         self._count(run)
         if (pausing := run.control.pausing) and not pausing.resumed:
             self._attempts.tell(run, pausing=pausing.but(for_job=RELEASED, by=None))
-            self.resume(run)  # TODO(lead): remove once the policy resumes a pause whose for_job is RELEASED
 
     def obstacle(self, run: RunningAttempt) -> str | None:
         """Why the job cannot pause now, whatever its options say."""

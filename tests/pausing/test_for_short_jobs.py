@@ -1,0 +1,30 @@
+"""A long job pauses by itself for a short one that does not fit."""
+
+from tests.box import simjob
+from tests.pausing.jobs import finish, goes_on, rests, steps, training
+
+
+def test_a_short_job_runs_in_a_long_ones_room_which_is_back_before_that_goes_on(make_box):
+    box = make_box([11264, 11264]).start()
+    timed = box.submit("--no-pause", *training("timed"))
+    long = box.submit(*training("long"))
+    for job in (timed, long):
+        box.when(job, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
+    patient = box.submit("--mem", "9G", "true")
+    short = box.submit("--mem", "9G", "--time", "5m", *simjob(9000))
+    assert rests(box, long).message == f"paused for job {short}"
+    assert box.on_gpu(short).gpus == box.show(long).gpus
+    assert "goes on by itself" in box.refusal("release", long)
+
+    made = steps(box, "long")
+    box.kill("daemon")
+    box.start()
+    assert rests(box, long) and box.show(short).state == "running" and steps(box, "long") == made
+    box.gpuq("cancel", short)
+    goes_on(box, "long")
+    assert box.show(patient).state == "queued" and not box.show(timed).paused_s
+
+    view = finish(box, "long", long)
+    assert (view.state, view.attempt) == ("succeeded", 1)
+    assert view.gpu_hours * 3600 < view.ended_at - view.started_at - view.paused_s + 0.01
+    assert f"gpuq: paused for job {short}" in (log := box.log(long)) and "paused 1 time, for" in log
