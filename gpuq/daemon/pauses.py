@@ -48,7 +48,7 @@ class Pauses:
         self._count(run)
         now, before = time.monotonic(), run.control.pausing
         if not before or before.resumed:
-            before, run.pause.held_mib, run.pause.readings = Pausing(began_s=now, asked_s=now), None, 0
+            before = Pausing(began_s=now, asked_s=now)
         self._attempts.tell(run, pausing=before.but(for_job=for_job, by=by))
         self._follow(run)
 
@@ -161,16 +161,18 @@ class Pauses:
         if run.pause.readings < 2:
             self._monitor.wake()
         elif sizes.keys() >= set(run.job.attempt.gpus):
-            run.pause.held_mib, run.pause.measured_mib = sizes, max(sizes.values())
+            run.pause.measured_mib = max(sizes.values())
+            if sizes != pausing.held_mib:
+                self._attempts.save(run, pausing=pausing.but(held_mib=sizes))
         if pausing.for_job is None and not pausing.by and self.by_hand_left_s(run) <= 0:
             most = format_duration(self._configuration.settings.jobs.max_pause_s)
             self._attempts.note(run, f"it was released after {most} of pauses by hand, the most that is allowed here")
             self.release(run)
 
     def _follow_running(self, run: RunningAttempt, pausing: Pausing) -> None:
-        now, run.pause.held_mib = time.monotonic(), None
+        now = time.monotonic()
         if pausing.counted_s is not None:  # it was interrupted, or went on while the daemon was away
-            self._attempts.tell(run, pausing=pausing.but(asked_s=now, counted_s=None))
+            self._attempts.tell(run, pausing=pausing.but(asked_s=now, counted_s=None, held_mib=None))
         elif now - pausing.asked_s > PATIENCE_S:
             run.pause.passed_over_until, run.pause.resting_mib = now + PASSED_OVER_S, None
             if pausing.for_job is None:

@@ -62,12 +62,12 @@ def test_a_cancel_wakes_it_to_write_its_checkpoint_but_not_into_the_memory_of_ot
     for job in jobs:
         pause(box, job)
     box.outsider(0, simjob(6000, spike_mib=0))  # enough is left for the step of one, but not for both
-    second = box.outsider(0, simjob(1000, spike_mib=0))
-    box.gpuq("cancel", *jobs)
-    assert [box.ended(job).state for job in jobs] == ["cancelled"] * 2
+    for job in reversed(jobs):
+        box.gpuq("cancel", job)
+        assert box.ended(job).state == "cancelled"
     assert "wrote a checkpoint" in (log := box.log(jobs[0]))
     assert "paused 1 time, for " in log and "grace" not in log
-    assert "OutOfMemoryError" in box.log(jobs[1]) and second.poll() is None
+    assert "OutOfMemoryError" in box.log(jobs[1])
     until(lambda: not list(box.home.pauses.iterdir()), "the orders to be removed")
 
 

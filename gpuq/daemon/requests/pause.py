@@ -36,7 +36,7 @@ class HandPauses:
             earlier = run.control.pausing.by if run.control.pausing and not run.control.pausing.resumed else None
             self.pauses.ask(run, None, by=earlier if caller.owns(run.job) else caller.account.name)
         deadline = time.monotonic() + ANSWER_S
-        while any(run.pause.held_mib is None for run in runs) and time.monotonic() < deadline:
+        while not all(map(_held_mib, runs)) and time.monotonic() < deadline:
             await asyncio.sleep(POLL_S)
         return Message(text=" ".join(map(self._outcome, runs)))
 
@@ -60,9 +60,9 @@ class HandPauses:
         until = f"until `gpuq release {job_id}`"
         if not (pausing and pausing.by):
             until += f", or for {format_duration(self.pauses.by_hand_left_s(run))}"
-        if run.pause.held_mib is None:
+        if not (held_mib := _held_mib(run)):
             return f"Job {job_id} will pause at the end of its step, {until}."
-        return f"Paused job {job_id} {until}; it still holds {format_size(max(run.pause.held_mib.values()))}."
+        return f"Paused job {job_id} {until}; it still holds {format_size(max(held_mib.values()))}."
 
     async def release(self, caller: Caller, request: Release) -> Message:
         """Ends the pauses of those that run, and the holds of the rest."""
@@ -75,6 +75,10 @@ class HandPauses:
             if self.attempts.by_job.get(job_id) is run:
                 self.pauses.release(run)
         return Message(text=" ".join([*sentences, *_released(list(runs))]))
+
+
+def _held_mib(run: RunningAttempt) -> dict[int, int] | None:
+    return run.control.pausing.held_mib if run.control.pausing else None
 
 
 def _paused(run: RunningAttempt) -> bool:
