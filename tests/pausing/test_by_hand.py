@@ -61,7 +61,7 @@ def test_a_cancel_wakes_it_to_write_its_checkpoint_but_not_into_the_memory_of_ot
     jobs = [box.queue(training(kind, kind, 3000), 4500) for kind in ("checkpoint", "greedy")]
     for job in jobs:
         pause(box, job)
-    box.outsider(0, simjob(6000, spike_mib=0))  # enough is left for the step of one, but not for both
+    box.on_gpu(box.submit("--mem", "8G", "--time", "5m", *simjob(1000)))  # it has yet to take most of its room
     for job in reversed(jobs):
         box.gpuq("cancel", job)
         assert box.ended(job).state == "cancelled"

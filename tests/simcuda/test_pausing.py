@@ -25,7 +25,8 @@ def compare(job, *argv):
     """Checks that a paused run ends as one with no hook does. Returns the number of pauses in each loop."""
     hooked = job.environment | {"GPUQ_JOB_PAUSE": str(job.folder / "order"), "PAUSE_ME": "1"}
     outputs = []
-    for job.environment in job.submitted | {"CUDA_VISIBLE_DEVICES": ""}, hooked:
+    for environment in job.submitted | {"CUDA_VISIBLE_DEVICES": ""}, hooked:
+        job.environment = environment
         outputs.append(job.execute(FRAMEWORKS_PYTHON, *map(str, argv)).stdout)
     bare, paused = (sorted(re.findall(r"(?m)^(result \S+ \w+|graph breaks \d+)", output)) for output in outputs)
     assert bare == paused

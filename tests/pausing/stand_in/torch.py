@@ -27,9 +27,8 @@ def allocate(mib):
         for call in _queued:
             call()
     live = _state.live + mib * MIB
-    if live > _state.pool:
-        if live > _state.fraction * _driver.sim_total_bytes(0) or not _resize(live):
-            raise OutOfMemoryError(f"CUDA out of memory. Tried to allocate {mib}.00 MiB.")
+    if live > _state.pool and (live > _state.fraction * _driver.sim_total_bytes(0) or not _resize(live)):
+        raise OutOfMemoryError(f"CUDA out of memory. Tried to allocate {mib}.00 MiB.")
     _state.live, _state.peak, _state.peak_pool = live, max(_state.peak, live), max(_state.peak_pool, _state.pool)
 
 
