@@ -21,6 +21,7 @@ class Home:
         self.socket = folder / "gpuq.sock"
         self.config = folder / "config.toml"
         self.daemon_log = folder / "daemon.log"
+        self.pauses = folder / "pauses"  # the daemon's orders, which jobs read
         self.private = folder / "private"  # only the daemon's account can enter
         self.redis = self.private / "redis"
         self.attempts = self.private / "attempts"

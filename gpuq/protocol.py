@@ -118,6 +118,10 @@ class Hold(Record):
     ids: Ids
 
 
+class Pause(Record):
+    ids: Ids
+
+
 class Release(Record):
     ids: Ids
 

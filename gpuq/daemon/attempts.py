@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuq.daemon.configuration import Configuration
@@ -56,10 +57,11 @@ class Attempts:
         estimator: Estimator,
         preload: str | None,
         events: AttemptEvents,
+        pause_folder: Path | None = None,
     ) -> None:
         self._files, self._job_table, self._journal = files, job_table, journal
         self._configuration, self._estimator = configuration, estimator
-        self._preload = preload
+        self._preload, self._pause_folder = preload, pause_folder
         self.table = ProcessTable()
         self.by_job: dict[int, RunningAttempt] = {}
         self._events = events
@@ -130,6 +132,7 @@ class Attempts:
             preload=self._preload,
             started_monotonic_s=time.monotonic(),
             known_orders=KNOWN_ORDERS,
+            pause_file=str(self._pause_folder / job.attempt_id) if self._pause_folder else None,
         )
         self._add(job, self._files.offer(launch, control), control, launch)
         self._job_table.put(job)

@@ -26,11 +26,13 @@ from gpuq.daemon.journal import Journal
 from gpuq.daemon.lookup import Lookup
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.names import Names
+from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.pool import Pool
 from gpuq.daemon.requests.admit import Admission
 from gpuq.daemon.requests.attach import Attachments
 from gpuq.daemon.requests.change import JobChanges
 from gpuq.daemon.requests.operate import Operations
+from gpuq.daemon.requests.pause import HandPauses
 from gpuq.daemon.requests.queries import Queries, Watchers
 from gpuq.daemon.requests.requeue import Requeues
 from gpuq.daemon.requests.search import Searches
@@ -94,18 +96,20 @@ class Daemon:
         files = AttemptFiles(home.attempts)
         events = AttemptEvents(self._on_end, lambda: self.monitor.wake(), lambda: self.pool.doubt_idle())
         self.attempts = attempts = Attempts(
-            files, job_table, journal, configuration, estimator, _build_preload(home), events
+            files, job_table, journal, configuration, estimator, _build_preload(home), events, home.pauses
         )
         inspector = Inspector(attempts, configuration, self.samples)
         self.monitor: Monitor = Monitor(attempts, job_table, state, configuration, inspector, self._on_sample)
+        self.pauses = Pauses(home.pauses, attempts, self.monitor, configuration)
         local = LocalQueue(home, configuration, journal, state, job_table, attempts, self.monitor, estimator, past_runs)
         self.cluster = make_cluster(local)
-        self.scheduler = Scheduler(local, self.cluster, self._after_step)
+        self.scheduler = Scheduler(local, self.cluster, self.pauses, self._after_step)
         self.viewer_for = partial(Viewer, configuration, job_table, attempts, self.scheduler, self.cluster)
         self.handlers = self._make_handlers()
         self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: journal.changes.gone_workers.append(name))
 
         attempts.adopt(saved.saved_state.last_id)
+        self.pauses.adopt()
         state.save()
         if repair:
             lost = range(saved.saved_state.last_id + 1, state.last_id + 1)
@@ -125,14 +129,16 @@ class Daemon:
         queries = Queries(journal, state, lookup, attempts, self.accounting, self.samples, viewer_for, self.watchers)
         attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
         operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)
+        hand_pauses = HandPauses(lookup, attempts, self.pauses, changes)
         return {
             protocol.Check: admission.check,
             protocol.Submit: submissions.submit,
             protocol.Rerun: submissions.rerun,
             protocol.Cancel: changes.cancel,
             protocol.Hold: changes.hold,
-            protocol.Release: changes.release,
             protocol.Requeue: Requeues(job_table, attempts, changes).requeue,
+            protocol.Pause: hand_pauses.pause,
+            protocol.Release: hand_pauses.release,
             protocol.Edit: changes.edit,
             protocol.Look: status.status,
             protocol.ListWaiting: status.list_waiting,
@@ -221,9 +227,11 @@ class Daemon:
         if run_stats:
             self.cluster.share(run_stats)
         self.monitor.vacate(run)
+        self.pauses.on_end(run)
         self.accounting.note_attempt(run.timed_job)
 
     def _on_sample(self) -> None:
+        self.pauses.on_sample()
         self.accounting.note_sample(self.monitor.attribution, self.attempts.all, self.state.steady_time())
         self.scheduler.wake()
 
@@ -239,6 +247,7 @@ class Daemon:
         while self.home.socket.exists():
             self.configuration.refresh()
             self.journal.check()
+            self.pauses.renew()
             self.names.update_jobs(self.job_table, self.attempts, self.cluster.name)
             self.names.save()
             if self.job_table.jobs:

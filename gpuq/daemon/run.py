@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpuq.caps.pauses import Order
 from gpuq.execution.attempt_files import StageFile
 from gpuq.execution.processes import JobProcesses, RamMeter
 from gpuq.execution.supervisor import Supervisor
@@ -13,9 +14,21 @@ from gpuq.host.processes import boot_id
 from gpuq.models.attempt_files import ControlFile, LaunchFile
 from gpuq.models.job import Job
 from gpuq.models.usage import Share
-from gpuq.scheduler.snapshot import RunningJob, Signature
+from gpuq.scheduler.snapshot import Pause, RunningJob, Signature
 
 CLOCK_TOLERANCE_S = 60
+
+
+@dataclass(kw_only=True)
+class PauseWatch:
+    """What daemon/pauses.py has seen of an attempt. A later daemon finds it all out again."""
+
+    resting_mib: int | None = None
+    measured_mib: int = 0  # on its fullest card, in its last pause
+    readings: int = 0  # of the driver, since it stopped
+    order: Order | None = None  # as last written
+    passed_over_until: float = -math.inf
+    stopping_since: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -40,6 +53,12 @@ class RunningAttempt:
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
     fills_disk: str | None = None  # in words
     ram: RamMeter = field(default_factory=RamMeter)
+    pause: PauseWatch = field(default_factory=PauseWatch)
+
+    @property
+    def paused(self) -> bool:
+        """Whether it stands still now, with its clock stopped."""
+        return self.control.pausing is not None and self.control.pausing.counted_s is not None
 
     @property
     def seconds(self) -> float:
@@ -65,6 +84,7 @@ class RunningAttempt:
     def as_running(self, warm_after_s: float) -> RunningJob:
         job, attempt, usage = self.job, self.job.attempt, self.control.usage
         warm = usage.steady_s >= warm_after_s and not usage.peak_is_partial(attempt.seconds(time.time()))
+        pausing = self.control.pausing if self.control.pausing and not self.control.pausing.resumed else None
         return RunningJob(
             id=job.id,
             user=job.account.name,
@@ -85,4 +105,8 @@ class RunningAttempt:
             sweep=job.sweep,
             stopping=attempt.stop is not None,
             need_mib=usage.need_mib,
+            resting_mib=self.pause.resting_mib,
+            pause=Pause(for_job=pausing.for_job, held_mib=pausing.held_mib) if pausing else None,
+            paused_s=usage.paused_s,
+            paused_by_hand_s=usage.paused_by_hand_s,
         )

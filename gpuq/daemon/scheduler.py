@@ -12,6 +12,7 @@ from dataclasses import replace
 import psutil
 
 from gpuq.daemon.cluster import Cluster, LocalQueue
+from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
@@ -35,7 +36,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 class Scheduler:
-    def __init__(self, local: LocalQueue, cluster: Cluster, after_step: Callable[[], None]) -> None:
+    def __init__(self, local: LocalQueue, cluster: Cluster, pauses: Pauses, after_step: Callable[[], None]) -> None:
         self._home, self._configuration, self._journal = local.home, local.configuration, local.journal
         self._state, self._job_table, self._attempts = local.state, local.job_table, local.attempts
         self._monitor, self._estimator = local.monitor, local.estimator
@@ -44,7 +45,7 @@ class Scheduler:
         self._due = False
         self._denied_since: float | None = None
         self.stopping = False
-        self._cluster, self._after_step = cluster, after_step
+        self._cluster, self._pauses, self._after_step = cluster, pauses, after_step
 
     def wake(self) -> None:
         if not self._due:
@@ -97,6 +98,10 @@ class Scheduler:
             attempts.resize(attempts.by_job[job_id], mib)
         for job_id, why in decided.preemptions.items():
             attempts.preempt(attempts.by_job[job_id], f"preempted: {why}")
+        for job_id, for_job in decided.pauses.items():
+            self._pauses.ask(attempts.by_job[job_id], for_job)
+        for job_id in decided.resumes:
+            self._pauses.resume(attempts.by_job[job_id])
 
     def _start(self, starts: Sequence[Start], cards: Sequence[Card], now: float) -> bool:
         """Returns whether a sweep ran out of waiting members, since those that replace them may fit too."""

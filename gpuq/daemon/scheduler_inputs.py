@@ -45,11 +45,11 @@ def run_stats_of(job: Job) -> RunStats | None:
         return None
     resumed = [each for each in job.attempts if each.interrupted]
     fullest = max([attempt, *resumed], key=lambda each: each.usage.need_mib or 0)
-    earlier_s = sum(each.seconds(0) for each in resumed) + (job.dropped or NONE_DROPPED).seconds
+    earlier_s = sum(each.run_s(0) for each in resumed) + (job.dropped or NONE_DROPPED).seconds
     return RunStats(
         signature=signature(job),
         gpus=len(attempt.gpus),
-        seconds=attempt.seconds(attempt.ended_at) + earlier_s,
+        seconds=attempt.run_s(attempt.ended_at) + earlier_s,
         succeeded=attempt.result.state is State.SUCCEEDED,
         need_mib=None if fullest.peak_is_partial(attempt.ended_at) else fullest.usage.need_mib,
         early_need_mib=usage.early_need_mib,

@@ -13,7 +13,7 @@ from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.scheduler import Scheduler
-from gpuq.execution.receipt import advice_for, edit_notes, gpu_hours, shared_file_notes, uncapped_notes
+from gpuq.execution.receipt import advice_for, edit_notes, gpu_hours, pause_notes, shared_file_notes, uncapped_notes
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stub
 from gpuq.models.lifecycle import FREE_REQUEUES, brief_requeues
 from gpuq.models.states import Reason, State
@@ -77,6 +77,7 @@ class Viewer:
             attempt = job.attempt
             fields |= {"gpus": attempt.gpus, "reserved_mib": attempt.reserved_mib, "started_at": attempt.started_at}
             fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
+            fields["paused_s"] = attempt.usage.paused_s or None
         if run := self.attempts.by_job.get(job.id):
             usage, shares = run.control.usage, run.shares.values()
             sizes = [share.mib for share in shares if share.mib is not None]
@@ -85,8 +86,11 @@ class Viewer:
             fields["util"] = round(sum(utils) / len(utils)) if utils else None
             fields["peak_mem_mib"] = usage.peak_mem_mib
             fields["idle_s"] = usage.idle_s if usage.idle_s >= self.configuration.settings.jobs.idle_after_s else None
+            fields |= {"paused": run.paused, "paused_s": usage.paused_s or None}
             if job.attempt.stop:
                 fields["message"] = f"stopping: {job.attempt.stop.message}"
+            elif run.control.pausing and run.paused:
+                fields["message"] = run.control.pausing.words
             elif run.orphaned:
                 fields["message"] = "its worker was killed"
         return fields
@@ -159,9 +163,14 @@ class Viewer:
             "mean_util": usage.mean_util,
             "peak_ram_mib": usage.peak_ram_mib,
             "cpu_s": usage.cpu_s,
-            "gpu_hours": sum(gpu_hours(each, self.now) for each in job.attempts) + dropped_s / 3600,
+            "gpu_hours": sum(gpu_hours(each, self.now) for each in (*job.attempts[:-1], attempt)) + dropped_s / 3600,
             "advice": advice_for(job, attempt, self.now),
-            "notes": (*self._about_files(job, usage), *uncapped_notes(usage.uncapped), *attempt.notes),
+            "notes": (
+                *self._about_files(job, usage),
+                *uncapped_notes(usage.uncapped),
+                *attempt.notes,
+                *pause_notes(usage),
+            ),
         }
 
     def _about_files(self, job: Job, usage: Usage) -> list[str]:

@@ -43,6 +43,8 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
     # So that outside_job undoes these too, and a job submitted from this one gets its own.
     changes = json.loads(environment[CHANGES]) | {name: [before.get(name), value] for name, value in added.items()}
     identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(job.attempt_number)}
+    if launch.pause_file and attempt.gpus:
+        identity["GPUQ_JOB_PAUSE"] = launch.pause_file
     return environment | added | identity | {CHANGES: json.dumps(changes)}
 
 

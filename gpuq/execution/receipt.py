@@ -7,7 +7,7 @@ from gpuq.models.job import Attempt, Job
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import CONCLUSIVE_S, Usage
-from gpuq.text import name_gpus
+from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_size
 
 
@@ -47,11 +47,19 @@ def shared_file_notes(usage: Usage) -> list[str]:
     ]
 
 
+def pause_notes(usage: Usage) -> list[str]:
+    if not usage.pauses:
+        return []
+    paused = f"paused {count(usage.pauses, 'time')}, for {format_duration(usage.paused_s)}"
+    return [f"{paused}, which counts against neither its time limit nor its GPU-hours"]
+
+
 def closing_lines(job: Job, now: float) -> list[str]:
     """The last gives the result, the time, and the peak against the request."""
     attempt, result = job.attempt, job.attempt.result
     assert result
     lines = [*attempt.notes, *shared_file_notes(attempt.usage)]
+    lines += pause_notes(attempt.usage)
     if attempt.gpus and (figures := _figures(attempt, now)):
         lines.append(figures)
     if advice := advice_for(job, attempt, now):
@@ -71,7 +79,7 @@ def closing_lines(job: Job, now: float) -> list[str]:
 
 
 def gpu_hours(attempt: Attempt, now: float) -> float:
-    return attempt.share * attempt.seconds(now) / 3600
+    return attempt.share * attempt.run_s(now) / 3600
 
 
 def _peak(job: Job, now: float) -> str:
@@ -123,7 +131,7 @@ def advise(resources: Resources, attempt: Attempt, now: float) -> str | None:
     if 0 < touched < len(attempt.gpus):
         return f"it asked for {len(attempt.gpus)} GPUs and used {touched}: --gpus {touched} would have done"
     util = usage.mean_util
-    if util is not None and util < STARVED_UTIL and usage.cpu_s >= PEGGED_CORE * attempt.seconds(now):
+    if util is not None and util < STARVED_UTIL and usage.cpu_s >= PEGGED_CORE * attempt.run_s(now):
         return f"its GPU was {util:.0f}% busy while a CPU core was pegged: feed it faster, with more loader workers"
     succeeded = attempt.result is not None and attempt.result.state is State.SUCCEEDED
     if not succeeded or resources.auto_mem or usage.ran_out or not usage.need_mib:

@@ -5,8 +5,10 @@ An attempt's worker runs this. The daemon runs it for an attempt that has no wor
 
 import math
 import signal
+import time
 from collections.abc import Callable
 
+from gpuq.caps.pauses import read_pause_reports, uncounted_s
 from gpuq.execution import save_signal
 from gpuq.execution.exit_classification import out_of_ram, timed_out
 from gpuq.execution.launch import STOP_SIGNAL
@@ -53,6 +55,7 @@ class Supervisor:
         self._warned_of_s: float | None = None  # the time limit at the warning
         self._signalled_s, self._saved_s = -math.inf, math.inf
         self._saving = self._terminated = False
+        self._uid, self._paused_s = job.account.uid, 0.0
         self._first_step_s: float | None = None
         self.kill_at_s = math.inf  # once it is being stopped
         self.outlived_grace = False
@@ -60,16 +63,18 @@ class Supervisor:
 
     def step(self, control: ControlFile, now_s: float) -> float:
         """Does what is due, and returns how long the next step can wait unless the control file changes."""
+        self._paused_s = self._count_pauses(control)
+        run_s = now_s - self._paused_s  # what the time limit and its warning go by
         if self._first_step_s is None:
-            self._first_step_s = now_s
+            self._first_step_s = run_s
         limit_s = control.time_s or math.inf
         if limit_s > (self._warned_of_s or math.inf):
             self.warned = None
         if control.saved:
             self._end_soon(control.stop, now_s)
-        elif control.stop or now_s >= limit_s:
+        elif control.stop or run_s >= limit_s:
             self.terminate(control.stop or timed_out(limit_s), now_s)
-        elif now_s >= self._warn_at_s(limit_s):
+        elif run_s >= self._warn_at_s(limit_s):
             self._warn(limit_s, now_s)
         if self._ram_mib and self._is_over_ram and self._is_over_ram(self._ram_mib):
             self.stop, self.kill_at_s = self.stop or out_of_ram(self._ram_mib), min(self.kill_at_s, now_s)
@@ -78,7 +83,7 @@ class Supervisor:
                 self.outlived_grace = not control.saved
             self._processes.signal(signal.SIGKILL)
             return KILL_POLL_S
-        due_s = self.kill_at_s if self.kill_at_s < math.inf else min(limit_s, self._warn_at_s(limit_s))
+        due_s = self.kill_at_s if self.kill_at_s < math.inf else self._paused_s + min(limit_s, self._warn_at_s(limit_s))
         if not self._terminated:
             due_s = min(due_s, self._saved_s + ANSWER_S)
         return min(due_s - now_s, RAM_POLL_S if self._ram_mib else LONGEST_PAUSE_S)
@@ -110,13 +115,20 @@ class Supervisor:
         if now_s >= self._saved_s + ANSWER_S:
             self.terminate(None, now_s)
 
+    def _count_pauses(self, control: ControlFile) -> float:
+        if not control.pausing:
+            return control.usage.paused_s
+        living = {process.id.pid for process in self._processes.find()}.intersection(control.pausing.pids)
+        reports = read_pause_reports(self._peaks_folder, self._uid, living)
+        return control.usage.paused_s + uncounted_s(control.pausing, reports, time.monotonic())
+
     def _warn_at_s(self, limit_s: float) -> float:
         """When to send the signal that the job asked for ahead of its time limit."""
         if not (self._signal and self._signal.before_s) or self._warned_of_s == limit_s or self.kill_at_s < math.inf:
             return math.inf
         at_s = max(limit_s - self._signal.before_s, SOONEST_WARNING_S)
         # If it was due before this supervisor took over, the one before has sent it.
-        return at_s if at_s >= (self._first_step_s or 0) and at_s > self._signalled_s else math.inf
+        return at_s if at_s >= (self._first_step_s or 0) and at_s + self._paused_s > self._signalled_s else math.inf
 
     def _warn(self, limit_s: float, now_s: float) -> None:
         assert self._signal

@@ -12,6 +12,8 @@ from gpuq.models.usage import Usage
 # What a worker of the first release reads in a control file. A worker keeps its code through an upgrade.
 _FIRST_ORDERS = ("time_s", "retries", "stop", "usage", "notes", "crowded_by", "gpu_fault", "examined", "idle")
 _FIRST_REASONS = ("cancelled", "timeout", "over-reservation")
+# What a pause is for, once the pause by hand is over and it waits only for its room.
+RELEASED = 0
 
 
 class LaunchFile(Record):
@@ -29,6 +31,26 @@ class LaunchFile(Record):
     known_orders: tuple[str, ...] = (*_FIRST_ORDERS, *_FIRST_REASONS)
     # Where its processes report their memory. Whoever starts the job makes it, as the job's owner.
     peaks_folder: str = Field(default_factory=lambda: f"/tmp/gpuq-peaks-{secrets.token_hex(8)}")
+    pause_file: str | None = None  # where its processes look for an order to pause
+
+
+class Pausing(Record):
+    """A pause, from the order until the job has gone on. Times are on the monotonic clock."""
+
+    for_job: int | None = None  # None if it is by hand
+    by: str | None = None  # an administrator, whose pause the owner cannot release
+    began_s: float
+    asked_s: float  # later than that if it woke, and must stop again
+    counted_s: float | None = None  # once it has stopped: `Usage.paused_s` counts up to then
+    pids: tuple[int, ...] = ()  # the processes that stopped
+    held_mib: dict[int, int] | None = None  # by card, from a reading taken after they had stopped
+    resumed: bool = False
+
+    @property
+    def words(self) -> str:
+        if self.resumed or self.for_job == RELEASED:
+            return "paused until its room is free"
+        return f"paused for job {self.for_job}" if self.for_job else f"paused by {self.by or 'its owner'}"
 
 
 class ControlFile(Record):
@@ -49,6 +71,7 @@ class ControlFile(Record):
     uncapped: bool = False  # a program in usage.uncapped has had ample time to report a cap
     busy_on_gpu: tuple[int, ...] = ()  # the pids of its processes on GPUs that it keeps busy
     processes: tuple[tuple[int, int], ...] = ()  # the pid and start time of each root of the job's process tree
+    pausing: Pausing | None = None
 
 
 class ResultFile(Record):

@@ -72,6 +72,10 @@ class Attempt(Record):
     def peak_is_partial(self, now: float) -> bool:
         return self.usage.peak_is_partial(self.seconds(now))
 
+    def run_s(self, now: float) -> float:
+        """Its time without its pauses, which is what is charged and learned."""
+        return max(0, self.seconds(now) - self.usage.paused_s)
+
     @property
     def share(self) -> float:
         """How many GPUs it holds, counting a part of a card as a fraction."""

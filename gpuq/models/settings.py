@@ -88,6 +88,15 @@ class Scheduling(Section):
 class Jobs(Section):
     grace_s: Duration = Field(default=30, alias="grace", description="Time from SIGTERM to SIGKILL.")
     max_grace_s: Duration = Field(default=600, alias="max_grace", description="The most that --grace may ask for.")
+    max_pause_s: Duration = Field(
+        default=12 * 3600, alias="max_pause", description="A job goes on after this long of its owner's `gpuq pause`."
+    )
+    max_no_pause_s: Duration | None = Field(
+        default=None,
+        alias="max_no_pause",
+        examples=["4h"],
+        description="The longest time limit of a job with --no-pause.",
+    )
     log_limit_mib: Size = Field(
         default=1024, alias="log_limit", description="A log that grows past this loses its middle."
     )

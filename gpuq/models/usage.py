@@ -107,6 +107,9 @@ class Usage(Record):
     shared_files: dict[str, int] = Field(default_factory=dict)  # by path: another job that was writing it too
     next_reading_by_s: float | None = None  # the attempt's age by which the next reading of its memory is due
     missed_reading: bool = False  # as when the daemon was down, or the driver hung
+    pauses: int = 0
+    paused_s: float = 0
+    paused_by_hand_s: float = 0  # of that time
 
     def with_reading(self, age_s: float, every_s: float) -> Usage:
         """Notes that the driver has shown the attempt's memory, which is read every `every_s`."""

@@ -28,6 +28,8 @@ class JobLine(Record):
     peak_mem_mib: int | None = None
     util: int | None = None  # now
     idle_s: float | None = None  # set once it has left its GPUs idle for long
+    paused: bool = False  # its state is then "running", and `message` says why
+    paused_s: float | None = None  # in all, in its last attempt
     submitted_at: float
     started_at: float | None = None
     ended_at: float | None = None

@@ -84,6 +84,7 @@ class RunningJob:
     resting_mib: int | None = None
     pause: Pause | None = None
     paused_s: float = 0  # in all, in this attempt, the present pause included
+    paused_by_hand_s: float = 0  # of that time; it counts against no limit of the policy
     stopping: bool = False  # it has been told to end, so its room will soon be free
 
 

@@ -1,5 +1,6 @@
 """The checks that a new or changed request must pass."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -75,7 +76,13 @@ class Admission:
             cause = no_driver(attribution.reading.problem)
         if cause := self.cluster.refusal(account, resources, cause):
             raise Refused(cause, cause.option if isinstance(cause, Objection) else None)
-        return job.but(resources=resources.but(time_s=time_limit(resources, account.name, groups, rules)))
+        time_s = time_limit(resources, account.name, groups, rules)
+        if resources.no_pause and resources.gpus and (time_s or math.inf) > (settings.max_no_pause_s or math.inf):
+            limit = format_duration(settings.max_no_pause_s or 0)
+            raise Refused(
+                f"--no-pause is for jobs of up to {limit} here: give such a --time, or leave it out.", "no_pause"
+            )
+        return job.but(resources=resources.but(time_s=time_s))
 
     def _check_room(self, job: Job, grid: Grid | None, environment_bytes: int) -> None:
         if problem := self.scheduler.storage_problem:
