@@ -15,6 +15,7 @@ from gpuq.cluster.messages import Question
 from gpuq.cluster.overview import Overview
 from gpuq.cluster.quotas import Quotas
 from gpuq.cluster.relay import Relay
+from gpuq.cluster.search import search_all_hosts
 from gpuq.cluster.shared_queue import SharedQueue
 from gpuq.cluster.store import TIMEOUT_S
 from gpuq.cluster.stubs import Stubs
@@ -45,7 +46,7 @@ _ABOUT_ONE: dict[type[Record], type[Record]] = {
     protocol.ReadSamples: Samples,
     protocol.Rerun: protocol.Submitted,
 }
-_ABOUT_THIS_HOST: tuple[type[Record], ...] = (protocol.Look, protocol.ListWaiting, protocol.ReadReport)
+_ABOUT_THIS_HOST: tuple[type[Record], ...] = (protocol.Look, protocol.ListWaiting, protocol.ReadReport, protocol.Search)
 _RELAYED = {kind.__name__: kind for kind in (*_ABOUT_ONE, *_ABOUT_THIS_HOST, *get_args(Change))}
 
 
@@ -101,6 +102,8 @@ class Router:
             return self.overview.list_waiting(caller, request)
         if isinstance(request, protocol.ReadReport):
             return self.overview.report(caller, request)
+        if isinstance(request, protocol.Search):
+            return search_all_hosts(self.here, self.link, self.relay, caller, request)
         return self.here.answer(caller, request)
 
     async def _submit(self, caller: Caller, request: protocol.Submit) -> Parts:
@@ -236,9 +239,8 @@ class Router:
 
         async def stop_implied(host: str, there: Sequence[int]) -> None:
             """Drops the host's answer, since the message about the jobs' sweep or owner covers them."""
-            await self._send(
-                host, caller, request if isinstance(request, protocol.Requeue) else protocol.Cancel(), there
-            )
+            by_ids = request if isinstance(request, protocol.Requeue) else clearing.but(all_mine=False, all_of=None)
+            await self._send(host, caller, by_ids, there)
 
         with self.queue.keeping_here(concerns):
             groups = _by_host(await self._recall(caller, ids))

@@ -17,7 +17,8 @@ async def search_all_hosts(here: ThisHost, link: Link, relay: Relay, caller: Cal
     async def ask(question: Search) -> list[Found]:
         answers = await relay.ask_all(caller, question, Found, TIMEOUT_S)
         silent.update(link.roster.heartbeats.keys() - answers.keys())
-        return [*(parts[0] for parts in answers.values()), await here.ask(caller, question, Found)]
+        others = (page.but(jobs=tuple(job.but(elsewhere=True) for job in page.jobs)) for (page,) in answers.values())
+        return [*others, await here.ask(caller, question, Found)]
 
     # No host knows where a later page begins among the others' jobs, so the ids up to it are fetched first.
     end = request.offset + request.limit
