@@ -7,7 +7,6 @@ from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.protocol import Message, Requeue
-from gpuq.units import parse_ids
 
 
 def requeue(jobs: options.OptionalIds = None) -> None:
@@ -18,4 +17,4 @@ def requeue(jobs: options.OptionalIds = None) -> None:
     """
     if not (words := jobs or os.environ.get("GPUQ_JOB_ID", "").split()):
         raise Refused("Say what to requeue, as in `gpuq requeue 12`: only inside a job can the id be left out.")
-    say(ask(Requeue(ids=parse_ids(words)), Message).text)
+    say(ask(Requeue(ids=options.resolve_ids(words)), Message).text)

@@ -4,10 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from signal import NSIG, SIGSYS, SIGVTALRM
 
 from gpuq.execution.processes import JobProcesses
 from gpuq.host.processes import Process
 from gpuq.models.signals import EarlySignal
+
+_RARELY_CAUGHT = {SIGSYS, SIGVTALRM}
 
 
 def send(signal: EarlySignal, processes: JobProcesses, peaks_folder: str) -> bool:
@@ -27,7 +30,10 @@ def send(signal: EarlySignal, processes: JobProcesses, peaks_folder: str) -> boo
 def _outermost_handlers(members: Sequence[Process], number: int) -> list[Process]:
     """This passes over a wrapper with no handler, and the data loaders that have inherited their parent's."""
     parents = {process.id.pid: process.parent for process in members}
-    handlers = {pid for pid in parents if _handles(pid, number)}
+    caught = {pid: _caught(pid) for pid in parents}
+    handlers = {pid for pid in parents if number in caught[pid]}
+    # bash with a trap on EXIT catches every deadly signal, only to die of it.
+    handlers = {pid for pid in handlers if not caught[pid] >= _RARELY_CAUGHT} or handlers
 
     def is_outermost(pid: int) -> bool:
         for _ in parents:  # bounded, since a reused pid can make a loop
@@ -38,8 +44,8 @@ def _outermost_handlers(members: Sequence[Process], number: int) -> list[Process
     return [process for process in members if process.id.pid in handlers and is_outermost(process.id.pid)]
 
 
-def _handles(pid: int, number: int) -> bool:
+def _caught(pid: int) -> set[int]:
     with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        caught = re.search(rb"^SigCgt:\s*([0-9a-f]+)", status.read(), re.MULTILINE)
-        return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
-    return False
+        if mask := re.search(rb"^SigCgt:\s*([0-9a-f]+)", status.read(), re.MULTILINE):
+            return {number for number in range(1, NSIG) if int(mask[1], 16) >> (number - 1) & 1}
+    return set()

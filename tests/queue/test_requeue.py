@@ -35,8 +35,8 @@ if os.environ["GPUQ_ATTEMPT"] == "1":
 
 def test_a_requeued_job_gets_its_signal_and_goes_on_under_its_id(box):
     (box.work / "saver.py").write_text(SAVER)
-    wrapped = f"{sys.executable} saver.py 3; echo wrapper lived"
-    job = box.submit("--signal", " sigUsr1 ", "sh", "-c", wrapped)
+    wrapped = f"trap 'rm -f scratch' EXIT; {sys.executable} saver.py 3; echo wrapper lived"
+    job = box.submit("--signal", " sigUsr1 ", "bash", "-c", wrapped)
     later = box.queue(["true"], after=(job,))
     for attempt in (1, 2):
         box.printed(job, f"ready {attempt}")
