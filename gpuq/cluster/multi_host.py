@@ -24,6 +24,7 @@ from gpuq.daemon import directory
 from gpuq.daemon.caller import ANYONE
 from gpuq.daemon.cluster import HERE, Answerer, Cluster, LocalQueue, ThisHost
 from gpuq.errors import Refused, Unavailable
+from gpuq.models.bookings import BookingView
 from gpuq.models.job import ANY_HOST, Job, Route
 from gpuq.models.request import Account, Resources
 from gpuq.models.views import Status
@@ -83,6 +84,13 @@ class MultiHost(Cluster):
             return self._quotas.elsewhere()
         # Jobs can start before the first round, when any quota may be used up on the other hosts.
         return {account.name: sys.maxsize for account in self._job_table.accounts}
+
+    @override
+    def bookings_elsewhere(self) -> Sequence[BookingView]:
+        now = time.time()
+        return [
+            each for heard in self._roster.heartbeats.values() for each in heard.status.bookings if each.ends_at > now
+        ]
 
     @override
     def may_start(self, job: Job, gpus: Sequence[int]) -> bool:

@@ -37,6 +37,7 @@ class Overview:
         lines = [line for status in others.values() for line in status.jobs if request.user in (None, line.user)]
         lines += [*self.here.viewer(ANYONE).lines(first), *own.jobs]
         sweeps = [sweep for status in statuses for sweep in status.sweeps if request.user in (None, sweep.user)]
+        bookings = [booking for status in statuses for booking in status.bookings if booking.ends_at > own.now]
         hosts = self._hosts(own, shared, request.user)
         retired = Counter(job.state for job in shared if _origin(job) not in (self.link.name, *others))
         yield own.but(
@@ -45,6 +46,7 @@ class Overview:
             jobs=_listed({line.id: line for line in lines}.values(), request),
             sweeps=_listed_sweeps(sweeps, request),
             counts=dict(sum((Counter(host.counts) for host in hosts), retired)),
+            bookings=tuple(sorted(bookings, key=lambda booking: booking.begins_at)),
             notices=(*own.notices, *self._notices(hosts, others)),
         )
 

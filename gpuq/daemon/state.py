@@ -1,8 +1,9 @@
-"""The daemon's small state: the last id, drains, the GPUs' numbers, recent use for fair share, and its clock."""
+"""The daemon's small state: the last id, drains, bookings, the GPUs' numbers, recent use, and its clock."""
 
 import logging
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,10 +11,14 @@ from gpuq.daemon.journal import Journal
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.host.processes import boot_id
+from gpuq.models.bookings import BookingRecord, BookingView
 from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.snapshot import Card
 from gpuq.store.records import SavedState
 
 REPAIR_SHOWN_S = 86400
+# A booking counts towards its owner's limit for this long after its end.
+BOOKING_WINDOW_S = 7 * 86400
 # For each second that really passes, the steady clock moves at most this many seconds towards the wall clock.
 SLEW = 10
 
@@ -48,6 +53,8 @@ class DaemonState:
             self.last_id = max(self.last_id, int(os.pread(self._last_id_file, 20, 0)))
         self.latest = dict(saved.latest)
         self.drains = dict(saved.drains)
+        self.bookings = {booking.id: booking for booking in saved.bookings}
+        self.last_booking = saved.last_booking
         # Jobs name GPUs by number. With none left, or after a reboot, gpuq goes back to the driver's numbers.
         self.gpu_numbers = dict(saved.gpu_numbers) if has_jobs and saved.boot_id == boot_id() else {}
         saved_at = saved.recent_use_at or time.time()
@@ -83,11 +90,36 @@ class DaemonState:
             os.pwrite(self._last_id_file, b"%20d" % self.last_id, 0)
         return first
 
+    def recent_bookings(self) -> list[BookingRecord]:
+        """Those that have not ended, and those that have lately. The rest are forgotten."""
+        oldest = min(time.time(), self.steady_time()) - BOOKING_WINDOW_S
+        self.bookings = {each.id: each for each in self.bookings.values() if each.ends_at > oldest}
+        return list(self.bookings.values())
+
+    def booking_views(self, cards: Sequence[Card], host: str | None) -> list[BookingView]:
+        """Those that have not ended, the earliest first, on such of their cards as are still there."""
+        now = time.time()
+        views = (
+            BookingView(
+                id=each.id,
+                user=each.user,
+                gpus=tuple(card.index for card in cards if card.uuid in each.uuids),
+                host=host,
+                begins_at=each.begins_at,
+                ends_at=each.ends_at,
+            )
+            for each in self.bookings.values()
+            if each.ends_at > now
+        )
+        return sorted(views, key=lambda view: view.begins_at)
+
     def save(self) -> None:
         self._journal.changes.saved_state = SavedState(
             last_id=self.last_id,
             latest=self.latest,
             drains=self.drains,
+            bookings=tuple(self.recent_bookings()),
+            last_booking=self.last_booking,
             gpu_numbers=self.gpu_numbers,
             boot_id=boot_id(),
             recent_use=self.recent_use.use,
