@@ -21,6 +21,7 @@ PANELS = {
         "edit": ("change", "Change what a job asks for."),
         "rerun": ("submit", "Queue an ended job or sweep again."),
         "requeue": ("requeue", "Stop running jobs, and queue them again under the same ids."),
+        "book": ("book", "Keep GPUs for your jobs over a period, or list the bookings."),
         "wait": ("wait", "Wait for jobs or sweeps to end."),
     },
     "Look": {

@@ -16,6 +16,7 @@ from gpuq.daemon.state import DaemonState
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.models.base import Record
+from gpuq.models.bookings import BookingView
 from gpuq.models.job import ANY_HOST, Job
 from gpuq.models.request import Account, Resources
 from gpuq.models.views import JobLine, Shown
@@ -79,6 +80,10 @@ class Cluster:
     def cards_elsewhere(self) -> Mapping[str, int]:
         """How many cards each user has on other hosts, for quotas."""
         return {}
+
+    def bookings_elsewhere(self) -> Sequence[BookingView]:
+        """Those of the other hosts that have not ended, as last heard."""
+        return ()
 
     def may_start(self, job: Job, gpus: Sequence[int]) -> bool:
         """False while the cards must first be counted against its owner's quota. Another step follows that."""

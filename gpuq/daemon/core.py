@@ -30,6 +30,7 @@ from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.pool import Pool
 from gpuq.daemon.requests.admit import Admission
 from gpuq.daemon.requests.attach import Attachments
+from gpuq.daemon.requests.book import Bookings
 from gpuq.daemon.requests.change import JobChanges
 from gpuq.daemon.requests.operate import Operations
 from gpuq.daemon.requests.pause import HandPauses
@@ -47,6 +48,7 @@ from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
 from gpuq.models.base import Record
+from gpuq.models.bookings import Book, CancelBooking, ListBookings
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import MISDATED_S, Store
@@ -128,6 +130,7 @@ class Daemon:
         )
         queries = Queries(journal, state, lookup, attempts, self.accounting, self.samples, viewer_for, self.watchers)
         attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
+        bookings = Bookings(self.configuration, state, job_table, monitor, scheduler, cluster)
         operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)
         hand_pauses = HandPauses(lookup, attempts, self.pauses, changes)
         return {
@@ -153,6 +156,9 @@ class Daemon:
             protocol.ReadGpuSamples: queries.read_gpu_samples,
             protocol.Attach: attachments.attach,
             protocol.Detach: attachments.detach,
+            Book: bookings.book,
+            ListBookings: bookings.list_all,
+            CancelBooking: bookings.cancel,
             protocol.Drain: operations.drain,
             protocol.Resume: operations.resume,
             protocol.Retire: operations.retire,

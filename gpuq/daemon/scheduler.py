@@ -17,7 +17,7 @@ from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Plan, RunningJob, Snapshot, Start
+from gpuq.scheduler.snapshot import Booking, Card, Plan, RunningJob, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
 from gpuq.units import MIB
 
@@ -170,6 +170,10 @@ class Scheduler:
             rules=self._configuration.settings.scheduling,
             cores=self._cores,
             ram_mib=min(self._monitor.total_ram_mib, self._monitor.free_ram_mib + sum(j.ram_mib for j in running)),
+            bookings=[
+                Booking(id=each.id, user=each.user, gpus=each.gpus, begins_at=each.begins_at, ends_at=each.ends_at)
+                for each in self._state.booking_views(self._monitor.attribution.cards, None)
+            ],
             paused=stopping or self.storage_problem or self._state.drains.get(WHOLE_MACHINE),
         )
 

@@ -51,7 +51,8 @@ def classify_exit(job: Job, exit: Exit, control: ControlFile, usage: Usage) -> R
 
 
 def killed_after_grace(result: Result, grace_s: float) -> Result:
-    killed = f"killed {format_duration(grace_s)} after SIGTERM, so what it was saving may be half written"
+    sent = "its signal" if result.again == "requeue" else "SIGTERM"
+    killed = f"killed {format_duration(grace_s)} after {sent}, so what it was saving may be half written"
     return result.but(message=f"{result.message}; {killed}: --grace gives it longer")
 
 

@@ -61,7 +61,7 @@ def closing_lines(job: Job, now: float) -> list[str]:
     lines = [*attempt.notes, *shared_file_notes(attempt.usage)]
     lines += pause_notes(attempt.usage)
     if attempt.gpus and (figures := _figures(attempt, now)):
-        lines.append(figures)
+        lines.append(f"{figures}, charged as preemptible" if job.resources.preemptible else figures)
     if advice := advice_for(job, attempt, now):
         lines.append(f"advice: {advice}")
     ending = str(result.state)

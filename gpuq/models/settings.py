@@ -68,6 +68,9 @@ class Scheduling(Section):
     preemptible_percent: Percent = Field(
         default=25, description="How much of a --preemptible job's use counts in fair share."
     )
+    booking_gpu_hours: Annotated[int, Field(ge=0)] = Field(
+        default=48, description="The most that one person's bookings may add up to, those of the past week included."
+    )
     cpu_jobs: Count | None = Field(
         default=None,
         examples=[8],

@@ -41,6 +41,7 @@ class Use(Flag):
     SCRIPT = auto()  # a #GPUQ line
     PYTHON = auto()  # gpuq.submit and gpuq.sweep
     RESERVE = auto()  # gpuq.reserve
+    BOOK = auto()  # `gpuq book` and gpuq.book
 
     NEW_JOB = SUBMIT | SCRIPT | PYTHON
     QUEUED = NEW_JOB | RERUN | EDIT
@@ -48,6 +49,7 @@ class Use(Flag):
     SWEEP = SUBMIT | SCRIPT | RERUN | EDIT  # gpuq.sweep has its own parameter, which gpuq.submit lacks
     ORDER = SUBMIT | PYTHON | RERUN | EDIT  # a script cannot know the ids
     PLACEMENT = QUEUED | RUN | RESERVE | CHECK
+    CARDS = PLACEMENT | BOOK
 
 
 class Option(NamedTuple):
@@ -110,11 +112,11 @@ class ResourceOptions(_Options):
     gpus: Annotated[
         int | None,
         Field(ge=0),
-        Option("--gpus", "N", "How many GPUs; 0 for none.", Use.PLACEMENT, _parse_gpus, RESOURCES),
+        Option("--gpus", "N", "How many GPUs; 0 for none.", Use.CARDS, _parse_gpus, RESOURCES),
     ] = None
     time_s: Annotated[
         Seconds | None,
-        Option("--time", "TIME", "Time limit, such as 2h or 3d.", Use.ANY_JOB, parse_duration, RESOURCES),
+        Option("--time", "TIME", "Time limit, such as 2h or 3d.", Use.ANY_JOB | Use.BOOK, parse_duration, RESOURCES),
     ] = None
     # gpuq.reserve has no such limit, because gpuq never signals the process that calls it.
     ram_mib: Annotated[
@@ -124,12 +126,12 @@ class ResourceOptions(_Options):
     gpu_type: Annotated[
         str | None,
         Field(min_length=1, max_length=96),
-        Option("--gpu-type", "TEXT", "Only GPUs with this in their name.", Use.PLACEMENT, _strip, RESOURCES),
+        Option("--gpu-type", "TEXT", "Only GPUs with this in their name.", Use.CARDS, _strip, RESOURCES),
     ] = None
     gpu_ids: Annotated[
         tuple[int, ...] | None,
         Field(max_length=64),
-        Option("--gpu-ids", "LIST", "Choose among these GPUs, such as 0,2.", Use.PLACEMENT, parse_numbers, RESOURCES),
+        Option("--gpu-ids", "LIST", "Choose among these GPUs, such as 0,2.", Use.CARDS, parse_numbers, RESOURCES),
     ] = None
     preemptible: Annotated[
         bool | None,
@@ -189,7 +191,9 @@ class JobOptions(_Options):
     begin_at: Annotated[
         float | None,
         Field(gt=0, lt=2**33),
-        Option("--begin", "WHEN", "Start no sooner, such as 2h, 18:00 or 'tomorrow 9:00'.", parse=parse_moment),
+        Option(
+            "--begin", "WHEN", "Start no sooner than this, such as 2h or 18:00.", Use.QUEUED | Use.BOOK, parse_moment
+        ),
     ] = None
     after: Annotated[
         Dependencies, Option("--after", "ID", "Start once these have succeeded.", Use.ORDER, _parse_ids)

@@ -6,6 +6,7 @@ from itertools import repeat
 from pydantic import Field
 
 from gpuq.models.base import Record
+from gpuq.models.bookings import BookingView
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import Sample
@@ -169,6 +170,7 @@ class Status(Record):
     sweeps: tuple[SweepView, ...] = ()
     counts: dict[State, int] = Field(default_factory=dict)  # of all jobs that run or wait, listed or not
     notices: tuple[str, ...] = ()
+    bookings: tuple[BookingView, ...] = ()  # those that have not ended, the earliest first
     hosts: tuple[HostView, ...] = ()  # in a lab with several hosts
 
     @property
