@@ -4,6 +4,7 @@ import csv as csv_format
 import json as json_format
 import shutil
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,7 +27,7 @@ lazy from gpuq.ui.curves import charts, read_samples
 lazy from gpuq.ui.plot import COLUMNS as PLOT_COLUMNS
 lazy from gpuq.ui.plot import save_plot
 lazy from gpuq.ui.terminal.charts import AXIS_WIDTH, draw_chart, legend
-lazy from gpuq.ui.terminal.tables import Screen, table, text
+lazy from gpuq.ui.terminal.tables import Screen, cut, table, text
 
 
 def report(
@@ -72,7 +73,7 @@ def _draw_report(figures: Report) -> None:
         return
     lines = [(line, "") for line in figures.people] + [(figures.total, "bold")] * (len(figures.people) > 1)
     rows = [
-        [text(line.user, style, longest=12), *(text(cell, style) for cell in wording.report_cells(line))]
+        [text(cut(line.user, 12), style), *(text(cell, style) for cell in wording.report_cells(line))]
         for line, style in lines
     ]
     headings = ["User", *(f">{heading}" for heading in wording.REPORT_HEADINGS)]
@@ -111,12 +112,12 @@ def usage(
     if plot:
         _plot(samples, plot)
     if csv:
-        writer = csv_format.DictWriter(sys.stdout, ["timestamp", *COLUMNS, "seconds"], lineterminator="\n")
+        writer = csv_format.DictWriter(sys.stdout, ["timestamp", *COLUMNS, "seconds", "attempt"], lineterminator="\n")
         writer.writeheader()
         writer.writerows(_rows(samples))
         remark("Columns that start with job. are this job's; the others are the whole card's. Units are % and MiB.")
     elif json:
-        print(json_format.dumps({"job": samples.job.model_dump(), "samples": list(_rows(samples))}))
+        print(json_format.dumps(samples.model_dump(exclude={"rows"}) | {"samples": list(_rows(samples))}))
     elif not samples.rows:
         say(f"{_why_none(samples.job)}.")
     elif not plot:
@@ -124,11 +125,14 @@ def usage(
 
 
 def _rows(samples: Samples) -> Iterator[dict[str, object]]:
+    starts = [attempt.started_at for attempt in samples.attempts]
     for row in samples.rows:
+        place = bisect_right(starts, row.at)
+        attempt = samples.attempts[place - 1].number if place else None
         # In UTC, since pandas cannot parse a column whose offset changes with summer time.
         timestamp = datetime.fromtimestamp(row.at, UTC).isoformat(timespec="milliseconds")
         figures = {column: getattr(row, name) for column, name in COLUMNS.items()}
-        yield {"timestamp": timestamp, **figures, "seconds": round(row.seconds, 3)}
+        yield {"timestamp": timestamp, **figures, "seconds": round(row.seconds, 3), "attempt": attempt}
 
 
 def _why_none(job: JobLine) -> str:
@@ -155,9 +159,10 @@ def _plot(samples: Samples, path: Path) -> None:
 def _draw_usage(samples: Samples) -> None:
     screen = Screen()
     lines = [text(_title(samples.job), "bold")]
-    for pair in charts(samples, max(10, shutil.get_terminal_size().columns - AXIS_WIDTH)):
-        for chart in pair:
-            lines += [text(""), *draw_chart(chart, CHART_HEIGHT, screen.ascii_only)]
+    pairs = charts(samples, max(10, shutil.get_terminal_size().columns - AXIS_WIDTH))
+    drawn = [chart for pair in pairs for chart in pair]
+    for chart in drawn:
+        lines += [text(""), *draw_chart(chart, CHART_HEIGHT, screen.ascii_only)]
     for line in lines:
         line.rstrip()
-    screen.show([*lines, text(""), legend(samples.job.reserved_mib is not None, screen.ascii_only)])
+    screen.show([*lines, text(""), legend(drawn, screen.ascii_only)])

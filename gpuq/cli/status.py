@@ -15,6 +15,7 @@ from gpuq.client.connection import Client
 from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.models.base import Record
+from gpuq.models.states import State
 from gpuq.models.views import Alike, Lines, Status, in_order
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
 lazy from gpuq.client.feed import REFRESH_S, Feed
@@ -59,10 +60,13 @@ def _as_json(status: Status, more: list[Alike]) -> str:
     def members(record: Record, *left_out: str) -> str:
         return dumps(record.model_dump(exclude=set(left_out)))[1:-1]
 
-    alike = in_order(more, status, lambda line: members(line, "id", "name", "submitted_at"))
+    waiting = in_order(more, status, lambda line: members(line, "id", "name", "submitted_at", "place"))
     jobs = (
-        *(members(job) for job in status.jobs if not job.state.ended),
-        *(f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, {rest}' for job_id, name, at, rest in alike),
+        *(members(job) for job in status.jobs if job.state is State.RUNNING),
+        *(
+            f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, "place": {place or "null"}, {rest}'
+            for place, job_id, name, at, rest in waiting
+        ),
         *(members(job) for job in status.jobs if job.state.ended),
     )
     return f'{{{members(status, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from gpuq.client.connection import Client
+from gpuq.client.connection import Client, NotRunning
 from gpuq.config import read_settings
-from gpuq.errors import GpuqError
+from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.host.attribution import Attributor
 from gpuq.host.reading import Reading
@@ -26,6 +26,7 @@ from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, GpuSample
 from gpuq.models.views import GpuView, Status
 from gpuq.protocol import Look, ReadGpuSamples
 from gpuq.units import MIB
+lazy from gpuq.execution.attempt_files import AttemptFiles, Stage
 
 
 class GpuReader:
@@ -107,6 +108,21 @@ def connect(home: Home) -> Client:
     return client
 
 
+def public_words(error: GpuqError) -> str:
+    """For people who may have no account here. The error's own words can name the daemon's files."""
+    if isinstance(error, Refused):
+        return str(error)
+    return "The daemon is not running." if isinstance(error, NotRunning) else "The daemon or its store does not answer."
+
+
+def _jobs_may_run(home: Home) -> bool:
+    """Jobs outlive the daemon, and so do their reservations. In a lab, only root can tell that there are none."""
+    try:
+        return any(claim.stage is not Stage.ENDED for claim in AttemptFiles(home.attempts).claims().values())
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
 class Feed:
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -125,7 +141,7 @@ class Feed:
         try:
             status, connected = self._from_daemon(look), True
         except GpuqError as error:
-            status, connected = self._from_driver(str(error)), False
+            status, connected = self._from_driver(public_words(error) if look.public else str(error)), False
         memory = psutil.virtual_memory()
         return LiveView(
             status=status,
@@ -162,6 +178,9 @@ class Feed:
         now = time.time()
         self._gpu_samples.append(gpu_sample_of(now, [(gpu.util, gpu.used_mib) for gpu in reading.gpus]))
         problems = [f"No GPU can be used: {reading.problem}."] if reading.problem else []
+        if _jobs_may_run(self._home):
+            gpus = [gpu.but(room_mib=None, used_mib=None, reserved_mib=None, outside_mib=None) for gpu in gpus]
+            problems += ["Until it is back, it is not known which processes are jobs, nor what is free."] * bool(gpus)
         return Status(now=now, gpus=tuple(gpus), jobs=(), notices=(why, *problems))
 
     def _release_driver(self) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from typing import Any
 
 import psutil
 
@@ -13,38 +14,65 @@ from gpuq.host.processes import ProcessTable
 from gpuq.host.reading import GpuReading, Reading
 from gpuq.host.sampler import Sampler
 from gpuq.models.settings import Settings
-from gpuq.models.views import GpuView, OutsiderView
+from gpuq.models.views import GpuView, Holding, OutsiderView
 from gpuq.scheduler.backlog import Backlog
-from gpuq.scheduler.capacity import card_loads
+from gpuq.scheduler.capacity import Load, card_loads, held_mib
 from gpuq.scheduler.estimator import Estimator
-from gpuq.scheduler.snapshot import Snapshot
+from gpuq.scheduler.snapshot import Card, Snapshot
 from gpuq.units import MIB
 
 
-def gpu_views(snapshot: Snapshot, reading: Reading) -> list[GpuView]:
-    readings = {gpu.index: gpu for gpu in reading.gpus}
-    views = []
-    for card, load in zip(snapshot.cards, card_loads(snapshot), strict=True):
-        gpu = readings.get(card.index) or GpuReading(index=card.index)
-        views.append(
-            GpuView(
-                index=card.index,
-                uuid=card.uuid,
-                name=card.name,
-                capacity_mib=card.capacity_mib,
-                used_mib=load.used_mib,
-                reserved_mib=load.promised_mib,
-                outside_mib=load.outside_mib,
-                room_mib=0 if card.unavailable else load.room_mib,
-                util=gpu.util,
-                temperature_c=gpu.temperature_c,
-                power_w=gpu.power_w,
-                jobs=tuple(job.id for job in snapshot.running if card.index in (*job.gpus, *job.used_mib)),
-                outsiders=tuple(OutsiderView(user=o.user, what=o.what, pid=o.pid, mib=o.mib) for o in card.outsiders),
-                unavailable=card.unavailable,
-            )
+def gpu_views(snapshot: Snapshot, reading: Reading, untold: Container[tuple[int, int]] = ()) -> list[GpuView]:
+    """`untold` holds a job and a card wherever the driver does not tell that job's memory from the rest."""
+    readings = {gpu.index: gpu for gpu in reading.gpus if not gpu.problem}
+    return [
+        _gpu_view(card, load, snapshot, readings.get(card.index), untold)
+        for card, load in zip(snapshot.cards, card_loads(snapshot), strict=True)
+    ]
+
+
+def _gpu_view(
+    card: Card, load: Load, snapshot: Snapshot, gpu: GpuReading | None, untold: Container[tuple[int, int]]
+) -> GpuView:
+    holdings = tuple(
+        Holding(
+            job=job.id,
+            user=job.user,
+            used_mib=None if not gpu or (job.id, card.index) in untold else job.used_mib.get(card.index, 0),
+            reserved_mib=held_mib(job, card),
+            stray=card.index not in job.gpus,
         )
-    return views
+        for job in snapshot.running
+        if card.index in (*job.gpus, *job.used_mib) or (job.id, card.index) in untold
+    )
+    figures: dict[str, Any] = {}
+    if gpu:
+        sizeless = {process.pid for process in gpu.processes or () if process.mib is None}
+        figures = {
+            "taken_mib": gpu.used_mib,
+            "room_mib": 0 if card.unavailable else load.room_mib,
+            "util": gpu.util,
+            "temperature_c": gpu.temperature_c,
+            "power_w": gpu.power_w,
+            "outsiders": tuple(
+                OutsiderView(user=each.user, what=each.what, pid=each.pid, mib=None if each.pid in sizeless else each.mib)
+                for each in card.outsiders
+            ),
+        }
+        if all(holding.used_mib is not None for holding in holdings) and not (sizeless and gpu.used_mib is None):
+            taken_mib = load.used_mib + load.outside_mib
+            figures |= {"taken_mib": taken_mib, "used_mib": load.used_mib, "outside_mib": load.outside_mib}
+    return GpuView(
+        index=card.index,
+        uuid=card.uuid,
+        name=card.name,
+        capacity_mib=card.capacity_mib or None,
+        reserved_mib=load.promised_mib,
+        jobs=tuple(holding.job for holding in holdings),
+        holdings=holdings,
+        unavailable=card.unavailable,
+        **figures,
+    )
 
 
 def read_without_daemon(settings: Settings) -> tuple[Snapshot, Reading]:
@@ -52,19 +80,18 @@ def read_without_daemon(settings: Settings) -> tuple[Snapshot, Reading]:
     # In a thread, since a notebook's own thread already runs an event loop.
     with ThreadPoolExecutor(1) as thread:
         reading = thread.submit(asyncio.run, _read_once(settings.host.driver_timeout_s)).result()
-    snapshot = without_jobs(reading, settings, Attributor())
-    table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)
-    table.refresh()
-    cards = with_neighbours(snapshot.cards, neighbours.read(), table)
-    neighbours.close()
-    return replace(snapshot, cards=cards), reading
+    return without_jobs(reading, settings, Attributor()), reading
 
 
 def without_jobs(reading: Reading, settings: Settings, attributor: Attributor) -> Snapshot:
     memory = psutil.virtual_memory()
     fallback = fallback_size(settings.host.gpu_memory_mib, memory.total // MIB)
+    table, neighbours = ProcessTable(), Neighbours(settings.host.shared_folder)
+    if reservations := neighbours.read():
+        table.refresh()
+    neighbours.close()
     return Snapshot(
-        cards=attributor.attribution(reading, (), (), fallback).cards,
+        cards=with_neighbours(attributor.attribution(reading, (), (), fallback).cards, reservations, table),
         running=(),
         backlog=Backlog(),
         estimator=Estimator(),

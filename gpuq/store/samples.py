@@ -2,15 +2,19 @@
 
 import math
 import struct
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from heapq import nlargest
+from itertools import pairwise
 from pathlib import Path
 
 from gpuq.models.usage import Sample, weighted_mean
 
 # At this many rows a file is thinned to half of them, so it never takes 1 MB.
 MAX_ROWS = 16_384
+SHORTEST_BREAK_S = 0.05
 _ROW = struct.Struct("<dfBiiibbb")
 _UNKNOWN = -1
 
@@ -57,12 +61,20 @@ def thin(samples: Sequence[Sample], rows: int) -> list[Sample]:
         return list(samples)
     # Spans count sampled time, not clock time, so that a long wait between attempts takes up no rows.
     span_s = sum(sample.seconds for sample in samples) / rows or 1
+    breaks = _breaks(samples, rows // 8)
     elapsed_s: dict[int, float] = defaultdict(float)
-    spans: dict[tuple[int, int], list[Sample]] = defaultdict(list)
+    spans: dict[tuple[int, int, int], list[Sample]] = defaultdict(list)
     for sample in samples:
-        spans[math.floor((elapsed_s[sample.gpu] + sample.seconds / 2) / span_s), sample.gpu].append(sample)
+        span = math.floor((elapsed_s[sample.gpu] + sample.seconds / 2) / span_s)
+        spans[span, bisect_right(breaks, sample.at), sample.gpu].append(sample)
         elapsed_s[sample.gpu] += sample.seconds
     return sorted(map(_merge, spans.values()), key=lambda sample: (sample.at, sample.gpu))
+
+
+def _breaks(samples: Sequence[Sample], most: int) -> list[float]:
+    """The times of the rows after the longest breaks, which merging across would move: gaps, and new attempts."""
+    breaks = [(later.at - later.seconds - earlier.at, later.at) for earlier, later in pairwise(samples)]
+    return sorted(at for _, at in nlargest(most, (each for each in breaks if each[0] > SHORTEST_BREAK_S)))
 
 
 def _merge(samples: list[Sample]) -> Sample:

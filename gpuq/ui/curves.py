@@ -2,20 +2,24 @@
 
 import math
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import ne
 
 from gpuq.client.connection import Client
 from gpuq.home import Home
-from gpuq.models.usage import Sample, weighted_mean
-from gpuq.models.views import Samples, Shown
+from gpuq.models.usage import LATE_S, Sample, weighted_mean
+from gpuq.models.views import AttemptView, Samples, Shown
 from gpuq.protocol import ReadSamples, Show
 from gpuq.units import format_size
 lazy from gpuq.client.feed import connect
 lazy from gpuq.ui.facts import job_facts, sweep_facts
 
 ROWS_PER_GPU = 400
+MAX_ATTEMPTS = 4
 Values = Sequence[float | None]  # evenly spaced in time; None is unknown
 
 
@@ -25,6 +29,7 @@ class Chart:
     summary: str
     job: Values
     card: Values  # everyone's use, the job's included
+    gaps: Sequence[bool]  # where nothing was read
     top: float
     top_label: str
     limit: float | None = None  # the reservation
@@ -37,24 +42,37 @@ def read_samples(client: Client, request: ReadSamples) -> Samples:
 
 
 def charts(samples: Samples, columns: int) -> list[tuple[Chart, Chart]]:
-    """Returns a memory and a utilisation chart for each GPU. Time between the job's attempts is left out."""
-    by_gpu: dict[int, list[Sample]] = defaultdict(list)
+    """Returns a memory and a utilisation chart for each GPU of the last few attempts, the latest first."""
+    grouped = defaultdict[int, defaultdict[int, list[Sample]]](lambda: defaultdict(list))
+    attempts = samples.attempts or (AttemptView(number=1, started_at=0, reserved_mib=samples.job.reserved_mib),)
+    starts = [attempt.started_at for attempt in attempts]
     for row in samples.rows:
-        by_gpu[row.gpu].append(row)
-    return [_charts_of(rows, samples.job.reserved_mib, columns) for _, rows in sorted(by_gpu.items())]
+        # Rows from before the first attempt that is listed are those of attempts that no longer are.
+        if (place := bisect_right(starts, row.at) - 1) >= 0 or attempts[0].number == 1:
+            grouped[max(0, place)][row.gpu].append(row)
+    return [
+        _charts_of(rows, attempts[place], len(attempts) > 1, columns)
+        for place in sorted(grouped, reverse=True)[:MAX_ATTEMPTS]
+        for _, rows in sorted(grouped[place].items())
+    ]
 
 
-def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -> tuple[Chart, Chart]:
-    gpu, seconds = rows[0].gpu, sum(row.seconds for row in rows)
-    spans = _spread(rows, columns)
+def _charts_of(rows: Sequence[Sample], attempt: AttemptView, numbered: bool, columns: int) -> tuple[Chart, Chart]:
+    gpu = rows[0].gpu
+    where = f"Attempt {attempt.number}, GPU {gpu}" if numbered else f"GPU {gpu}"
+    reserved_mib = attempt.reserved_mib if gpu in attempt.gpus or not attempt.gpus else None
+    spans, seconds = _spread(rows, attempt, columns)
+    gaps = [not span for span in spans]
     peak_mib = _peak(rows, lambda row: row.job_mib)
     top_mib = max(row.total_mib or row.card_mib or row.job_mib or 1 for row in rows)
-    peak = "the job's own is unknown" if peak_mib is None else f"peak {format_size(peak_mib)}"
+    at_least = "at least " * (attempt.peak_partial or any(gaps))
+    peak = "the job's own is unknown" if peak_mib is None else f"peak {at_least}{format_size(peak_mib)}"
     memory = Chart(
-        title=f"GPU {gpu} memory",
+        title=f"{where} memory",
         summary=peak + (f", {format_size(reserved_mib)} reserved" if reserved_mib else ""),
         job=[_peak(span, lambda row: row.job_mib) for span in spans],
         card=[_peak(span, lambda row: row.card_mib) for span in spans],
+        gaps=gaps,
         top=top_mib,
         top_label=format_size(top_mib),
         limit=reserved_mib,
@@ -62,10 +80,11 @@ def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -
     )
     mean = _mean(rows, lambda row: row.job_util)
     utilisation = Chart(
-        title=f"GPU {gpu} busy",
+        title=f"{where} busy",
         summary="the job's own is unknown" if mean is None else f"mean {mean:.0f}%",
         job=[_mean(span, lambda row: row.job_util) for span in spans],
         card=[_mean(span, lambda row: row.card_util) for span in spans],
+        gaps=gaps,
         top=100,
         top_label="100%",
         seconds=seconds,
@@ -73,17 +92,28 @@ def _charts_of(rows: Sequence[Sample], reserved_mib: int | None, columns: int) -
     return memory, utilisation
 
 
-def _spread(rows: Sequence[Sample], columns: int) -> list[list[Sample]]:
-    """Puts each row in every column that its time overlaps, and in at least one."""
-    scale = columns / (sum(row.seconds for row in rows) or 1)
+def _spread(rows: Sequence[Sample], attempt: AttemptView, columns: int) -> tuple[list[list[Sample]], float]:
+    """Puts each row in every column that its time overlaps, and in at least one. Also returns the time in all."""
+
+    def gap_s(start: float, end: float) -> float:
+        return end - start if end - start > LATE_S else 0
+
+    # The attempt's own times count only on a card that it was given, and unless the clock was set in between.
+    bounded = rows[0].gpu in attempt.gpus and attempt.started_at <= rows[0].at
+    ends = [attempt.started_at if bounded else math.inf, *(row.at for row in rows)]
+    gaps = [gap_s(before, row.at - row.seconds) for before, row in zip(ends, rows, strict=False)]
+    seconds = sum(gaps) + sum(row.seconds for row in rows)
+    if bounded and attempt.ended_at:
+        seconds += gap_s(rows[-1].at, attempt.ended_at)
+    scale = columns / (seconds or 1)
     spans: list[list[Sample]] = [[] for _ in range(columns)]
     elapsed_s = 0.0
-    for row in rows:
-        first = min(columns - 1, math.floor(elapsed_s * scale))
-        elapsed_s += row.seconds
+    for row, gap in zip(rows, gaps, strict=True):
+        first = min(columns - 1, math.floor((elapsed_s + gap) * scale))
+        elapsed_s += gap + row.seconds
         for span in spans[first : max(first + 1, math.ceil(elapsed_s * scale))]:
             span.append(row)
-    return spans
+    return (spans if seconds else [list(rows)] * columns), seconds
 
 
 def _peak(rows: Sequence[Sample], figure: Callable[[Sample], int | None]) -> int | None:
@@ -92,6 +122,12 @@ def _peak(rows: Sequence[Sample], figure: Callable[[Sample], int | None]) -> int
 
 def _mean(rows: Sequence[Sample], figure: Callable[[Sample], int | None]) -> float | None:
     return weighted_mean(list(map(figure, rows)), [row.seconds for row in rows])
+
+
+def gap_spans(chart: Chart) -> list[tuple[float, float]]:
+    """The start and the end of each gap, as fractions of the width."""
+    edges = [place / len(chart.gaps) for place, pair in enumerate(pairwise([False, *chart.gaps, False])) if ne(*pair)]
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def outline(values: Values, top: float) -> list[tuple[float, float]]:

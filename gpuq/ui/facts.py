@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from gpuq.models.job import ANY_HOST
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
-from gpuq.models.views import JobView, Member, SweepView
+from gpuq.models.views import AttemptView, JobView, Member, SweepView
 from gpuq.text import name_gpus, printable
 from gpuq.ui import wording
 from gpuq.units import format_duration
@@ -48,6 +48,7 @@ def job_facts(job: JobView, now: float) -> Facts:
         yield "Warning", wording.warning(job)
     elif job.reason is not Reason.ERROR or (job.exit_code or 0) > 128:
         yield "Why", job.message
+    yield "Place", f"{job.place:,} in line" if job.place else None
     yield "Held by", job.holders
     if job.starts_at:
         yield "Starts", f"in about {format_duration(job.starts_at - now)}"
@@ -62,11 +63,24 @@ def job_facts(job: JobView, now: float) -> Facts:
     yield "After", _ids(job.after)
     yield "After any", _ids(job.after_any)
     yield "Submitted", _clock(job.submitted_at)
-    yield "Earlier", job.earlier
+    yield "Earlier", _earlier(job)
     if job.started_at:
         yield from _run_facts(job, now)
     yield "Log", job.log
     yield "Errors", job.error_log
+
+
+def _peak(subject: JobView | AttemptView) -> str:
+    reserved = wording.size(subject.reserved_mib) if subject.reserved_mib else "a whole GPU"
+    return f"{wording.peak_in_words(subject)} of {reserved}"
+
+
+def _earlier(job: JobView) -> list[str]:
+    """Labels each ending with its attempt. Before them, there can be a line on attempts that are no longer listed."""
+    attempts = job.attempts[:-1] if job.started_at else job.attempts
+    labels = [f"attempt {each.number}, " + (f"peak {_peak(each)}, " if each.gpus else "") for each in attempts]
+    labels = [""] * len(job.earlier) + labels
+    return [label + ending for label, ending in zip(labels[len(labels) - len(job.earlier) :], job.earlier, strict=True)]
 
 
 def _run_facts(job: JobView, now: float) -> Facts:
@@ -78,8 +92,8 @@ def _run_facts(job: JobView, now: float) -> Facts:
         yield "Placed", f"{name_gpus(job.gpus)}: {job.placement}"
         if job.state is State.RUNNING:
             yield "Now", f"{wording.size(job.mem_mib)}, {wording.percent(job.util)} busy"
-        peak = "unknown" if job.peak_mem_mib is None else wording.size(job.peak_mem_mib)
-        yield "Peak", f"{peak} of {wording.size(job.reserved_mib) if job.reserved_mib else 'a whole GPU'}"
+        which = f", in attempt {job.attempt}" if job.attempt > 1 else ""
+        yield "Peak", _peak(job) + which + "; partial, as part of the run was not watched" * job.peak_partial
         if job.framework:
             yield "Tensors", f"{wording.size(job.framework_peak_mib)} at most, by {job.framework}'s count"
         busy = "" if job.mean_util is None else f", {wording.percent(job.mean_util)} busy on average"
@@ -95,6 +109,7 @@ def sweep_facts(sweep: SweepView) -> Facts:
     yield "State", sweep.state
     yield "Progress", wording.progress(sweep)
     yield "Why", sweep.message
+    yield "Place", f"{sweep.place:,} in line, for its next job" if sweep.place else None
     yield "Jobs", f"{sweep.id + 1} to {sweep.id + sweep.size}"
     yield "Asked", _asked(sweep.resources) + (f"; {sweep.max_running} at once" if sweep.max_running else "")
     yield "Submitted", _clock(sweep.submitted_at)
@@ -107,7 +122,7 @@ def member_lines(members: Sequence[Member]) -> list[str]:
     """Lays out a sweep's jobs without rich, which takes longer to import than the rest of `show` takes to run."""
     rows = [("Job", "State", "Peak", "Time", "Values" if any(member.values for member in members) else "")]
     for member in members:
-        peak = "-" if member.peak_mem_mib is None else wording.size(member.peak_mem_mib)
+        peak = "-" if member.peak_mem_mib is None else wording.peak(member)
         took = "-" if member.run_s is None else format_duration(member.run_s)
         rows.append((str(member.id), wording.result(member), peak, took, printable(member.values)))
     layout = "{{:>{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(

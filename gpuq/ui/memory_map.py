@@ -25,7 +25,7 @@ class Part(NamedTuple):
 def memory_map(gpu: GpuView) -> list[Part]:
     """The memory after the last part is free. If the parts exceed the card, they are scaled to fit."""
     pieces = [piece for piece in _pieces(gpu) if piece[1] > 0]
-    whole_mib = max(gpu.capacity_mib, sum(piece[1] for piece in pieces))
+    whole_mib = max(gpu.capacity_mib or 0, sum(piece[1] for piece in pieces))
     parts, before_mib = [], 0
     for kind, mib, job, owner in pieces:
         parts.append(Part(kind, before_mib / whole_mib, (before_mib + mib) / whole_mib, mib, job, owner))
@@ -35,7 +35,7 @@ def memory_map(gpu: GpuView) -> list[Part]:
 
 def _pieces(gpu: GpuView) -> Iterator[tuple[Kind, int, int | None, str]]:
     for holding in gpu.holdings:
-        yield Kind.USED, holding.used_mib, holding.job, holding.user
-        yield Kind.RESERVED, holding.reserved_mib - holding.used_mib, holding.job, holding.user
+        yield Kind.USED, holding.used_mib or 0, holding.job, holding.user
+        yield Kind.RESERVED, holding.reserved_mib - (holding.used_mib or 0), holding.job, holding.user
     for outsider in gpu.outsiders:
-        yield Kind.OUTSIDE, outsider.mib, None, f"{outsider.user}: {outsider.what}" if outsider.user else outsider.what
+        yield Kind.OUTSIDE, outsider.mib or 0, None, f"{outsider.user}: {outsider.what}" if outsider.user else outsider.what

@@ -9,7 +9,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gpuq.ui.curves import Chart
+from gpuq.ui.curves import Chart, gap_spans
 
 COLUMNS = 460  # about one for each pixel, so that a short peak stays visible
 _JOB, _CARD, _LIMIT = "#2f6fde", "#cfd6e2", "#d9622b"
@@ -40,7 +40,10 @@ def save_plot(path: Path, title: str, pairs: Sequence[tuple[Chart, Chart]]) -> N
         for (left, right), (memory, utilisation) in zip(rows, pairs, strict=True):
             _draw(left, memory, "GiB", 1024)
             _draw(right, utilisation, "%", 1)
-        figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False)
+        keys = {
+            label: handle for axes in rows[:, 0] for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+        figure.legend(keys.values(), keys, loc="outside lower right", ncols=4, frameon=False)
         figure.savefig(path)
 
 
@@ -51,6 +54,8 @@ def _draw(axes: Axes, chart: Chart, unit: str, per_unit: int) -> None:
     for values, colour, label, layer in ((chart.job, _JOB, "this job", 2), (chart.card, _CARD, "whole card", 1)):
         heights = [math.nan if value is None else value / per_unit for value in values]
         axes.stairs(heights, edges, fill=True, color=colour, label=label, zorder=layer)
+    for start, end in gap_spans(chart):
+        axes.axvspan(start * duration, end * duration, fill=False, hatch="//", color=_CARD, label="not read")
     if chart.limit:
         axes.axhline(chart.limit / per_unit, color=_LIMIT, linewidth=1, label="reserved", zorder=3)
     axes.set(title=f"{chart.title}: {chart.summary}", xlabel=time_unit, ylabel=unit)

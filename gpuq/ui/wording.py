@@ -4,9 +4,9 @@ import time
 
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
-from gpuq.models.views import GpuView, HostView, JobLine, Member, OutsiderView, Status, SweepView
+from gpuq.models.views import AttemptView, GpuView, HostView, JobLine, Member, OutsiderView, Status, SweepView
 from gpuq.text import count
-from gpuq.units import format_duration, format_size
+from gpuq.units import format_duration, format_room, format_size
 lazy from gpuq.models.accounting import Report, ReportLine
 
 UNKNOWN = "?"
@@ -19,6 +19,39 @@ NOTABLE_UNMEASURED_SHARE = 0.01
 
 def size(mib: int | None) -> str:
     return UNKNOWN if mib is None else format_size(mib)
+
+
+def room(mib: int | None) -> str:
+    return UNKNOWN if mib is None else format_room(mib)
+
+
+def free(gpu: GpuView) -> str:
+    return "kept" if gpu.kept_for and gpu.room_mib else room(gpu.room_mib)
+
+
+def most_room(status: Status) -> str:
+    """The most that any new job could be given on one card."""
+    rooms = [0 if gpu.kept_for else gpu.room_mib for gpu in status.gpus]
+    return room(max((mib for mib in rooms if mib is not None), default=None if rooms else 0))
+
+
+def kept(gpu: GpuView) -> str | None:
+    return f"kept for job {gpu.kept_for}" if gpu.kept_for else None
+
+
+def peak(subject: JobLine | AttemptView | Member) -> str:
+    """A plus marks a peak that is partial."""
+    return size(subject.peak_mem_mib) + "+" * (subject.peak_partial and subject.peak_mem_mib is not None)
+
+
+def peak_in_words(subject: JobLine | AttemptView) -> str:
+    if subject.peak_mem_mib is None:
+        return "unknown"
+    return "at least " * subject.peak_partial + size(subject.peak_mem_mib)
+
+
+def place_in_line(place: int | None) -> str:
+    return f"{place:,}" if place else "-"
 
 
 def percent(util: float | None) -> str:
@@ -34,10 +67,11 @@ def request(resources: Resources) -> str:
     return each if resources.gpus == 1 else f"{resources.gpus} x {each}"
 
 
-def against_reservation(mib: int | None, job: JobLine) -> str:
+def memory(job: JobLine) -> str:
+    """What it uses now, or its peak once it has ended, against its reservation."""
     if not job.gpus:
         return "-"
-    return f"{size(mib)} of {size(job.reserved_mib) if job.reserved_mib else 'all'}"
+    return f"{peak(job) if job.ended_at else size(job.mem_mib)} of {size(job.reserved_mib) if job.reserved_mib else 'all'}"
 
 
 def run_time(job: JobLine, now: float) -> str:
@@ -55,8 +89,9 @@ def warning(job: JobLine) -> str | None:
     return job.message or (f"GPU idle for {format_duration(job.idle_s)}" if job.idle_s else None)
 
 
-def ended_count(sweep: SweepView) -> int:
-    return sum(number for state, number in sweep.counts.items() if state.ended)
+def share_run(sweep: SweepView) -> str:
+    """How much of it has run to an end. A cancelled job has not."""
+    return percent(100 * sum(sweep.counts.get(state, 0) for state in (State.SUCCEEDED, State.FAILED)) // sweep.size)
 
 
 def progress(sweep: SweepView) -> str:
@@ -66,7 +101,12 @@ def progress(sweep: SweepView) -> str:
 
 
 def sweep_note(sweep: SweepView) -> str:
-    return progress(sweep) + (f"; {sweep.message}" if sweep.message and not sweep.ended_at else "")
+    return progress(sweep) + sweep_wait(sweep)
+
+
+def sweep_wait(sweep: SweepView) -> str:
+    place = f"; next at place {sweep.place:,}" if sweep.place else ""
+    return place + (f"; {sweep.message}" if sweep.message and not sweep.ended_at else "")
 
 
 def outsider(process: OutsiderView) -> str:
@@ -75,7 +115,7 @@ def outsider(process: OutsiderView) -> str:
 
 
 def outsiders(gpu: GpuView) -> list[str]:
-    return [outsider(process) for process in sorted(gpu.outsiders, key=lambda process: -process.mib)]
+    return [outsider(process) for process in sorted(gpu.outsiders, key=lambda process: -(process.mib or 0))]
 
 
 def model(gpu: GpuView) -> str:
@@ -121,8 +161,14 @@ def why(job: JobLine) -> str:
     return f"on {host(job.host)}: {job.message}" if job.host else job.message or ""
 
 
+def state(job: JobLine) -> str:
+    """With its place in line, or how it ended."""
+    return f"{job.state} #{job.place}" if job.place else result_and_host(job)
+
+
 def result_and_host(job: JobLine) -> str:
-    return result(job) + (f" on {host(job.host)}" if job.host and job.attempt else "")
+    where = f" on {host(job.host)}" if job.host and job.attempt else ""
+    return result(job) + where + (f", attempt {job.attempt}" if job.attempt > 1 else "")
 
 
 def busy(job: JobLine) -> str:
@@ -165,7 +211,7 @@ def report_notes(report: Report) -> list[str]:
         "Reserved: half a card's memory for an hour is 0.5.",
         "Used: an hour at 30% utilisation is 0.3.",
         "Idle: reserved while the job did nothing on the card.",
-        "Outside: held by processes that the queue did not start.",
+        "Outside: held outside the queue, or by a job on a card that it was not given.",
     ]
     total = report.total
     if total.unmeasured_gpu_hours > NOTABLE_UNMEASURED_SHARE * total.reserved_gpu_hours:

@@ -1,19 +1,22 @@
 """The requests behind `gpuq status`: this host's cards, queue and notices."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice, zip_longest
 from operator import attrgetter
 
 from gpuq.daemon.attempts import Attempts
-from gpuq.daemon.caller import Caller
+from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.kept_cards import kept_cards
 from gpuq.daemon.monitor import Monitor
+from gpuq.daemon.places import Places
 from gpuq.daemon.requests.queries import Watchers
 from gpuq.daemon.state import DaemonState
 from gpuq.daemon.views import ViewerFor
@@ -21,11 +24,10 @@ from gpuq.host.cuda_probe import REMEDY
 from gpuq.host.reading import Reading
 from gpuq.host.without_daemon import gpu_views
 from gpuq.models.job import Job
-from gpuq.models.views import Alike, GpuView, Holding, Lines, Status
-from gpuq.protocol import ListWaiting, Look
-from gpuq.scheduler.capacity import held_mib
+from gpuq.models.sweep import Sweep
+from gpuq.models.views import Alike, GpuView, Lines, Status
+from gpuq.protocol import MAX_LISTED, ListWaiting, Look
 from gpuq.scheduler.deadlock import deadlocked
-from gpuq.scheduler.explain import queue_order
 from gpuq.scheduler.snapshot import Snapshot
 from gpuq.text import name_gpus
 from gpuq.units import format_size
@@ -57,48 +59,54 @@ class StatusQueries:
             return request.user in (None, job.account.name)
 
         running = sorted((run.job for run in self.attempts.all if wanted(run.job)), key=lambda job: job.id)
-        next_up = [job.id for job in queue_order(viewer.snapshot, viewer.now, request.waiting)]
-        listed = [
-            job_id
-            for job_id in next_up
-            if job_id in job_table.jobs and wanted(job := job_table.jobs[job_id]) and not job.sweep
-        ]
-        # The rest of the list is shared among users, so that one long queue hides nobody.
-        listed += islice(self._take_turns(request.user), 2 * request.waiting)
-        waiting = [job_table.jobs[job_id] for job_id in islice(dict.fromkeys(listed), request.waiting)]
+        listed = self._first_waiting(viewer.places, request) if request.waiting or request.everyone else []
+        waiting = [job_table.jobs[job_id] for job_id in listed]
         ended = list(islice(filter(wanted, reversed(job_table.recent_jobs.values())), request.ended))[::-1]
         open_sweeps = islice((sweep for sweep in job_table.sweeps.values() if wanted(sweep.template)), MAX_SWEEPS)
         ended_sweeps = [sweep for sweep in job_table.recent_sweeps.values() if wanted(sweep.template)]
         return Status(
             now=viewer.now,
-            gpus=tuple(self._gpus(viewer.snapshot)),
+            gpus=tuple(self._gpus(viewer.snapshot, viewer.now)),
             jobs=tuple(viewer.lines([*running, *waiting, *ended])),
             sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
             counts=job_table.counters.totals(request.user),
-            notices=tuple(self._notices(caller, viewer.snapshot)),
+            notices=tuple(self._notices(caller, viewer.snapshot, caller is ANYONE)),
         )
 
-    def _gpus(self, snapshot: Snapshot) -> Iterator[GpuView]:
-        running = {job.id: job for job in snapshot.running}
-        for gpu, card in zip(gpu_views(snapshot, self.monitor.attribution.reading), snapshot.cards, strict=True):
-            holdings = (
-                Holding(
-                    job=job.id,
-                    user=job.user,
-                    used_mib=job.used_mib.get(card.index, 0),
-                    reserved_mib=held_mib(job, card),
-                )
-                for job in (running[job_id] for job_id in gpu.jobs)
-            )
-            yield gpu.but(holdings=tuple(holdings), host=self.cluster.name)
+    def _gpus(self, snapshot: Snapshot, now: float) -> Iterator[GpuView]:
+        reading = self.monitor.attribution.reading if self.monitor.is_fresh else Reading()
+        shares = ((run.job.id, index, share) for run in self.attempts.all for index, share in run.shares.items())
+        untold = {(job_id, index) for job_id, index, share in shares if share.mib is None}
+        kept = kept_cards(snapshot, now)
+        for gpu in gpu_views(snapshot, reading, untold):
+            yield gpu.but(host=self.cluster.name, kept_for=kept.get(gpu.index))
 
-    def _take_turns(self, user: str | None) -> Iterator[int]:
-        """Every user's first waiting job, then every user's second, and so on."""
-        lines = [iter(ids) for owner, ids in self.job_table.singles.items() if user in (None, owner)]
-        while heads := sorted(chain.from_iterable(islice(line, 1) for line in lines)):
-            yield from heads
+    def _first_waiting(self, places: Places, request: Look) -> list[int]:
+        """Jobs in no sweep: those that have a place in line, in its order, and then those that cannot start yet."""
+        singles = {user: ids for user, ids in self.job_table.singles.items() if ids and request.user in (None, user)}
+        placed, unplaced = list[tuple[int, int]](), list[list[int]]()
+        firsts = []
+        for user, ids in singles.items():
+            # Sweeps' members have places too, but are not listed.
+            members = sum(len(self.job_table.members[sweep.id]) for sweep in self._sweeps_of(user))
+            own = places.of_user(user, max(1, request.waiting) + members).items()
+            line = sorted((place, job_id) for job_id, place in own if job_id in ids)
+            placed += line
+            firsts.append(line[0][1] if line else min(ids))
+            if len(line) < min(request.waiting, len(ids)):
+                unplaced.append(sorted(islice(filterfalse(self.job_table.backlog.get, ids), request.waiting)))
+        # Users take turns among the rest, so that one long chain hides nobody.
+        turns = filter(None, chain.from_iterable(zip_longest(*unplaced)))
+        listed = list(islice(chain((job_id for _, job_id in sorted(placed)), turns), request.waiting))
+        listed = list(dict.fromkeys([*listed, *firsts[: MAX_LISTED * request.everyone]]))
+        order = {job_id: place for place, job_id in placed}
+        return sorted(listed, key=lambda job_id: (order.get(job_id, math.inf), job_id))
 
-    def _notices(self, caller: Caller, snapshot: Snapshot) -> Iterator[str]:
+    def _sweeps_of(self, user: str) -> Iterator[Sweep]:
+        return (sweep for sweep in self.job_table.sweeps.values() if sweep.template.account.name == user)
+
+    def _notices(self, caller: Caller, snapshot: Snapshot, public: bool) -> Iterator[str]:
+        """If `public`, they name none of the daemon's files."""
         if snapshot.paused:
             yield f"No job starts now: {snapshot.paused}."
         if problem := self.monitor.attribution.reading.problem:
@@ -110,7 +118,10 @@ class StatusQueries:
                 job = run.job
                 yield f"{job.account.name}'s job {job.id} {run.fills_disk}: `gpuq cancel {job.id}` stops it."
         yield from _renumbered(self.monitor.attribution.reading)
-        yield from filter(None, (self.configuration.problem, self.state.repair_notice))
+        if problem := self.configuration.problem:
+            yield "The settings have a mistake: `gpuq status` shows it." if public else problem
+        if repair := self.state.repair_notice:
+            yield "The stored state was repaired: `gpuq status` says how." if public else repair
         if snapshot.backlog:
             yield from _own_outsiders(caller, snapshot)
 
@@ -150,18 +161,23 @@ class StatusQueries:
         lines = ((job_table.singles[user], ids[1:]) for user in users for ids in job_table.backlog.lines(user))
         groups = [group for own, ids in lines if len(group := list(filter(own.__contains__, ids))) >= FEWEST_ALIKE]
         unlisted = set(chain.from_iterable(job_table.singles[user] for user in users))
-        for line, ids in zip(self.viewer_for(caller).lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
+        viewer, places = self.viewer_for(caller), dict[int, int]()
+        for user in users:  # all at one moment, so that no two jobs get the same
+            places |= viewer.places.of_user(user)
+        for line, ids in zip(viewer.lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
             for start in range(0, len(ids), ALIKE_PAGE):
                 page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
-                if rows := [_DIFFERENCES(job) for job in page if len(job.attempts) == line.attempt]:
+                if rows := [_DIFFERENCES(job) for job in page if job.attempt_number == line.attempt]:
                     listed, names, times = zip(*rows, strict=True)
                     unlisted.difference_update(listed)
-                    yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times))
+                    own = tuple(map(places.get, listed))
+                    yield Lines(alike=Alike(line=line, ids=listed, names=names, submitted_at=times, places=own))
                 await asyncio.sleep(0)
         others = sorted(unlisted)
         for start in range(0, len(others), PAGE):
             rest = [job for job in map(job_table.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
-            yield Lines(jobs=tuple(self.viewer_for(caller).lines(rest)))
+            page_lines = self.viewer_for(caller).lines(rest, with_places=False)
+            yield Lines(jobs=tuple(line.but(place=places[line.id]) if line.id in places else line for line in page_lines))
             await asyncio.sleep(0)
 
 

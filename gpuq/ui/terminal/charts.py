@@ -1,6 +1,7 @@
 """Draws curves with text characters."""
 
 import functools
+from collections.abc import Sequence
 from itertools import groupby
 
 from rich.text import Text
@@ -34,10 +35,11 @@ def _dots(left: int, right: int) -> str:
     return chr(_BRAILLE + bits) if bits else " "
 
 
-def legend(with_limit: bool, ascii_only: bool = False) -> Text:
+def legend(charts: Sequence[Chart], ascii_only: bool = False) -> Text:
     job, card, limit = "#o-" if ascii_only else "█░╌"
     entries = [(job, _JOB, "this job"), (card, _CARD, "the rest of the card's use")]
-    entries += [(limit, _LIMIT, "reserved")] * with_limit
+    entries += [(limit, _LIMIT, "reserved")] * any(chart.limit for chart in charts)
+    entries += [("?", "dim", "not read")] * any(True in chart.gaps for chart in charts)
     return Text("  ").join(Text.assemble((glyph, style), (f" {meaning}", "dim")) for glyph, style, meaning in entries)
 
 
@@ -49,7 +51,9 @@ def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text
     levels = [(_eighths(job, chart.top, height), _eighths(card, chart.top, height)) for job, card in pairs]
     limit_row = (_eighths(chart.limit, chart.top, height) - 1) // 8
 
-    def cell(job: int, card: int, row: int) -> tuple[str, str]:
+    def cell(job: int, card: int, gap: bool, row: int) -> tuple[str, str]:
+        if gap and not row:
+            return "?", "dim"
         if job > 8 * row:
             return blocks[min(8, job - 8 * row)], _JOB
         if row == limit_row:
@@ -59,7 +63,8 @@ def draw_chart(chart: Chart, height: int, ascii_only: bool = False) -> list[Text
     lines = [Text.assemble((chart.title, "bold"), f"  {chart.summary}")]
     for row in reversed(range(height)):
         label = chart.top_label if row == height - 1 else "" if row else "0"
-        runs = groupby((cell(job, card, row) for job, card in levels), key=lambda each: each[1])
+        glyphs = (cell(*level, gap, row) for level, gap in zip(levels, chart.gaps, strict=True))
+        runs = groupby(glyphs, key=lambda each: each[1])
         cells = [("".join(glyph for glyph, _ in run), style) for style, run in runs]
         lines.append(Text.assemble((f"{label:>{AXIS_WIDTH - 1}}{axis}", "dim"), *cells))
     end = format_duration(chart.seconds)

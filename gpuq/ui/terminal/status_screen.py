@@ -1,5 +1,6 @@
 """Draws `gpuq status`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
@@ -7,8 +8,9 @@ from rich.text import Text
 from gpuq.models.states import State
 from gpuq.models.views import Alike, GpuView, HostView, JobLine, Status, SweepView, in_order
 from gpuq.ui import wording
+from gpuq.ui.memory_map import Kind, memory_map
 from gpuq.ui.terminal.tables import GAP, STATE_STYLES, Cell, Line, Row, Screen, cut, table, table_lines, text, wrap
-from gpuq.units import format_duration, format_room
+from gpuq.units import format_duration
 
 BAR_WIDTH, NARROWEST_BAR = 22, 12
 # The parts of a memory bar: meaning, style, glyph and ASCII glyph. The glyphs differ for output with no colour.
@@ -63,12 +65,11 @@ def _sections(
         headings = [">Running", "User", "Name", "Host:GPU" if status.hosts else "GPU", ">Memory", ">Busy", ">Time", ""]
         yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
     if waiting or more:
-        listed = [(job.id, job.name, job.submitted_at, _waiting(job)) for job in waiting]
         rows = [
-            [job_id, user, cut(name, name_width), asks, format_duration(status.now - submitted_at), why]
-            for job_id, name, submitted_at, (user, asks, why) in listed + in_order(more, status, _waiting)
+            [job_id, place or "-", user, cut(name, name_width), asks, format_duration(status.now - submitted_at), why]
+            for place, job_id, name, submitted_at, (user, asks, why) in in_order(more, status, _waiting)
         ]
-        headings = [">Waiting", "User", "Name", ">Asks", ">For", "Why"]
+        headings = [">Waiting", ">Place", "User", "Name", ">Asks", ">For", "Why"]
         yield [*table_lines(headings, rows, width), *_more(status.waiting_singly - len(rows), "waiting")]
     if sweeps:
         rows = [
@@ -96,14 +97,14 @@ def _ended(subject: Entry, now: float) -> list[Cell]:
     style = STATE_STYLES[subject.state]
     if isinstance(subject, SweepView):
         return ["-", "-", text(f"sweep: {wording.progress(subject)}", style)]
-    peak = wording.against_reservation(subject.peak_mem_mib, subject)
+    peak = wording.memory(subject)
     return [peak, wording.run_time(subject, now), text(wording.result_and_host(subject), style)]
 
 
 def _running(job: JobLine, now: float) -> list[Cell]:
     return [
         wording.place(job),
-        wording.against_reservation(job.mem_mib, job),
+        wording.memory(job),
         wording.busy(job),
         wording.run_time(job, now),
         text(wording.warning(job) or "", "bold yellow"),
@@ -166,13 +167,18 @@ def _host_rows(host: HostView, rows: Sequence[Row]) -> list[Row]:
 
 
 def _figures(gpu: GpuView) -> list[str]:
-    return [wording.size(gpu.taken_mib), format_room(gpu.room_mib), wording.percent(gpu.util)]
+    return [wording.size(gpu.taken_mib), wording.free(gpu), wording.percent(gpu.util)]
 
 
 def _bar(gpu: GpuView, glyphs: Sequence[tuple[str, str, str]], cells: int) -> Text:
-    unused_mib = max(0, gpu.reserved_mib - gpu.used_mib)
+    if gpu.taken_mib is None:
+        return text(wording.UNKNOWN.ljust(cells), "dim")
+    sizes = Counter[Kind]()
+    for part in memory_map(gpu):
+        sizes[part.kind] += part.mib
+    unused_mib = sizes[Kind.RESERVED]
     used, outside = (
-        max(round(cells * mib / (gpu.capacity_mib or 1)), mib > 0) for mib in (gpu.used_mib, gpu.outside_mib)
+        max(round(cells * mib / (gpu.capacity_mib or 1)), mib > 0) for mib in (sizes[Kind.USED], sizes[Kind.OUTSIDE])
     )
     used = min(used, cells - bool(outside))
     outside = min(outside, cells - used)
@@ -188,6 +194,8 @@ def _occupants(gpu: GpuView, with_name: bool) -> Iterator[Text]:
         yield text(gpu.unavailable, "bold red")
     if gpu.jobs:
         yield text(f"job{'s' * (len(gpu.jobs) > 1)} {', '.join(map(str, gpu.jobs))}")
+    if kept := wording.kept(gpu):
+        yield text(kept, "yellow")
     outsiders = wording.outsiders(gpu)
     yield from (text(outsider, "magenta") for outsider in outsiders[:MAX_OUTSIDERS])
     if len(outsiders) > MAX_OUTSIDERS:

@@ -56,13 +56,22 @@ class Screen:
 
 
 def cut(words: str, longest: int) -> str:
+    """Cuts in the middle, since the names of a user's jobs mostly differ at the end."""
     words = printable(words)
     fits = (len(words) if words.isascii() else cell_len(words)) <= longest
-    return words if fits else f"{set_cell_size(words, longest - 1)}…"
+    if fits:
+        return words
+    head, tail = (longest - 1) // 2, longest // 2
+    if words.isascii():
+        return f"{words[:head]}…{words[len(words) - tail :]}"
+    return f"{set_cell_size(words, head)}…{set_cell_size(words[::-1], tail)[::-1]}"
 
 
 def text(value: object, style: str = "", longest: int | None = None) -> Text:
-    return Text(cut(str(value), longest) if longest else printable(str(value)), style)
+    line = Text(printable(str(value)), style)
+    if longest:
+        line.truncate(longest, overflow="ellipsis")
+    return line
 
 
 def fit(line: Text, width: int) -> Text:

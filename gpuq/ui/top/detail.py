@@ -64,5 +64,5 @@ def _curves(samples: Samples, first_gpu: int, width: int, height: int) -> list[T
     for place in range(shown):
         memory, busy = (draw_chart(chart, chart_height) for chart in pairs[(first_gpu + place) % len(pairs)])
         lines += [Text.assemble(fit(left, half - 1), " ", right) for left, right in zip(memory, busy, strict=True)]
-    more = ("  g next GPU" if shown < len(pairs) else "", "bold")
-    return [*lines, Text.assemble(" " * AXIS_WIDTH, legend(samples.job.reserved_mib is not None), more)]
+    more = (f"  g next {'GPU' if samples.job.attempt < 2 else 'curves'}" if shown < len(pairs) else "", "bold")
+    return [*lines, Text.assemble(" " * AXIS_WIDTH, legend([memory for memory, _ in pairs]), more)]

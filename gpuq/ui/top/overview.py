@@ -15,7 +15,7 @@ from gpuq.ui.memory_map import Kind, Part, memory_map
 from gpuq.ui.terminal.charts import graph
 from gpuq.ui.terminal.status_screen import Entry, by_state
 from gpuq.ui.terminal.tables import STATE_STYLES, Cell, cut, fit, table, text, wrap
-from gpuq.units import format_duration, format_room
+from gpuq.units import format_duration
 
 _JOB_COLOURS = ("green", "cyan", "yellow", "blue")
 _OUTSIDE, _UTIL, _MEMORY = "magenta", "green", "cyan"
@@ -80,7 +80,7 @@ def _by_host(status: Status, width: int, height: int) -> list[Text]:
     for host in status.hosts:
         name = text(f"{wording.host(host.name):>{name_width}} ", "bold red" if host.silence else "bold")
         if (gpus := status.gpus_of(host)) and not host.silence:
-            free = _free(max(gpus, key=lambda gpu: gpu.room_mib))
+            free = _free(max(gpus, key=lambda gpu: 0 if gpu.kept_for else gpu.room_mib or 0))
             bar_width = max(1, (each - name.cell_len - free.cell_len) // len(gpus) - 1)
             rest = Text.assemble(Text("│", "dim").join(_bar(gpu, bar_width, False) for gpu in gpus), free)
         else:
@@ -123,7 +123,7 @@ def _one_line(live_view: LiveView, gpu: GpuView, label: Text, width: int) -> Tex
     columns = max(2, width // 6 - (label.cell_len - len(MARGIN)) // 2)
     curve = graph(live_view.util_curve(gpu, 2 * columns), 100, 1)[0]
     head = Text.assemble(label, (curve, _UTIL), f"{wording.percent(gpu.util):>4} ")
-    free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{format_room(gpu.room_mib):>6}", "bold")
+    free = _free(gpu) if width >= NARROWEST_ROOMY else text(f"{wording.free(gpu):>6}", "bold")
     bar = _bar(gpu, width - head.cell_len - free.cell_len - len(tail))
     return fit(Text.assemble(head, bar, free, (tail, "dim")), width)
 
@@ -133,7 +133,9 @@ def _label(gpu: GpuView, width: int) -> Text:
 
 
 def _free(gpu: GpuView) -> Text:
-    return text(f"{format_room(gpu.room_mib):>6} free", "bold" if gpu.room_mib else "dim")
+    if gpu.kept_for and gpu.room_mib:
+        return text(f"{wording.room(gpu.room_mib):>6} kept", "yellow")
+    return text(f"{wording.room(gpu.room_mib):>6} free", "bold" if gpu.room_mib else "dim")
 
 
 def _graphs(live_view: LiveView, gpu: GpuView, width: int, height: int) -> list[Text]:
@@ -155,6 +157,9 @@ def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
         why = gpu.unavailable.removeprefix(f"{gpu.host} is ")  # the label has the name
         note = text(f" {why}", "bold red", longest=max(1, width * 2 // 3))
         return Text.assemble(_bar(gpu.but(unavailable=None), width - note.cell_len), note)
+    if gpu.kept_for and explained:
+        note = text(f" {wording.kept(gpu)}", "yellow", longest=max(1, width // 2))
+        return Text.assemble(_bar(gpu.but(kept_for=None), width - note.cell_len), note)
     bar = Text()
     parts = memory_map(gpu)
     for place, part in enumerate(parts, 1):
@@ -162,7 +167,7 @@ def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
         end = min(max(round(part.end * width), bar.cell_len + 1), width - min(len(parts) - place, width // 2))
         if end > bar.cell_len:
             bar.append_text(_part(part, end - bar.cell_len))
-    return bar.append("·" * (width - bar.cell_len), "dim")
+    return bar.append((" " if gpu.room_mib is None else "·") * (width - bar.cell_len), "dim")
 
 
 def _part(part: Part, width: int) -> Text:
@@ -258,13 +263,14 @@ def _state(entry: Entry, place_width: int) -> Cell:
     if isinstance(entry, SweepView):
         return Text.assemble(("sweep    ", style), text(wording.sweep_note(entry)))
     if entry.state.waiting:
-        return Text.assemble((f"{entry.state:<9}", style), text(wording.why(entry)))
+        state = f"{entry.state} #{entry.place}" if entry.place else entry.state
+        return Text.assemble((f"{state:<8} ", style), text(wording.why(entry)))
     if entry.state.ended:
-        peak = f"  peak {wording.against_reservation(entry.peak_mem_mib, entry)}" if entry.gpus else ""
+        peak = f"  peak {wording.memory(entry)}" if entry.gpus else ""
         return Text.assemble((wording.result_and_host(entry), style), (peak, "dim"))
     place = text(f"{_place(entry):<{place_width}} ", style)
     if not entry.gpus:
         return Text.assemble(place, text(wording.warning(entry) or "no GPU"))
-    memory = f"{wording.against_reservation(entry.mem_mib, entry):<14} "
+    memory = f"{wording.memory(entry):<14} "
     warning = wording.warning(entry)
     return Text.assemble(place, memory, text(warning, "bold yellow") if warning else f"{wording.busy(entry):>4} busy")

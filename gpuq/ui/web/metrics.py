@@ -13,14 +13,21 @@ from gpuq.models.views import GpuView, HostView, Status
 from gpuq.text import printable
 from gpuq.units import MIB
 
+
+def _bytes(mib: int | None) -> int | None:
+    return mib and mib * MIB
+
+
 _OF_A_GPU: dict[str, tuple[str, Callable[[GpuView], float | None]]] = {
     "available": ("1 if jobs may start on it.", lambda gpu: not gpu.unavailable),
-    "jobs": ("Jobs that run on it.", lambda gpu: len(gpu.jobs)),
-    "memory_capacity_bytes": ("Memory that it offers.", lambda gpu: gpu.capacity_mib * MIB),
-    "memory_used_bytes": ("Memory in use by jobs.", lambda gpu: gpu.used_mib * MIB),
-    "memory_reserved_bytes": ("Memory promised to jobs, in use or not.", lambda gpu: gpu.reserved_mib * MIB),
-    "memory_outside_bytes": ("Memory held outside the queue.", lambda gpu: gpu.outside_mib * MIB),
-    "memory_free_bytes": ("Memory that a new job could be given.", lambda gpu: gpu.room_mib * MIB),
+    "jobs": ("Jobs that run on it.", lambda gpu: None if gpu.reserved_mib is None else len(gpu.jobs)),
+    "kept": ("1 if it is kept for a waiting job.", lambda gpu: None if gpu.reserved_mib is None else bool(gpu.kept_for)),
+    "memory_capacity_bytes": ("Memory that it offers.", lambda gpu: _bytes(gpu.capacity_mib)),
+    "memory_taken_bytes": ("Memory in use by anyone.", lambda gpu: _bytes(gpu.taken_mib)),
+    "memory_used_bytes": ("Memory in use by jobs.", lambda gpu: _bytes(gpu.used_mib)),
+    "memory_reserved_bytes": ("Memory promised to jobs, in use or not.", lambda gpu: _bytes(gpu.reserved_mib)),
+    "memory_outside_bytes": ("Memory held outside the queue.", lambda gpu: _bytes(gpu.outside_mib)),
+    "memory_free_bytes": ("Memory that a new job could be given.", lambda gpu: _bytes(0 if gpu.kept_for else gpu.room_mib)),
     "utilization_ratio": ("How busy it is, from 0 to 1.", lambda gpu: gpu.util and gpu.util / 100),
     "temperature_celsius": ("Its temperature.", lambda gpu: gpu.temperature_c),
     "power_watts": ("Its power draw.", lambda gpu: gpu.power_w),

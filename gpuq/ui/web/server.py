@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -20,33 +21,36 @@ from prometheus_client import generate_latest
 from werkzeug.exceptions import HTTPException
 
 from gpuq import text, units
-from gpuq.client.feed import Feed, LiveView, connect
+from gpuq.client.feed import Feed, LiveView, connect, public_words
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.models.accounting import Report, Totals
-from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, AllocationIntervals
-from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals
+from gpuq.models.found import Found
+from gpuq.models.views import Shown, Status
+from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, STEPS, AllocationIntervals
+from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals, Show
 from gpuq.ui import wording
-from gpuq.ui.curves import Detail, JobFeed, Values, charts, outline
+from gpuq.ui.curves import Detail, JobFeed, Values, charts, gap_spans, outline
 from gpuq.ui.memory_map import memory_map
 from gpuq.ui.web import timeline
+from gpuq.ui.web.job_list import STATES, Listing, list_address
 from gpuq.ui.web.metrics import QueueCollector
 
 HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; object-src 'none'",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; object-src 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
 # prometheus_client has a name for this only in its newest releases.
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# Each timeline's length, and the time between the ticks on its axis, in seconds.
-TIMELINES = {"hour": (3600, 600), "day": (86400, 4 * 3600), "week": (7 * 86400, 86400)}
 PERIODS = {"day": 86400, "week": 7 * 86400, "month": 30 * 86400, "year": 365 * 86400}
 COLOURS = 10
 CURVE_COLUMNS = 300
-LIVE_S, SLOW_S = 1, 10
+LIVE_S = 1
 LISTED_WAITING, LISTED_ENDED = 20, 8
 MAX_CACHED = 64
+MENTIONED_ID = r"\b((?:[Jj]ob|sweep) [1-9][0-9]{0,14})\b"
+LISTED_ID = r"(?<!\S)([1-9][0-9]{0,14})(?=, |$| and )"
 
 
 class Cache:
@@ -77,8 +81,13 @@ class Source:
         self._live_views, self._jobs = Cache(), Cache()
 
     def live_view(self) -> LiveView:
-        look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, public=True)
+        look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, everyone=True, public=True)
         return self._live_views.get(None, 0.5, lambda: self._feed.read(look))
+
+    def cards(self) -> Status:
+        """With no jobs, which saves the daemon explaining them."""
+        with connect(self.home) as client:
+            return client.call(Look(waiting=0, ended=0, public=True), Status)
 
     def detail(self, any_id: int) -> Detail:
         return self._jobs.get(any_id, 3600, lambda: JobFeed(self.home, any_id, public=True)).read()
@@ -114,7 +123,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 def create_app(home: Home, names: Collection[str]) -> Flask:
     app = Flask(__name__)
-    _prepare_templates(app)
+    _prepare_templates(app, home)
     names = {name.strip().lower().removesuffix(".") for name in names}
     # A cache builds one page at a time. Pages of history can be slow or wait for Redis, so they get a second cache.
     source, present, past = Source(home), Cache(), Cache()
@@ -137,8 +146,13 @@ def create_app(home: Home, names: Collection[str]) -> Flask:
 
     @app.get("/timeline")
     def who_had_which() -> str:
-        span = _choice(TIMELINES, "day")
-        return past.get(("timeline", span), SLOW_S, lambda: _timeline(source, span))
+        period = timeline.Period.parse(request.args)
+        return past.get(period, LIVE_S, lambda: _timeline(source, period))
+
+    @app.get("/jobs")
+    def jobs() -> tuple[str, int]:
+        listing = Listing.parse(request.args)
+        return past.get(listing.address(page=listing.page), LIVE_S, lambda: _jobs(source, listing))
 
     @app.get("/people")
     def people() -> str:
@@ -155,7 +169,7 @@ def create_app(home: Home, names: Collection[str]) -> Flask:
 
     @app.errorhandler(GpuqError)
     def unanswered(error: GpuqError) -> tuple[str, int]:
-        return render_template("problem.html", problem=str(error)), 404 if isinstance(error, Refused) else 503
+        return render_template("problem.html", problem=public_words(error)), 404 if isinstance(error, Refused) else 503
 
     @app.errorhandler(404)
     def no_such_page(error: HTTPException) -> tuple[str, int]:
@@ -187,18 +201,40 @@ def _now(source: Source) -> str:
     return render_template("now.html", live_view=live_view, columns=columns, span=units.format_duration(span_s))
 
 
-def _timeline(source: Source, span: str) -> str:
-    length_s, every_s = TIMELINES[span]
+def _timeline(source: Source, period: timeline.Period) -> str:
     with connect(source.home) as client:
-        pages = client.stream(ReadIntervals(last_s=length_s), AllocationIntervals)
-        intervals, until = [interval for page in pages for interval in page.intervals], time.time()
-    cards = timeline.lanes(intervals, until - length_s, until)
-    status = source.live_view().status
+        found = client.call(ReadIntervals(last_s=period.length_s, until=period.until), AllocationIntervals)
+    status, now = source.cards(), time.time()
+    cards = timeline.rows_by_card(found, now)
     for gpu in status.gpus_of(status.here):
         cards.setdefault(gpu.index, [])
-    ticks = timeline.ticks(until - length_s, until, every_s)
-    drawing = {"cards": sorted(cards.items()), "ticks": ticks, "here": status.here}
-    return render_template("timeline.html", span=span, spans=TIMELINES, **drawing)
+    return render_template(
+        "timeline.html",
+        period=period,
+        found=found,
+        now=now,
+        here=status.here,
+        cards=sorted(cards.items()),
+        people=timeline.people(cards.values()),
+        ticks=list(timeline.ticks(found.since, found.until)),
+        moves=period.moves(now, now),
+        spans=timeline.SPANS,
+        steps=STEPS,
+    )
+
+
+def _jobs(source: Source, listing: Listing) -> tuple[str, int]:
+    page = partial(render_template, "jobs.html", listing=listing, states=STATES, now=time.time())
+    try:
+        search, named = listing.search, None
+        with connect(source.home) as client:
+            found = client.call(search, Found)
+            with suppress(Refused):
+                if listing.named_id:
+                    named = client.call(Show(id=listing.named_id, brief=True, public=True), Shown).subject
+    except Refused as error:
+        return page(problem=str(error)), 400
+    return page(found=found, named=named), 200
 
 
 def _people(source: Source, span: str) -> str:
@@ -224,15 +260,17 @@ def _metrics(source: Source) -> bytes:
     return generate_latest(QueueCollector(live_view.status, totals))
 
 
-def _prepare_templates(app: Flask) -> None:
+def _prepare_templates(app: Flask, home: Home) -> None:
     templates = app.jinja_env
     templates.trim_blocks = templates.lstrip_blocks = True
     # Control and direction characters are spelt out, as in a terminal. A macro's Markup is left alone.
     templates.finalize = lambda value: text.printable(value) if type(value) is str else value
     templates.filters |= {"colour": _palette(), "percent": lambda share: f"{100 * share:.2f}%", "points": _points}
-    templates.filters["prose"] = _prose
+    templates.filters |= {"prose": partial(_prose, home=home), "id_links": _id_links}
     templates.globals |= {
         "host": socket.gethostname(),
+        "gap_spans": gap_spans,
+        "list_address": list_address,
         "memory_map": memory_map,
         "units": units,
         "wording": wording,
@@ -247,10 +285,23 @@ def _palette() -> Callable[[str], str]:
     return lambda user: f"c{seen.setdefault(user, len(seen)) % COLOURS}"
 
 
-def _prose(sentence: str) -> Markup:
-    """Turns the backticks around commands in a message into <code>."""
-    pieces = re.split("`([^`]+)`", text.printable(sentence))
-    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+def _prose(sentence: str, home: Home) -> Markup:
+    """Turns the backticks around commands in a message into <code>, and the ids of jobs into links."""
+    # A reason to wait can be a fault of the daemon's disk or store, which names its folder.
+    sentence = text.printable(sentence.replace(str(home.folder), "gpuq's folder"))
+    pieces = re.split("`([^`]+)`", sentence)
+    return Markup().join(
+        Markup("<code>{}</code>").format(piece) if place % 2 else _id_links(piece, MENTIONED_ID)
+        for place, piece in enumerate(pieces)
+    )
+
+
+def _id_links(sentence: str, pattern: str = LISTED_ID) -> Markup:
+    link = Markup('<a href="/jobs/{}">{}</a>')
+    pieces = re.split(pattern, sentence)
+    return Markup().join(
+        link.format(piece.split()[-1], piece) if place % 2 else piece for place, piece in enumerate(pieces)
+    )
 
 
 def _points(values: Values, top: float) -> str:
