@@ -13,7 +13,15 @@ from gpuq.daemon.run import CLOCK_TOLERANCE_S, RunningAttempt
 from gpuq.host.attribution import Attribution
 from gpuq.models.accounting import NOTHING, Totals, Use
 from gpuq.models.job import Job
-from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, STRAY, AllocationInterval, AllocationIntervals, GpuSample, gpu_sample_of
+from gpuq.models.timeline import (
+    GPU_SAMPLE_EVERY_S,
+    KEPT_GPU_SAMPLES,
+    STRAY,
+    AllocationInterval,
+    AllocationIntervals,
+    GpuSample,
+    gpu_sample_of,
+)
 from gpuq.scheduler.fairshare import shares
 from gpuq.store.accounting import TIERS
 from gpuq.store.records import Store

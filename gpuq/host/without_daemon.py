@@ -55,7 +55,9 @@ def _gpu_view(
             "temperature_c": gpu.temperature_c,
             "power_w": gpu.power_w,
             "outsiders": tuple(
-                OutsiderView(user=each.user, what=each.what, pid=each.pid, mib=None if each.pid in sizeless else each.mib)
+                OutsiderView(
+                    user=each.user, what=each.what, pid=each.pid, mib=None if each.pid in sizeless else each.mib
+                )
                 for each in card.outsiders
             ),
         }
@@ -66,7 +68,7 @@ def _gpu_view(
         index=card.index,
         uuid=card.uuid,
         name=card.name,
-        capacity_mib=card.capacity_mib or None,
+        capacity_mib=card.capacity_mib,
         reserved_mib=load.promised_mib,
         jobs=tuple(holding.job for holding in holdings),
         holdings=holdings,

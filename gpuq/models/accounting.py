@@ -20,6 +20,7 @@ class Use(Record):
     """Every figure only grows, so the use in a period is the difference between two totals."""
 
     reserved_s: float = 0  # times are in GPU-seconds: half a card for a minute is 30
+    preemptible_s: float = 0  # a part of reserved_s
     busy_s: float = 0
     idle_s: float = 0
     unmeasured_s: float = 0
@@ -39,8 +40,10 @@ class Use(Record):
             "reserved_s": attempt.share * attempt.seconds(now),
             "busy_s": sum(gpu.busy_s for gpu in attempt.usage.gpus.values()),
         }
-        if len(job.attempts) == 1 and not (attempt.result and attempt.result.again == "wait"):
-            figures["waited_s"] = waited_s = max(0, attempt.started_at - job.queued_at)
+        if job.resources.preemptible:
+            figures["preemptible_s"] = figures["reserved_s"]
+        if job.attempt_number == 1 and not (attempt.result and attempt.result.again == "wait"):
+            figures["waited_s"] = waited_s = max(0, attempt.started_at - job.free_at)
             place = bisect_left(WAIT_BOUNDS_S, waited_s)
             figures["waits"] = [int(each == place) for each in range(len(WAIT_BOUNDS_S) + 1)]
         if result := attempt.result:
@@ -88,6 +91,7 @@ class ReportLine(Record):
     failed: int
     cancelled: int
     out_of_memory: int
+    preemptible_gpu_hours: float = 0
 
     @classmethod
     def of(cls, user: str, use: Use) -> Self:
@@ -106,6 +110,7 @@ class ReportLine(Record):
             failed=use.failed,
             cancelled=use.cancelled,
             out_of_memory=use.out_of_memory,
+            preemptible_gpu_hours=use.preemptible_s / 3600,
         )
 
 

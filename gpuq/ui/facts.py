@@ -8,7 +8,7 @@ from gpuq.models.job import ANY_HOST
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
 from gpuq.models.views import AttemptView, JobView, Member, SweepView
-from gpuq.text import name_gpus, printable
+from gpuq.text import count, name_gpus, printable
 from gpuq.ui import wording
 from gpuq.units import format_duration
 
@@ -30,6 +30,8 @@ def _asked(resources: Resources) -> str:
         parts.append(f"of type {resources.gpu_type}")
     if resources.gpu_ids:
         parts.append(f"among {name_gpus(resources.gpu_ids)}")
+    if resources.preemptible:
+        parts.append("preemptible")
     if resources.host:
         parts.append(f"on {'any host' if resources.host == ANY_HOST else resources.host}")
     return ", ".join(parts)
@@ -62,6 +64,10 @@ def job_facts(job: JobView, now: float) -> Facts:
     yield "Retries", str(job.retries) if job.retries else None
     yield "After", _ids(job.after)
     yield "After any", _ids(job.after_any)
+    yield "If failed", _ids(job.after_failure)
+    yield "Begins", _clock(job.begin_at) if job.state.waiting else None
+    yield "Signal", job.signal
+    yield "Continues", f"up to {count(job.continuations, 'time')} at its time limit" if job.continuations else None
     yield "Submitted", _clock(job.submitted_at)
     yield "Earlier", _earlier(job)
     if job.started_at:

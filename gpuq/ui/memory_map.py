@@ -38,4 +38,9 @@ def _pieces(gpu: GpuView) -> Iterator[tuple[Kind, int, int | None, str]]:
         yield Kind.USED, holding.used_mib or 0, holding.job, holding.user
         yield Kind.RESERVED, holding.reserved_mib - (holding.used_mib or 0), holding.job, holding.user
     for outsider in gpu.outsiders:
-        yield Kind.OUTSIDE, outsider.mib or 0, None, f"{outsider.user}: {outsider.what}" if outsider.user else outsider.what
+        yield (
+            Kind.OUTSIDE,
+            outsider.mib or 0,
+            None,
+            f"{outsider.user}: {outsider.what}" if outsider.user else outsider.what,
+        )

@@ -40,9 +40,7 @@ def save_plot(path: Path, title: str, pairs: Sequence[tuple[Chart, Chart]]) -> N
         for (left, right), (memory, utilisation) in zip(rows, pairs, strict=True):
             _draw(left, memory, "GiB", 1024)
             _draw(right, utilisation, "%", 1)
-        keys = {
-            label: handle for axes in rows[:, 0] for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-        }
+        keys = {text: key for axes in rows[:, 0] for key, text in zip(*axes.get_legend_handles_labels(), strict=True)}
         figure.legend(keys.values(), keys, loc="outside lower right", ncols=4, frameon=False)
         figure.savefig(path)
 

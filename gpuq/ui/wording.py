@@ -29,9 +29,13 @@ def free(gpu: GpuView) -> str:
     return "kept" if gpu.kept_for and gpu.room_mib else room(gpu.room_mib)
 
 
+def open_room_mib(gpu: GpuView) -> int | None:
+    """What any new job could be given."""
+    return gpu.room_mib and (0 if gpu.kept_for else gpu.room_mib)
+
+
 def most_room(status: Status) -> str:
-    """The most that any new job could be given on one card."""
-    rooms = [0 if gpu.kept_for else gpu.room_mib for gpu in status.gpus]
+    rooms = list(map(open_room_mib, status.gpus))
     return room(max((mib for mib in rooms if mib is not None), default=None if rooms else 0))
 
 
@@ -71,7 +75,9 @@ def memory(job: JobLine) -> str:
     """What it uses now, or its peak once it has ended, against its reservation."""
     if not job.gpus:
         return "-"
-    return f"{peak(job) if job.ended_at else size(job.mem_mib)} of {size(job.reserved_mib) if job.reserved_mib else 'all'}"
+    return (
+        f"{peak(job) if job.ended_at else size(job.mem_mib)} of {size(job.reserved_mib) if job.reserved_mib else 'all'}"
+    )
 
 
 def run_time(job: JobLine, now: float) -> str:
@@ -87,6 +93,10 @@ def result(job: JobLine | Member) -> str:
 def warning(job: JobLine) -> str | None:
     """What is wrong with a running job, if anything."""
     return job.message or (f"GPU idle for {format_duration(job.idle_s)}" if job.idle_s else None)
+
+
+def ended_count(sweep: SweepView) -> int:
+    return sum(number for state, number in sweep.counts.items() if state.ended)
 
 
 def share_run(sweep: SweepView) -> str:
@@ -214,6 +224,9 @@ def report_notes(report: Report) -> list[str]:
         "Outside: held outside the queue, or by a job on a card that it was not given.",
     ]
     total = report.total
+    if total.preemptible_gpu_hours:
+        hours = _hours(total.preemptible_gpu_hours)
+        lines.append(f"Of Reserved, {hours} GPU-hours were preemptible, which count for less in fair share.")
     if total.unmeasured_gpu_hours > NOTABLE_UNMEASURED_SHARE * total.reserved_gpu_hours:
         unmeasured = _hours(total.unmeasured_gpu_hours)
         lines.append(f"The driver gave no figure for {unmeasured} reserved GPU-hours: Used and Idle omit them.")

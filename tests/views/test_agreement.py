@@ -87,7 +87,9 @@ def test_report_metrics_and_dashboard_count_what_the_ledger_timed(make_box):
         assert metrics[f"gpuq_user_{figure}_gpu_seconds_total", ME] == pytest.approx(hours * 3600)
     assert metrics["gpuq_user_wait_seconds_count", ME] == 2
     timeline = dashboard.words("/timeline?last=hour")
-    assert re.search(rf"GPU 0 .*{ME}: job {busy}, simjob and 1 other.*GPU 1 .*simjob, outside the queue", timeline)
+    assert re.search(
+        rf"GPU 0 .*{ME}: job {busy}, simjob;.*job {idle}, sh;.*GPU 1 .*simjob, outside the queue", timeline
+    )
     assert "Nothing was used" in box.gpuq("report", "--user", "no-such-user").stdout
 
 

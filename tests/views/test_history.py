@@ -1,8 +1,10 @@
 """The sums behind reports and timelines, on a clock of the test's own."""
 
 import asyncio
+import json
 import time
 from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
@@ -15,11 +17,12 @@ from gpuq.models.accounting import Report, Use
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Result
 from gpuq.models.states import Reason, State
-from gpuq.models.timeline import AllocationInterval
+from gpuq.models.timeline import AllocationIntervals
+from gpuq.store import accounting as store_module
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import Store
 from gpuq.store.server import RedisServer
-from gpuq.ui.web.timeline import lanes
+from gpuq.ui.web.timeline import Period, rows_by_card
 from tests.views.past import PlainJournal, ended_job
 
 HOUR, DAY = 3600, 86400
@@ -39,7 +42,13 @@ def past(tmp_path):
         journal.commit()
         return Accounting(journal, Configuration(home.config))
 
-    yield SimpleNamespace(reopen=reopen, journal=journal, history=journal.store.history)
+    def timeline(since, until):
+        journal.commit()
+        return AllocationIntervals.bundled(*journal.store.history.intervals(since, until), since, until)
+
+    yield SimpleNamespace(
+        reopen=reopen, timeline=timeline, redis=connection, journal=journal, history=journal.store.history
+    )
     server.stop()
     connection.close()
 
@@ -67,27 +76,33 @@ def test_history_past_its_retention_is_forgotten(past):
     accounting = past.reopen()
     report = Report.between(past.history.totals_at(NOW - 365 * DAY), accounting.totals([], NOW), None)
     assert (report.since, report.total.succeeded) == (NOW - 2 * DAY, 1)
-    assert [interval.first_job for interval in accounting.intervals([], 0, NOW)] == [2]
+    assert [interval.first_job for interval in past.timeline(NOW - 7 * DAY, NOW).intervals] == [2]
 
 
-def test_short_jobs_in_a_row_are_one_stint_and_long_ones_stay_apart(past):
-    accounting = past.reopen()
-    for job_id in range(1, 101):
-        accounting.note_attempt(ended_job(job_id, "root", NOW + 10 * job_id, 9))
-    for job_id in (101, 102):
-        accounting.note_attempt(ended_job(job_id, "root", NOW + 1010 + (job_id - 101) * HOUR, HOUR))
-    intervals = past.reopen().intervals([], 0, NOW)
-    assert [(interval.first_job, interval.jobs) for interval in intervals] == [(1, 100), (101, 1), (102, 1)]
+def test_any_day_shows_what_overlaps_it_however_long_that_is(past):
+    accounting, day = past.reopen(), NOW - 200 * DAY
+    spans = [(-40 * DAY, 90 * DAY), (-HOUR, 2 * HOUR), (DAY - 5, 20), (DAY - 60, HOUR), (-HOUR, 60), (DAY + 1, HOUR)]
+    for job_id, (start, seconds) in enumerate(spans, 1):
+        accounting.note_attempt(ended_job(job_id, "root", day + start, seconds))
+    assert {interval.first_job for interval in past.timeline(day, day + DAY).intervals} == {1, 2, 3, 4}
+
+
+def test_the_first_releases_intervals_are_kept(past):
+    past.redis.hset("gpuq:stints", "key", json.dumps([0, "root", NOW, NOW + 100, 3, 7, "train.py"]))
+    past.reopen()
+    ((bar,),) = [row.bars for row in rows_by_card(past.timeline(NOW, NOW + HOUR), NOW)[0]]
+    assert "job 7, train.py and 2 others" in bar.words and not past.redis.exists("gpuq:stints")
 
 
 def test_intervals_and_people_are_bounded(past, monkeypatch):
-    monkeypatch.setattr(accounting_module, "MAX_INTERVALS", 5)
+    monkeypatch.setattr(store_module, "MAX_ON_SHELF", 5)
     monkeypatch.setattr(accounting_module, "MAX_PEOPLE", 3)
     accounting = past.reopen()
     for job_id in range(1, 11):
         accounting.note_attempt(ended_job(job_id, str(job_id), NOW + job_id, HOUR))
     accounting = past.reopen()
-    assert [interval.first_job for interval in accounting.intervals([], 0, NOW)] == [6, 7, 8, 9, 10]
+    asyncio.run(accounting.forget_old(0))
+    assert [interval.first_job for interval in past.timeline(NOW, NOW + HOUR).intervals] == [6, 7, 8, 9, 10]
     counts = {user: use.succeeded for user, use in accounting.totals([], NOW).people.items()}
     assert counts == {"1": 1, "2": 1, "3": 1, "(others)": 7}
 
@@ -111,13 +126,24 @@ def test_a_restarted_job_is_one_wait_and_one_ending():
     assert (use.succeeded, use.failed, use.out_of_memory) == (1, 0, 1)
 
 
-def test_a_timeline_of_very_many_jobs_has_few_bars_and_loses_none():
-    intervals = [
-        AllocationInterval(0, "root", 60 * number, 60 * number + 5, 1, number, "x") for number in range(1, 10_001)
-    ]
-    ((_, bars),) = lanes(intervals, 0, 7 * DAY)[0]
-    assert [bar.job for bar in bars] == [1]
-    assert "9,999 others" in bars[0].title
+@pytest.mark.parametrize("most_read", [100, 10_000])
+def test_a_timeline_of_very_many_jobs_has_few_bars_and_zooms_in_to_each(past, monkeypatch, most_read):
+    monkeypatch.setattr(store_module, "MAX_READ", most_read)
+    accounting = past.reopen()
+    for job_id in range(1, 1001):
+        accounting.note_attempt(ended_job(job_id, f"user{job_id % 2}", NOW - 500 * job_id, 400))
+    accounting.note_attempt(ended_job(1001, "root", NOW - 3 * DAY, DAY))
+    found = past.timeline(NOW - 7 * DAY, NOW)
+    assert [interval.first_job for interval in found.intervals] == [1001]
+    assert sum(bundle.intervals for bundle in found.bundles) == 1000
+    assert {bundle.jobs is None for bundle in found.bundles} == {most_read < 1000}
+    for _ in range(3):
+        address = rows_by_card(found, NOW + DAY)[0][0].bars[-1].address
+        if address.startswith("/jobs/"):
+            break
+        period = Period.parse(dict(parse_qsl(urlsplit(address).query)))
+        found = past.timeline(period.until - period.length_s, period.until)
+    assert address.startswith("/jobs/") and not found.bundles
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", " =1"])

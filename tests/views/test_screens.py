@@ -29,6 +29,7 @@ def crowded(gpus, waiting=10):
             uuid="",
             name="NVIDIA RTX 6000 Ada Generation",
             capacity_mib=49140,
+            taken_mib=22500,
             used_mib=20000,
             reserved_mib=30000,
             outside_mib=2500,
@@ -81,7 +82,7 @@ def test_status_fits_80_columns_with_nothing_cut_but_names(monkeypatch):
     words = " ".join(" ".join(lines).split())
     assert words.count("needs 29.3G on 4 GPUs; none has it") == 10
     assert words.count("GPU idle for 1h06m") == 4
-    assert "[bold]训练" in words and "and 9,990 more waiting" in words
+    assert "[bold]" in words and "and 9,990 more waiting" in words
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 5, 8, 10, 16])

@@ -21,7 +21,7 @@ def test_the_dashboard_shows_its_starters_jobs_as_it_would_a_strangers(box):
     dashboard = Dashboard(box)
     box.on_gpu(runs)
     assert "secret-program" in box.ended(fails).message
-    for path in ("/", f"/jobs/{runs}", f"/jobs/{fails}", "/timeline", "/people?last=year", "/metrics"):
+    for path in ("/", f"/jobs/{runs}", f"/jobs/{fails}", "/jobs", "/timeline", "/people?last=year", "/metrics"):
         status, page = dashboard.get(path)
         assert status == 200
         assert not [word for word in ("secret", str(box.folder), HOSTILE[0]) if word in page], path
@@ -91,7 +91,7 @@ def test_pages_in_chromium_are_inert_local_narrow_enough_and_live(box):
     box.on_gpu(jobs[1])
     with Browser() as browser:
         backgrounds = set()
-        for path in ("/timeline", "/people", *(f"/jobs/{job}" for job in jobs[:3]), "/"):
+        for path in ("/timeline", "/people", "/jobs", *(f"/jobs/{job}" for job in jobs[:3]), "/"):
             for width, scheme in ((360, "dark"), (1280, "light")):
                 browser.open(dashboard.url + path, width, scheme=scheme)
                 assert browser.value("document.documentElement.scrollWidth") == width, path

@@ -177,7 +177,9 @@ class StatusQueries:
         for start in range(0, len(others), PAGE):
             rest = [job for job in map(job_table.jobs.get, others[start : start + PAGE]) if job and job.state.waiting]
             page_lines = self.viewer_for(caller).lines(rest, with_places=False)
-            yield Lines(jobs=tuple(line.but(place=places[line.id]) if line.id in places else line for line in page_lines))
+            yield Lines(
+                jobs=tuple(line.but(place=places[line.id]) if line.id in places else line for line in page_lines)
+            )
             await asyncio.sleep(0)
 
 

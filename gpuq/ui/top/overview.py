@@ -80,7 +80,7 @@ def _by_host(status: Status, width: int, height: int) -> list[Text]:
     for host in status.hosts:
         name = text(f"{wording.host(host.name):>{name_width}} ", "bold red" if host.silence else "bold")
         if (gpus := status.gpus_of(host)) and not host.silence:
-            free = _free(max(gpus, key=lambda gpu: 0 if gpu.kept_for else gpu.room_mib or 0))
+            free = _free(max(gpus, key=lambda gpu: wording.open_room_mib(gpu) or 0))
             bar_width = max(1, (each - name.cell_len - free.cell_len) // len(gpus) - 1)
             rest = Text.assemble(Text("│", "dim").join(_bar(gpu, bar_width, False) for gpu in gpus), free)
         else:

@@ -11,6 +11,7 @@ from gpuq.models.accounting import WAIT_BOUNDS_S, Totals, Use
 from gpuq.models.states import State
 from gpuq.models.views import GpuView, HostView, Status
 from gpuq.text import printable
+from gpuq.ui.wording import open_room_mib
 from gpuq.units import MIB
 
 
@@ -21,19 +22,26 @@ def _bytes(mib: int | None) -> int | None:
 _OF_A_GPU: dict[str, tuple[str, Callable[[GpuView], float | None]]] = {
     "available": ("1 if jobs may start on it.", lambda gpu: not gpu.unavailable),
     "jobs": ("Jobs that run on it.", lambda gpu: None if gpu.reserved_mib is None else len(gpu.jobs)),
-    "kept": ("1 if it is kept for a waiting job.", lambda gpu: None if gpu.reserved_mib is None else bool(gpu.kept_for)),
-    "memory_capacity_bytes": ("Memory that it offers.", lambda gpu: _bytes(gpu.capacity_mib)),
+    "kept": (
+        "1 if kept for a waiting job.",
+        lambda gpu: None if gpu.reserved_mib is None else bool(gpu.kept_for),
+    ),
+    "memory_capacity_bytes": ("Memory that it offers.", lambda gpu: _bytes(gpu.capacity_mib or None)),
     "memory_taken_bytes": ("Memory in use by anyone.", lambda gpu: _bytes(gpu.taken_mib)),
     "memory_used_bytes": ("Memory in use by jobs.", lambda gpu: _bytes(gpu.used_mib)),
     "memory_reserved_bytes": ("Memory promised to jobs, in use or not.", lambda gpu: _bytes(gpu.reserved_mib)),
     "memory_outside_bytes": ("Memory held outside the queue.", lambda gpu: _bytes(gpu.outside_mib)),
-    "memory_free_bytes": ("Memory that a new job could be given.", lambda gpu: _bytes(0 if gpu.kept_for else gpu.room_mib)),
+    "memory_free_bytes": (
+        "Memory that a new job could be given.",
+        lambda gpu: _bytes(open_room_mib(gpu)),
+    ),
     "utilization_ratio": ("How busy it is, from 0 to 1.", lambda gpu: gpu.util and gpu.util / 100),
     "temperature_celsius": ("Its temperature.", lambda gpu: gpu.temperature_c),
     "power_watts": ("Its power draw.", lambda gpu: gpu.power_w),
 }
 _OF_A_PERSON: dict[str, tuple[str, Callable[[Use], float]]] = {
     "reserved_gpu_seconds": ("Time reserved, weighted by the share of the card.", lambda use: use.reserved_s),
+    "preemptible_gpu_seconds": ("The part of reserved time that could be taken back.", lambda use: use.preemptible_s),
     "used_gpu_seconds": ("Time at work, weighted by utilisation.", lambda use: use.busy_s),
     "idle_gpu_seconds": ("Reserved time in which the job did nothing on the card.", lambda use: use.idle_s),
     "unmeasured_gpu_seconds": ("Reserved time for which the driver gave no figure.", lambda use: use.unmeasured_s),

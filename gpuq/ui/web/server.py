@@ -26,8 +26,8 @@ from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.models.accounting import Report, Totals
 from gpuq.models.found import Found
-from gpuq.models.views import Shown, Status
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, STEPS, AllocationIntervals
+from gpuq.models.views import Shown, Status
 from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals, Show
 from gpuq.ui import wording
 from gpuq.ui.curves import Detail, JobFeed, Values, charts, gap_spans, outline

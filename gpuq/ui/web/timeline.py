@@ -70,7 +70,7 @@ class Period(NamedTuple):
         def zoomed(new_s: float) -> str:
             return Period.around(middle if self.until else now, new_s, now).address
 
-        later = Period(length_s, int(until) + length_s) if until >= now else self.around(middle + length_s, length_s, now)
+        later = Period(length_s, None if until < now <= until + length_s else int(until) + length_s)
         return {
             "← Earlier": Period(length_s, int(until) - length_s).address,
             "Later →": later.address if until < horizon else None,
