@@ -16,6 +16,7 @@ from gpuq.models.job import Job
 from gpuq.models.timeline import (
     GPU_SAMPLE_EVERY_S,
     KEPT_GPU_SAMPLES,
+    PAUSED,
     STRAY,
     AllocationInterval,
     AllocationIntervals,
@@ -61,6 +62,9 @@ class Accounting:
         if now > steady_time - CLOCK_TOLERANCE_S:  # today's totals under an earlier date would falsify reports
             self.copy_totals(runs, now)
         self._note_idleness(runs, seconds, now)
+        for job in (run.job for run in runs if run.paused):
+            for index in job.attempt.gpus:
+                self._extend(_interval_of(job, index, now - seconds, now)._replace(kind=PAUSED))
         if not attribution.reading.problem:
             self._note_outsiders(attribution, seconds, now, tick)
             self._note_strays(attribution, runs, seconds, now)
@@ -151,7 +155,7 @@ class Accounting:
         unmeasured_s: dict[str, float] = defaultdict(float)
         for run in runs:
             attempt = run.job.attempt
-            for index in attempt.gpus:
+            for index in () if run.paused else attempt.gpus:
                 util = share.util if (share := run.shares.get(index)) else None
                 if not util:
                     held_s = min(seconds, attempt.seconds(now)) * attempt.share / len(attempt.gpus)

@@ -41,6 +41,7 @@ def _gpu_view(
             used_mib=None if not gpu or (job.id, card.index) in untold else job.used_mib.get(card.index, 0),
             reserved_mib=held_mib(job, card),
             stray=card.index not in job.gpus,
+            paused=bool(job.pause and job.pause.held_mib),
         )
         for job in snapshot.running
         if card.index in (*job.gpus, *job.used_mib) or (job.id, card.index) in untold

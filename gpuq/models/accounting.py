@@ -37,7 +37,7 @@ class Use(Record):
         """The use of the job's last attempt so far. Idle, unmeasured and outside time come from samples instead."""
         attempt = job.attempt
         figures: dict[str, Any] = {
-            "reserved_s": attempt.share * attempt.seconds(now),
+            "reserved_s": attempt.share * attempt.run_s(now),
             "busy_s": sum(gpu.busy_s for gpu in attempt.usage.gpus.values()),
         }
         if job.resources.preemptible:

@@ -42,6 +42,7 @@ class Bundle(NamedTuple):
     end: float
     intervals: int
     jobs: int | None = None  # None if the intervals were too many to read, and were only counted
+    attempts: int = 0
     users: tuple[str, ...] = ()  # the one with the most first
 
 
@@ -84,7 +85,7 @@ class AllocationIntervals(Record):
             if len(group) <= MAX_IN_SLOT and place not in bundles:
                 single += group
                 continue
-            _, users, starts, ends, jobs, ids, *_ = zip(*group, strict=True)
+            _, users, starts, ends, jobs, ids, *_, kinds = zip(*group, strict=True)
             for user, start, end in zip(users, starts, ends, strict=True):
                 traced[place[0], place[1], user].append((start, end))
             if known := bundles.get(place):
@@ -92,7 +93,9 @@ class AllocationIntervals(Record):
             else:
                 distinct = sum(dict(zip(ids, jobs, strict=True)).values())
                 most_first = tuple(user for user, _ in Counter(users).most_common())
-                bundles[place] = Bundle(*place, min(starts), max(ends), len(group), distinct, most_first)
+                bundles[place] = Bundle(
+                    *place, min(starts), max(ends), len(group), distinct, kinds.count(""), most_first
+                )
         traces = tuple(Trace(*whose, _steps(spans, since, until)) for whose, spans in traced.items())
         return cls(since=since, until=until, intervals=tuple(single), bundles=tuple(bundles.values()), traces=traces)
 

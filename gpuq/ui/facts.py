@@ -44,10 +44,13 @@ def _ids(ids: Sequence[int]) -> str | None:
 
 def job_facts(job: JobView, now: float) -> Facts:
     yield f"Job {job.id}", f"{job.name}, by {job.user}" + (f", in sweep {job.sweep}" if job.sweep else "")
-    yield "State", wording.result(job) + (f", attempt {job.attempt}" if job.attempt > 1 else "")
+    yield (
+        "State",
+        ("paused" if job.paused else wording.result(job)) + (f", attempt {job.attempt}" if job.attempt > 1 else ""),
+    )
     yield "Host", job.host
     if job.state is State.RUNNING:
-        yield "Warning", wording.warning(job)
+        yield "Why" if job.paused else "Warning", wording.warning(job)
     elif job.reason is not Reason.ERROR or (job.exit_code or 0) > 128:
         yield "Why", job.message
     yield "Place", f"{job.place:,} in line" if job.place else None
@@ -92,7 +95,8 @@ def _earlier(job: JobView) -> list[str]:
 def _run_facts(job: JobView, now: float) -> Facts:
     yield (
         "Started",
-        f"{_clock(job.started_at)}, {'ran' if job.ended_at else 'running'} for {wording.run_time(job, now)}",
+        f"{_clock(job.started_at)}, {'ran' if job.ended_at else 'running'} for {wording.run_time(job, now)}"
+        + (f", and paused for {format_duration(job.paused_s)}" if job.paused_s else ""),
     )
     if job.gpus:
         yield "Placed", f"{name_gpus(job.gpus)}: {job.placement}"

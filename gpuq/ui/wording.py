@@ -2,12 +2,14 @@
 
 import time
 
+from gpuq.models.bookings import BookingView
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason, State
 from gpuq.models.views import AttemptView, GpuView, HostView, JobLine, Member, OutsiderView, Status, SweepView
-from gpuq.text import count
+from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size
 lazy from gpuq.models.accounting import Report, ReportLine
+lazy from gpuq.moments import format_period
 
 UNKNOWN = "?"
 LONGEST_HOST = 12
@@ -26,12 +28,12 @@ def room(mib: int | None) -> str:
 
 
 def free(gpu: GpuView) -> str:
-    return "kept" if gpu.kept_for and gpu.room_mib else room(gpu.room_mib)
+    return "kept" if kept(gpu) and gpu.room_mib else room(gpu.room_mib)
 
 
 def open_room_mib(gpu: GpuView) -> int | None:
     """What any new job could be given."""
-    return gpu.room_mib and (0 if gpu.kept_for else gpu.room_mib)
+    return gpu.room_mib and (0 if kept(gpu) else gpu.room_mib)
 
 
 def most_room(status: Status) -> str:
@@ -40,7 +42,20 @@ def most_room(status: Status) -> str:
 
 
 def kept(gpu: GpuView) -> str | None:
+    """Whom the card's room is for, if not for anyone."""
+    if gpu.booked_by:
+        return f"booked by {gpu.booked_by}"
     return f"kept for job {gpu.kept_for}" if gpu.kept_for else None
+
+
+def booking(view: BookingView) -> str:
+    where = name_gpus(view.gpus) + (f" of {host(view.host)}" if view.host else "")
+    return f"Booking {view.id}: {view.user} has {where}, {format_period(view.begins_at, view.ends_at)}"
+
+
+def bookings(status: Status, most: int) -> list[str]:
+    more = len(status.bookings) - most
+    return [*map(booking, status.bookings[:most]), *[f"and {more:,} more: `gpuq book` lists them"] * (more > 0)]
 
 
 def peak(subject: JobLine | AttemptView | Member) -> str:
@@ -81,7 +96,8 @@ def memory(job: JobLine) -> str:
 
 
 def run_time(job: JobLine, now: float) -> str:
-    return format_duration((job.ended_at or now) - job.started_at) if job.started_at else "-"
+    """Pauses are left out, as they are from its time limit."""
+    return format_duration((job.ended_at or now) - job.started_at - (job.paused_s or 0)) if job.started_at else "-"
 
 
 def result(job: JobLine | Member) -> str:
@@ -92,6 +108,8 @@ def result(job: JobLine | Member) -> str:
 
 def warning(job: JobLine) -> str | None:
     """What is wrong with a running job, if anything."""
+    if job.paused:
+        return job.message or "paused"
     return job.message or (f"GPU idle for {format_duration(job.idle_s)}" if job.idle_s else None)
 
 
@@ -166,6 +184,11 @@ def place(job: JobLine) -> str:
     return f"{host(job.host)}:{gpu_list(job)}" if job.gpus else host(job.host)
 
 
+def preemptible(job: JobLine) -> str:
+    """A mark for lists."""
+    return "preemptible" if job.resources.preemptible else ""
+
+
 def why(job: JobLine) -> str:
     """Why a job waits."""
     return f"on {host(job.host)}: {job.message}" if job.host else job.message or ""
@@ -173,6 +196,8 @@ def why(job: JobLine) -> str:
 
 def state(job: JobLine) -> str:
     """With its place in line, or how it ended."""
+    if job.paused:
+        return job.message or "paused"
     return f"{job.state} #{job.place}" if job.place else result_and_host(job)
 
 
@@ -185,8 +210,13 @@ def busy(job: JobLine) -> str:
     return percent(job.util) if job.gpus else "-"
 
 
+def paused_count(status: Status) -> int:
+    return sum(job.paused for job in status.jobs)
+
+
 def queue_size(status: Status) -> str:
-    return f"{status.counts.get(State.RUNNING, 0):,} running, {status.waiting:,} waiting"
+    paused = f" ({number} paused)" if (number := paused_count(status)) else ""
+    return f"{status.counts.get(State.RUNNING, 0):,} running{paused}, {status.waiting:,} waiting"
 
 
 def clock(moment: float) -> str:

@@ -28,14 +28,15 @@ from gpuq.models.sweep import Sweep
 from gpuq.models.views import Alike, GpuView, Lines, Status
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
 from gpuq.scheduler.deadlock import deadlocked
-from gpuq.scheduler.snapshot import Snapshot
+from gpuq.scheduler.snapshot import Card, Snapshot
 from gpuq.text import name_gpus
-from gpuq.units import format_size
+from gpuq.units import format_room, format_size
 
 PAGE = 200
 FEWEST_ALIKE, ALIKE_PAGE = 16, 2000
 MAX_SWEEPS = 50
 MAX_NAMED_IN_DEADLOCK = 8
+ADOPTION_MARGIN = 1.1
 _DIFFERENCES = attrgetter("id", "name", "submitted_at")
 
 
@@ -70,6 +71,7 @@ class StatusQueries:
             jobs=tuple(viewer.lines([*running, *waiting, *ended])),
             sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
             counts=job_table.counters.totals(request.user),
+            bookings=tuple(self.state.booking_views(viewer.snapshot.cards, self.cluster.name)),
             notices=tuple(self._notices(caller, viewer.snapshot, caller is ANYONE)),
         )
 
@@ -78,8 +80,9 @@ class StatusQueries:
         shares = ((run.job.id, index, share) for run in self.attempts.all for index, share in run.shares.items())
         untold = {(job_id, index) for job_id, index, share in shares if share.mib is None}
         kept = kept_cards(snapshot, now)
+        booked = {index: each.user for each in snapshot.bookings if each.begins_at <= now for index in each.gpus}
         for gpu in gpu_views(snapshot, reading, untold):
-            yield gpu.but(host=self.cluster.name, kept_for=kept.get(gpu.index))
+            yield gpu.but(host=self.cluster.name, kept_for=kept.get(gpu.index), booked_by=booked.get(gpu.index))
 
     def _first_waiting(self, places: Places, request: Look) -> list[int]:
         """Jobs in no sweep: those that have a place in line, in its order, and then those that cannot start yet."""
@@ -191,12 +194,15 @@ def _renumbered(reading: Reading) -> Iterator[str]:
 
 
 def _own_outsiders(caller: Caller, snapshot: Snapshot) -> Iterator[str]:
-    held: dict[tuple[str, int], list[tuple[int, int]]] = {}
+    held = defaultdict[tuple[str, int, bool], list[tuple[Card, int]]](list)
     for card in snapshot.cards:
         harmless_mib = card.capacity_mib * snapshot.rules.idle_outsider_percent / 100
         for outsider in card.outsiders:
             if outsider.user == caller.account.name and outsider.pid and (outsider.util or outsider.mib > harmless_mib):
-                held.setdefault((outsider.what, outsider.pid), []).append((card.index, outsider.mib))
-    for (what, pid), parts in held.items():
-        where = ", ".join(f"{format_size(mib)} of GPU {index}" for index, mib in parts)
-        yield f"Your {what} (pid {pid}) holds {where} outside the queue while jobs wait."
+                held[outsider.what, outsider.pid, outsider.graphics].append((card, outsider.mib))
+    for (what, pid, graphics), parts in held.items():
+        where = ", ".join(f"{format_size(mib)} of GPU {card.index}" for card, mib in parts)
+        wanted_mib = 1024 * math.ceil(max(mib for _, mib in parts) * ADOPTION_MARGIN / 1024)
+        size = format_room(min(wanted_mib, *(card.capacity_mib for card, _ in parts)))
+        offer = f": `gpuq adopt {pid} --mem {size}` makes it a job" if wanted_mib and not graphics else ""
+        yield f"Your {what} (pid {pid}) holds {where} outside the queue while jobs wait{offer}."

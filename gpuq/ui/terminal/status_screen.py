@@ -20,7 +20,7 @@ _PARTS = (
     ("outside the queue", "magenta", "▞", "x"),
     ("free", "dim", "·", "."),
 )
-MAX_RUNNING, MAX_SWEEPS, MAX_ENDED, MAX_OUTSIDERS = 20, 8, 5, 3
+MAX_RUNNING, MAX_SWEEPS, MAX_ENDED, MAX_OUTSIDERS, MAX_BOOKINGS = 20, 8, 5, 3, 3
 # With more jobs running than this, sweeps' jobs are left out so that the others stay on the screen.
 MAX_WITH_MEMBERS = 6
 
@@ -53,6 +53,8 @@ def _sections(
         yield _gpus(status, width, ascii_only)
     if status.notices:
         yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
+    if bookings := wording.bookings(status, len(status.bookings) if everything else MAX_BOOKINGS):
+        yield [line for booking in bookings for line in wrap(text(booking), width)]
     running, waiting, sweeps, ended = by_state(status)
     name_width = max(12, width - 64 - _host_width(status))
 
@@ -107,12 +109,16 @@ def _running(job: JobLine, now: float) -> list[Cell]:
         wording.memory(job),
         wording.busy(job),
         wording.run_time(job, now),
-        text(wording.warning(job) or "", "bold yellow"),
+        text(warning, "bold yellow") if (warning := wording.warning(job)) else text(wording.preemptible(job), "dim"),
     ]
 
 
 def _waiting(job: JobLine) -> tuple[str, str, str]:
-    return cut(job.user, 10), wording.request(job.resources), wording.why(job)
+    return (
+        cut(job.user, 10),
+        wording.request(job.resources),
+        "; ".join(filter(None, [wording.why(job), wording.preemptible(job)])),
+    )
 
 
 def _more(number: int, what: str) -> list[Text]:

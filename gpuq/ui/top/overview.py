@@ -133,7 +133,7 @@ def _label(gpu: GpuView, width: int) -> Text:
 
 
 def _free(gpu: GpuView) -> Text:
-    if gpu.kept_for and gpu.room_mib:
+    if wording.kept(gpu) and gpu.room_mib:
         return text(f"{wording.room(gpu.room_mib):>6} kept", "yellow")
     return text(f"{wording.room(gpu.room_mib):>6} free", "bold" if gpu.room_mib else "dim")
 
@@ -157,9 +157,9 @@ def _bar(gpu: GpuView, width: int, explained: bool = True) -> Text:
         why = gpu.unavailable.removeprefix(f"{gpu.host} is ")  # the label has the name
         note = text(f" {why}", "bold red", longest=max(1, width * 2 // 3))
         return Text.assemble(_bar(gpu.but(unavailable=None), width - note.cell_len), note)
-    if gpu.kept_for and explained:
+    if wording.kept(gpu) and explained:
         note = text(f" {wording.kept(gpu)}", "yellow", longest=max(1, width // 2))
-        return Text.assemble(_bar(gpu.but(kept_for=None), width - note.cell_len), note)
+        return Text.assemble(_bar(gpu.but(kept_for=None, booked_by=None), width - note.cell_len), note)
     bar = Text()
     parts = memory_map(gpu)
     for place, part in enumerate(parts, 1):
@@ -201,6 +201,7 @@ def draw_machine(live_view: LiveView, width: int, height: int) -> list[Text]:
     """Draws the GPUs and the notices. It leaves part of `height` for the list of jobs, if there is a daemon."""
     status = live_view.status
     notices = [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
+    notices += map(text, wording.bookings(status, 1))
     for_cards = max(height // 2, height * 2 // 3 - 8) if live_view.connected else height - len(notices) - 2
     lines = [*[Text()] * (height >= 30), *_draw_cards(live_view, width, for_cards), *notices[:4], Text()]
     if not live_view.connected:
@@ -268,9 +269,10 @@ def _state(entry: Entry, place_width: int) -> Cell:
     if entry.state.ended:
         peak = f"  peak {wording.memory(entry)}" if entry.gpus else ""
         return Text.assemble((wording.result_and_host(entry), style), (peak, "dim"))
-    place = text(f"{_place(entry):<{place_width}} ", style)
+    place = text(f"{_place(entry):<{place_width}} ", "yellow" if entry.paused else style)
     if not entry.gpus:
         return Text.assemble(place, text(wording.warning(entry) or "no GPU"))
     memory = f"{wording.memory(entry):<14} "
     warning = wording.warning(entry)
-    return Text.assemble(place, memory, text(warning, "bold yellow") if warning else f"{wording.busy(entry):>4} busy")
+    note = text(warning, "bold yellow") if warning else f"{wording.busy(entry):>4} busy"
+    return Text.assemble(place, memory, note, (f"  {wording.preemptible(entry)}", "dim"))

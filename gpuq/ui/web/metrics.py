@@ -11,7 +11,7 @@ from gpuq.models.accounting import WAIT_BOUNDS_S, Totals, Use
 from gpuq.models.states import State
 from gpuq.models.views import GpuView, HostView, Status
 from gpuq.text import printable
-from gpuq.ui.wording import open_room_mib
+from gpuq.ui.wording import kept, open_room_mib
 from gpuq.units import MIB
 
 
@@ -23,8 +23,8 @@ _OF_A_GPU: dict[str, tuple[str, Callable[[GpuView], float | None]]] = {
     "available": ("1 if jobs may start on it.", lambda gpu: not gpu.unavailable),
     "jobs": ("Jobs that run on it.", lambda gpu: None if gpu.reserved_mib is None else len(gpu.jobs)),
     "kept": (
-        "1 if kept for a waiting job.",
-        lambda gpu: None if gpu.reserved_mib is None else bool(gpu.kept_for),
+        "1 if it is booked, or kept for a waiting job.",
+        lambda gpu: None if gpu.reserved_mib is None else bool(kept(gpu)),
     ),
     "memory_capacity_bytes": ("Memory that it offers.", lambda gpu: _bytes(gpu.capacity_mib or None)),
     "memory_taken_bytes": ("Memory in use by anyone.", lambda gpu: _bytes(gpu.taken_mib)),
@@ -62,6 +62,8 @@ class QueueCollector(Collector):
         yield from _of_gpus(status.gpus_of(here))
         if self.totals:
             yield from _of_jobs((here or status).counts)
+            paused = sum(job.paused for job in status.jobs if not here or job.host == here.name)
+            yield GaugeMetricFamily("gpuq_jobs_paused", "Running jobs that are paused.", value=paused)
             yield from _of_people(self.totals)
         if here:
             yield _of_hosts(status.hosts)

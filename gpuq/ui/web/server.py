@@ -205,7 +205,8 @@ def _timeline(source: Source, period: timeline.Period) -> str:
     with connect(source.home) as client:
         found = client.call(ReadIntervals(last_s=period.length_s, until=period.until), AllocationIntervals)
     status, now = source.cards(), time.time()
-    cards = timeline.rows_by_card(found, now)
+    bookings = [each for each in status.bookings if not status.here or each.host == status.here.name]
+    cards = timeline.rows_by_card(timeline.with_bookings(found, bookings), now)
     for gpu in status.gpus_of(status.here):
         cards.setdefault(gpu.index, [])
     return render_template(
@@ -217,7 +218,7 @@ def _timeline(source: Source, period: timeline.Period) -> str:
         cards=sorted(cards.items()),
         people=timeline.people(cards.values()),
         ticks=list(timeline.ticks(found.since, found.until)),
-        moves=period.moves(now, now),
+        moves=period.moves(now, max([now, *(each.ends_at for each in bookings)])),
         spans=timeline.SPANS,
         steps=STEPS,
     )

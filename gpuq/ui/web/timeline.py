@@ -9,7 +9,8 @@ from datetime import date, datetime, timedelta
 from typing import NamedTuple, Self
 
 from gpuq.errors import Refused
-from gpuq.models.timeline import SLOTS, AllocationInterval, AllocationIntervals, Bundle, Trace
+from gpuq.models.bookings import BookingView
+from gpuq.models.timeline import PAUSED, SLOTS, STRAY, AllocationInterval, AllocationIntervals, Bundle, Trace
 from gpuq.text import count
 from gpuq.ui.terminal.tables import cut
 from gpuq.ui.web.job_list import list_address
@@ -23,7 +24,7 @@ TICKS_S = (10, 30, 60, 120, 300, 600, 1800, *(hours * HOUR_S for hours in (1, 2,
 MAX_TICKS = 7
 LETTERS = 150  # about as many as fit across a desktop's page
 MAX_NAMED = 3
-_KINDS = {"stray": ", on a card that it was not given", "paused": ", paused"}
+_KINDS = {STRAY: ", on a card that it was not given", PAUSED: ", paused"}
 BOOKED = "booked"
 
 
@@ -100,6 +101,16 @@ class Row:
     outside: bool = False
 
 
+def with_bookings(found: AllocationIntervals, bookings: Iterable[BookingView]) -> AllocationIntervals:
+    booked = [
+        AllocationInterval(gpu, each.user, each.begins_at, each.ends_at, 0, None, f"booking {each.id}", kind=BOOKED)
+        for each in bookings
+        if each.begins_at < found.until and each.ends_at > found.since
+        for gpu in each.gpus
+    ]
+    return found.but(intervals=(*found.intervals, *booked)) if booked else found
+
+
 def rows_by_card(found: AllocationIntervals, now: float) -> dict[int, list[Row]]:
     """On each card: bundles of jobs, then single bars in as many rows as they need, then bundles of outsiders."""
     bundled = defaultdict[tuple[int, bool], Row](Row)
@@ -165,7 +176,7 @@ def _bundle_bar(bundle: Bundle, found: AllocationIntervals, now: float) -> Bar:
         label = what = count(bundle.intervals, "attempt")
     else:
         label = count(bundle.jobs, "job")
-        what = label + (f", {bundle.intervals:,} attempts" if bundle.intervals > bundle.jobs else "")
+        what = label + (f", {bundle.attempts:,} attempts" if bundle.attempts > bundle.jobs else "")
     more = f" and {count(len(bundle.users) - MAX_NAMED, 'other')}" if len(bundle.users) > MAX_NAMED else ""
     who = f"{', '.join(bundle.users[:MAX_NAMED])}{more}: " if bundle.users else ""
     address: str | None = Period.around((bundle.start + bundle.end) / 2, 1.1 * (bundle.end - bundle.start), now).address
