@@ -150,6 +150,7 @@ class Look(Viewing):
 
     waiting: Annotated[int, Field(ge=0, le=MAX_LISTED)] = 10
     ended: Annotated[int, Field(ge=0, le=MAX_LISTED)] = 5
+    everyone: bool = False  # also list each user's first waiting job, however far back it is
     user: str | None = None
 
 
@@ -195,9 +196,10 @@ class ReadTotals(Record):
 
 
 class ReadIntervals(Record):
-    """Answered with pages of `AllocationIntervals`."""
+    """Answered with `AllocationIntervals`."""
 
-    last_s: Seconds
+    last_s: Annotated[Seconds, Field(ge=1)]
+    until: Annotated[float, Field(gt=0, le=2**40)] | None = None  # None for now
 
 
 class ReadGpuSamples(Record):

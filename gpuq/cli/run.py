@@ -77,5 +77,5 @@ def _report(attachment: Attachment, code: int, verbose: bool) -> bool:
 def _ending(job: JobView) -> str:
     if not job.ended_at:
         return f"left processes running, and keeps its place until they end or `gpuq cancel {job.id}`"
-    peak = f"; peak {wording.against_reservation(job.peak_mem_mib, job)}" if job.gpus and job.peak_mem_mib else ""
+    peak = f"; peak {wording.memory(job)}" if job.gpus and job.peak_mem_mib else ""
     return f"{wording.result(job)} after {wording.run_time(job, job.ended_at)}{peak}"

@@ -51,7 +51,7 @@ from gpuq.models.base import Record
 from gpuq.models.bookings import Book, CancelBooking, ListBookings
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.store.attempt_queue import connect
-from gpuq.store.records import MISDATED_S, Store
+from gpuq.store.records import Store
 from gpuq.store.samples import SampleFiles
 from gpuq.store.server import RedisServer
 from gpuq.units import MIB
@@ -281,7 +281,6 @@ class Daemon:
         now = min(steady, wall)
         if abs(steady - wall) < 1:
             await self.journal.between_commits(lambda store: store.correct_future_dates(now))
-            self.accounting.forget_after(now + MISDATED_S)
         while jobs := await self.journal.between_commits(
             lambda store: store.prune(now - history.keep_s, history.keep_jobs, history.keep_mib * MIB)
         ):

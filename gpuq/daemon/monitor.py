@@ -66,9 +66,13 @@ class Monitor:
         self._read_ram()
 
     @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1
+
+    @property
     def cards(self) -> Sequence[Card]:
         """Nothing is placed by an old reading, nor where CUDA does not start."""
-        fresh = time.monotonic() - self._read_at <= 2 * self._configuration.settings.host.sample_every_s + 1
+        fresh = self.is_fresh
         if fresh and not self.cuda.problems:
             return self.attribution.cards
         slow = None if fresh else "the NVIDIA driver is slow to answer"

@@ -12,6 +12,7 @@ from gpuq.daemon.caller import Caller
 from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
+from gpuq.daemon.places import Places
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.execution.receipt import advice_for, edit_notes, gpu_hours, pause_notes, shared_file_notes, uncapped_notes
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stub
@@ -19,7 +20,7 @@ from gpuq.models.lifecycle import FREE_REQUEUES, brief_requeues
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.models.usage import Usage
-from gpuq.models.views import JobLine, JobView, Shown, SweepView
+from gpuq.models.views import AttemptView, JobLine, JobView, Shown, SweepView
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.snapshot import Explanation, Snapshot
 from gpuq.text import count, name_gpus
@@ -42,18 +43,46 @@ class Viewer:
     def snapshot(self) -> Snapshot:
         return self.scheduler.snapshot()
 
+    @cached_property
+    def places(self) -> Places:
+        return Places(self.snapshot, self.now, self.job_table)
+
+    def _place(self, job: Job | Stub | None) -> int | None:
+        return self.places.of(job.id, job.sweep) if isinstance(job, Job) and job.state is State.QUEUED else None
+
     def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
         free = [job_id for job_id in ids if self.job_table.backlog.get(job_id)]
         return explain(self.snapshot, self.now, free, detail) if free else {}
 
-    def lines(self, jobs: Sequence[Job]) -> list[JobLine]:
+    def lines(self, jobs: Sequence[Job], with_places: bool = True) -> list[JobLine]:
         explanations = self._explain(job.id for job in jobs)
-        return [JobLine(**self._public(job, explanations.get(job.id))) for job in jobs]
+        return [
+            JobLine(**self._public(job, explanations.get(job.id)), place=self._place(job) if with_places else None)
+            for job in jobs
+        ]
 
     def shown(self, subject: Job | Sweep, detail: bool = True) -> Shown:
         if isinstance(subject, Sweep):
-            return Shown(sweep=self.sweeps([subject])[0])
-        return Shown(job=self._job(subject, self._explain([subject.id], detail).get(subject.id)))
+            return Shown(sweep=self.sweeps([subject], detail)[0])
+        job = self._job(subject, self._explain([subject.id], detail).get(subject.id))
+        return Shown(job=job.but(place=self._place(subject)) if detail else job)
+
+    def attempts_of(self, job: Job) -> tuple[AttemptView, ...]:
+        attempts = job.attempts
+        if attempts and (run := self.attempts.by_job.get(job.id)):
+            attempts = (*attempts[:-1], job.attempt.but(usage=run.control.usage))
+        return tuple(
+            AttemptView(
+                number=number,
+                started_at=attempt.started_at,
+                ended_at=attempt.ended_at,
+                gpus=attempt.gpus,
+                reserved_mib=attempt.reserved_mib,
+                peak_mem_mib=attempt.usage.peak_mem_mib,
+                peak_partial=attempt.peak_is_partial(self.now),
+            )
+            for number, attempt in enumerate(attempts, job.attempt_number - len(attempts) + 1)
+        )
 
     def _public(self, job: Job, explanation: Explanation | None) -> dict[str, Any]:
         fields: dict[str, Any] = {
@@ -78,6 +107,7 @@ class Viewer:
             fields |= {"gpus": attempt.gpus, "reserved_mib": attempt.reserved_mib, "started_at": attempt.started_at}
             fields["peak_mem_mib"] = attempt.usage.peak_mem_mib
             fields["paused_s"] = attempt.usage.paused_s or None
+            fields["peak_partial"] = attempt.peak_is_partial(self.now)
         if run := self.attempts.by_job.get(job.id):
             usage, shares = run.control.usage, run.shares.values()
             sizes = [share.mib for share in shares if share.mib is not None]
@@ -85,6 +115,7 @@ class Viewer:
             fields["mem_mib"] = max(sizes, default=None)
             fields["util"] = round(sum(utils) / len(utils)) if utils else None
             fields["peak_mem_mib"] = usage.peak_mem_mib
+            fields["peak_partial"] = usage.peak_is_partial(job.attempt.seconds(self.now))
             fields["idle_s"] = usage.idle_s if usage.idle_s >= self.configuration.settings.jobs.idle_after_s else None
             fields |= {"paused": run.paused, "paused_s": usage.paused_s or None}
             if job.attempt.stop:
@@ -133,6 +164,7 @@ class Viewer:
             "continuations": job.continuations or 0,
             "signal": str(job.signal) if job.signal else None,
         }
+        fields["attempts"] = self.attempts_of(job)
         fields["mine"] = self.caller.owns(job)
         if self.caller.may_see(job):
             log = None if job.command.attached else job.log
@@ -184,7 +216,7 @@ class Viewer:
             notes.append(f"its code was copied at submit to {job.command.snapshot}")
         return notes
 
-    def sweeps(self, sweeps: Sequence[Sweep]) -> list[SweepView]:
+    def sweeps(self, sweeps: Sequence[Sweep], with_places: bool = True) -> list[SweepView]:
         members = {sweep.id: self.job_table.members_of(sweep.id) for sweep in sweeps}
         first_queued = {
             sweep_id: next((job for job in jobs if job.state is State.QUEUED), None)
@@ -214,6 +246,7 @@ class Viewer:
                     size=sweep.size,
                     counts=counts,
                     max_running=sweep.max_running,
+                    place=self._place(first) if with_places else None,
                     submitted_at=template.submitted_at,
                     ended_at=sweep.ended_at,
                 )

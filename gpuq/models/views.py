@@ -1,7 +1,9 @@
 """What clients are shown, and what --json prints. Times are seconds since the epoch."""
 
 from collections.abc import Callable, Iterable
-from itertools import repeat
+from itertools import chain, repeat
+from math import inf
+from operator import itemgetter
 
 from pydantic import Field
 
@@ -26,7 +28,8 @@ class JobLine(Record):
     gpus: tuple[int, ...] = ()
     reserved_mib: int | None = None
     mem_mib: int | None = None  # in use now, on its fullest card
-    peak_mem_mib: int | None = None
+    peak_mem_mib: int | None = None  # of its latest attempt
+    peak_partial: bool = False  # part of that attempt was not watched, so the real peak may be higher
     util: int | None = None  # now
     idle_s: float | None = None  # set once it has left its GPUs idle for long
     paused: bool = False  # its state is then "running", and `message` says why
@@ -37,6 +40,17 @@ class JobLine(Record):
     attempt: int = 0
     host: str | None = None  # in a lab with several hosts, once one has taken it
     sweep: int | None = None
+    place: int | None = None  # in line, from 1, while it is free to start
+
+
+class AttemptView(Record):
+    number: int
+    started_at: float
+    ended_at: float | None = None
+    gpus: tuple[int, ...] = ()
+    reserved_mib: int | None = None
+    peak_mem_mib: int | None = None
+    peak_partial: bool = False
 
 
 class JobView(JobLine):
@@ -70,6 +84,7 @@ class JobView(JobLine):
     advice: str | None = None
     notes: tuple[str, ...] = ()
     earlier: tuple[str, ...] = ()  # how each earlier attempt ended
+    attempts: tuple[AttemptView, ...] = ()
 
 
 class SweepView(Record):
@@ -82,6 +97,7 @@ class SweepView(Record):
     size: int
     counts: dict[State, int]
     max_running: int | None = None
+    place: int | None = None  # of its first waiting job
     submitted_at: float
     ended_at: float | None = None
 
@@ -94,6 +110,7 @@ class Member(Record):
     reason: Reason | None = None
     exit_code: int | None = None
     peak_mem_mib: int | None = None
+    peak_partial: bool = False
     run_s: float | None = None
     values: str = ""  # or its command, if they differ in that; only for its owner and administrators
 
@@ -119,7 +136,7 @@ class OutsiderView(Record):
     user: str | None = None
     what: str
     pid: int | None = None
-    mib: int
+    mib: int | None = None
 
 
 class Holding(Record):
@@ -127,20 +144,27 @@ class Holding(Record):
 
     job: int
     user: str
-    used_mib: int
+    used_mib: int | None = None
     reserved_mib: int  # or what it uses, if that is more
+    stray: bool = False  # the job was not given this card
+    paused: bool = False  # then `reserved_mib` is what it still holds
 
 
 class GpuView(Record):
+    """A figure that is not known is None."""
+
     host: str | None = None  # in a lab with several hosts
     index: int
     uuid: str
     name: str
-    capacity_mib: int
-    used_mib: int  # by gpuq's jobs
-    reserved_mib: int  # promised to them, in use or not
-    outside_mib: int
-    room_mib: int
+    capacity_mib: int  # 0 if it has never been read
+    taken_mib: int | None = None  # in use by anyone
+    used_mib: int | None = None  # by gpuq's jobs
+    reserved_mib: int | None = None  # promised to them, in use or not
+    outside_mib: int | None = None
+    room_mib: int | None = None
+    kept_for: int | None = None  # a waiting job, for which later ones must leave that room
+    booked_by: str | None = None  # now
     util: int | None = None
     temperature_c: int | None = None
     power_w: int | None = None
@@ -148,11 +172,6 @@ class GpuView(Record):
     holdings: tuple[Holding, ...] = ()
     outsiders: tuple[OutsiderView, ...] = ()
     unavailable: str | None = None
-
-    @property
-    def taken_mib(self) -> int:
-        """In use by anyone."""
-        return self.used_mib + self.outside_mib
 
 
 class HostView(Record):
@@ -191,29 +210,40 @@ class Status(Record):
 
 
 class Alike(Record):
-    """Waiting jobs whose lines differ only in id, name and age. Most of a long queue is sent this way."""
+    """Waiting jobs whose lines differ only in id, name, age and place. Most of a long queue is sent this way."""
 
     line: JobLine  # of any one of them
     ids: tuple[int, ...]
     names: tuple[str, ...]
     submitted_at: tuple[float, ...]
+    places: tuple[int | None, ...] = ()
 
     @classmethod
     def alone(cls, line: JobLine) -> Alike:
-        return cls(line=line, ids=(line.id,), names=(line.name,), submitted_at=(line.submitted_at,))
+        return cls(
+            line=line, ids=(line.id,), names=(line.name,), submitted_at=(line.submitted_at,), places=(line.place,)
+        )
+
+
+def line_order(line: JobLine) -> tuple[float, int]:
+    """Sorts waiting jobs by their place in line, and then those that have none, the oldest first."""
+    return line.place or inf, line.id
 
 
 def in_order[Shared](
     groups: Iterable[Alike], listed: Status, describe: Callable[[JobLine], Shared]
-) -> list[tuple[int, str, float, Shared]]:
-    """The id, name, time and shared description of each job that the status leaves out, oldest first."""
-    rows: dict[int, tuple[int, str, float, Shared]] = {}
-    for group in groups:
-        each = zip(group.ids, group.names, group.submitted_at, repeat(describe(group.line)))
+) -> list[tuple[int | None, int, str, float, Shared]]:
+    """The place, id, name, time and shared description of each waiting job in either, in `line_order`."""
+    rows: dict[int, tuple[int | None, int, str, float, Shared]] = {}
+    for group in chain(groups, (Alike.alone(job) for job in listed.jobs if job.state.waiting)):
+        places = group.places or repeat(None)
+        each = zip(places, group.ids, group.names, group.submitted_at, repeat(describe(group.line)))
         rows.update(zip(group.ids, each, strict=True))
     for job in listed.jobs:
-        rows.pop(job.id, None)
-    return [rows[job_id] for job_id in sorted(rows)]
+        if not job.state.waiting:
+            rows.pop(job.id, None)
+    placed = sorted((row for row in rows.values() if row[0]), key=itemgetter(0))
+    return placed + sorted((row for row in rows.values() if not row[0]), key=itemgetter(1))
 
 
 class Lines(Record):
@@ -225,6 +255,7 @@ class Lines(Record):
 
 class Samples(Record):
     job: JobLine
+    attempts: tuple[AttemptView, ...] = ()
     rows: tuple[Sample, ...]
 
 

@@ -62,6 +62,7 @@ class _Lines:
     """One user's jobs, in a line for each different request."""
 
     def __init__(self) -> None:
+        self.keys: list[SortKey] = []  # of all the jobs, in order
         self.by_request: dict[Hashable, Line] = {}
         self.in_order: list[tuple[SortKey, Line]] = []
         self.by_size: dict[int, list[tuple[float, SortKey, Line]]] = {}  # for each GPU count
@@ -70,6 +71,7 @@ class _Lines:
     def add(self, job: WaitingJob) -> None:
         line = self.by_request.setdefault(request_key(job), [])
         entry = _sort_key(job), job
+        insort(self.keys, entry[0])
         if line and line[0][0] < entry[0]:
             insort(line, entry)
             return
@@ -83,6 +85,7 @@ class _Lines:
         line = self.by_request[key]
         self._unlist(line)
         _discard(line, (_sort_key(job),))
+        _discard(self.keys, _sort_key(job))
         if line:
             self._list(line)
         else:
@@ -160,6 +163,13 @@ class Backlog:
             for ascending in (*lines.by_size.values(), lines.by_time):
                 found.update(islice(_heads(ascending, without), 1))
         return found.values()
+
+    def sort_key(self, job_id: int) -> SortKey:
+        return _sort_key(self._jobs[job_id])
+
+    def sort_keys(self, user: str) -> list[SortKey]:
+        """Of all the user's jobs, in order. Each ends with the job's id."""
+        return self._lines[user].keys
 
     def first_alike(self, job: WaitingJob) -> WaitingJob:
         return self._lines[job.user].by_request[request_key(job)][0][1]

@@ -31,7 +31,7 @@ from gpuq.store.samples import SampleFiles, thin
 
 HEARTBEAT_S = 5
 PROGRESS_EVERY_S = 0.1
-SAMPLES_PAGE, INTERVALS_PAGE, MEMBERS_PAGE = 500, 250, 500
+SAMPLES_PAGE, MEMBERS_PAGE = 500, 500
 
 # By id: events that are set whenever that job or sweep changes, each with the pid of the client that waits.
 type Watchers = defaultdict[int, dict[asyncio.Event, int]]
@@ -76,12 +76,13 @@ class Queries:
         if isinstance(subject, Sweep):
             ids = subject.member_ids
             raise Refused(f"{subject.id} is a sweep: give the id of one of its jobs, {ids[0]} to {ids[-1]}.")
-        job = self.viewer_for(caller.for_viewing(request)).lines([subject])[0]
+        viewer = self.viewer_for(caller.for_viewing(request))
+        job, attempts = viewer.lines([subject])[0], viewer.attempts_of(subject)
         rows = await asyncio.to_thread(self.samples.read, subject.id)
         if request.rows:
             rows = await asyncio.to_thread(thin, rows, request.rows)
         for start in range(0, len(rows) or 1, SAMPLES_PAGE):
-            yield Samples.model_construct(job=job, rows=tuple(rows[start : start + SAMPLES_PAGE]))
+            yield Samples.model_construct(job=job, attempts=attempts, rows=tuple(rows[start : start + SAMPLES_PAGE]))
             await asyncio.sleep(0)
 
     async def list_members(self, caller: Caller, request: ListMembers) -> AsyncGenerator[Members]:
@@ -122,24 +123,24 @@ class Queries:
             fields |= {"reason": job.result.reason, "exit_code": job.result.exit_code}
         if job.attempts and not job.state.waiting:
             usage = run.control.usage if (run := self.attempts.by_job.get(job_id)) else job.attempt.usage
-            fields |= {"peak_mem_mib": usage.peak_mem_mib, "run_s": job.attempt.seconds(time.time())}
+            run_s = job.attempt.seconds(time.time())
+            fields |= {"peak_mem_mib": usage.peak_mem_mib, "peak_partial": usage.peak_is_partial(run_s), "run_s": run_s}
         return Member(id=job_id, values=values, **fields)
 
     async def read_report(self, caller: Caller, request: ReadReport) -> Report:
+        self.accounting.save()  # so that what is reported outlives a crash
         await self.journal.synced(1)  # a new daemon's first copy of the totals may be on its way
         earlier = await self.journal.read(lambda store: store.history.totals_at(time.time() - request.last_s))
         later = self.accounting.totals(self.attempts.all, time.time())
         return Report.between(earlier or later, later, request.user)
 
     async def read_totals(self, caller: Caller, request: ReadTotals) -> Totals:
-        return self.accounting.totals(self.attempts.all, time.time())
+        return await self.accounting.published_totals(self.attempts.all)
 
-    async def read_intervals(self, caller: Caller, request: ReadIntervals) -> AsyncGenerator[AllocationIntervals]:
-        now = time.time()
-        intervals = self.accounting.intervals(self.attempts.all, now - request.last_s, now)
-        for start in range(0, len(intervals), INTERVALS_PAGE):
-            yield AllocationIntervals.model_construct(intervals=tuple(intervals[start : start + INTERVALS_PAGE]))
-            await asyncio.sleep(0)
+    async def read_intervals(self, caller: Caller, request: ReadIntervals) -> AllocationIntervals:
+        until = request.until or time.time()
+        found = await self.accounting.intervals(self.attempts.all, until - request.last_s, until)
+        return found.but(pruned=tuple(job_id for job_id in found.pruned if not self.lookup.job_table.record(job_id)))
 
     async def read_gpu_samples(self, caller: Caller, request: ReadGpuSamples) -> GpuSamples:
         later = tuple(sample for sample in self.accounting.gpu_samples if sample.at > request.after)
