@@ -6,10 +6,12 @@ Each is loaded when first used, so that importing gpuq costs a script nothing.
 lazy from importlib.metadata import distributions
 
 from gpuq.errors import GpuqError, JobFailed, NoRoom, OutOfMemory, Refused, Unavailable
+lazy from gpuq.api.bookings import book, bookings, cancel_booking
 lazy from gpuq.api.executor import Executor
 lazy from gpuq.api.gpus import GpuMemory, freest_gpu, gpu_memory, require
 lazy from gpuq.api.jobs import Job, Sweep, submit, sweep
 lazy from gpuq.api.reservation import Reservation, reserve
+lazy from gpuq.api.search import history
 
 __all__ = [
     "Executor",
@@ -23,8 +25,12 @@ __all__ = [
     "Reservation",
     "Sweep",
     "Unavailable",
+    "book",
+    "bookings",
+    "cancel_booking",
     "freest_gpu",
     "gpu_memory",
+    "history",
     "require",
     "reserve",
     "submit",

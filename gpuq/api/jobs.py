@@ -1,6 +1,7 @@
 """Submitting jobs and sweeps, and handles to them."""
 
 import os
+import time
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from gpuq.client.naming import resolve_id
 from gpuq.client.waiting import follow
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.models.signals import signal_number
 from gpuq.models.spec import Use
 from gpuq.models.usage import Sample
 from gpuq.models.views import JobView, Samples, Shown, SweepView
@@ -31,6 +33,7 @@ from gpuq.protocol import Cancel, Message, ReadSamples, Release, Requeue, Show
 from gpuq.submission.command import Draft, current_environment
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import named_values
+lazy from gpuq.client.results import Comparison
 
 
 @dataclass(frozen=True, init=False)
@@ -50,9 +53,12 @@ class _Handle[View]:
         return self._view(deque(follow(self.id, Home.find(), parse_timeout(timeout)), maxlen=1)[0])
 
     @refusing_invalid()
-    def cancel(self) -> None:
-        """Returns at once; `wait` tells when its processes are gone."""
-        ask(Cancel(ids=(self.id,)), Message)
+    def cancel(self, signal: int | str | None = None) -> None:
+        """Returns at once; `wait` tells when its processes are gone. With a signal other than KILL, only sends that."""
+        number = None if signal is None else signal_number(str(signal))
+        if signal is not None and not number:
+            raise Refused(f'signal={signal!r} is not a signal: give a name such as "USR1", or a number.')
+        ask(Cancel(ids=(self.id,), signal=number), Message)
 
     @refusing_invalid()
     def release(self) -> None:
@@ -91,6 +97,11 @@ class Job(_Handle[JobView]):
         with Client.start() as client:
             return [row for page in client.stream(ReadSamples(id=self.id), Samples) for row in page.rows]
 
+    def results(self, *patterns: str) -> dict[str, float]:
+        """The figures that it has reported so far, and the last that each pattern finds in its log."""
+        self.info()  # refuses a sweep
+        return _compare(self.id, patterns).results[self.id]
+
     def _view(self, shown: Shown) -> JobView:
         if not shown.job:
             raise Refused(f"{self.id} is a sweep: use gpuq.Sweep({self.id}).")
@@ -104,10 +115,22 @@ class Sweep(_Handle[SweepView]):
         """In the order of nested loops over the parameters."""
         return [Job(self.id + step) for step in range(1, self.info().size + 1)]
 
+    def results(self, *patterns: str) -> list[dict[str, object]]:
+        """What `gpuq compare` lists: a dict for each job, which `pandas.DataFrame` takes as it is."""
+        return _compare(self.id, patterns).rows(time.time())
+
     def _view(self, shown: Shown) -> SweepView:
         if not shown.sweep:
             raise Refused(f"{self.id} is a single job: use gpuq.Job({self.id}).")
         return shown.sweep
+
+
+@refusing_invalid()
+def _compare(any_id: int, patterns: Sequence[str]) -> Comparison:
+    comparison = Comparison.read([any_id], patterns)
+    for text in comparison.notes[:1]:
+        warnings.warn(text, stacklevel=4)
+    return comparison
 
 
 Dependencies = Iterable[Job | Sweep | int | str] | Job | Sweep | int | str | None

@@ -9,6 +9,7 @@ from gpuq.cli.output import say
 from gpuq.client.connection import ask
 from gpuq.client.naming import resolve_ids
 from gpuq.errors import Refused
+from gpuq.models.signals import signal_number
 from gpuq.models.spec import JobSpec, Use
 from gpuq.models.states import State
 from gpuq.protocol import Amendment, Cancel, Drain, Edit, Hold, Message, Release, Resume, Retire
@@ -19,6 +20,9 @@ def cancel(
     jobs: options.OptionalIds = None,
     all_mine: Annotated[bool, Option("--all", help="All your own jobs.")] = False,
     user: options.User = None,
+    signal: Annotated[
+        str | None, Option("--signal", "-s", metavar="SIG", help="Only send this, such as USR1. KILL also cancels.")
+    ] = None,
 ) -> None:
     """Stop jobs, or take them out of the queue.
 
@@ -30,7 +34,9 @@ def cancel(
     if (not jobs and not all_mine) or jobs == ["all"]:
         raise Refused("Say what to cancel: `gpuq cancel 12`, or `gpuq cancel --all` for all your jobs.")
     request = Cancel(ids=resolve_ids(jobs or ()), all_mine=all_mine) if user is None else Cancel(all_of=user)
-    say(ask(request, Message).text)
+    if signal is not None and not signal_number(signal):
+        raise Refused(f"--signal {signal[:100]!r} is not a signal: give a name such as USR1, or a number.")
+    say(ask(request.but(signal=signal_number(signal) if signal else None), Message).text)
 
 
 def hold(jobs: options.JobIds) -> None:

@@ -2,11 +2,12 @@
 
 import codecs
 import math
+import os
 import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Annotated
@@ -17,8 +18,9 @@ lazy from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingCol
 
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
-from gpuq.client.connection import ask
+from gpuq.client.connection import Client, ask
 from gpuq.client.logs import open_log, read, read_until_ended, readable_job
+from gpuq.client.naming import OPEN
 from gpuq.client.waiting import exit_code, follow
 from gpuq.errors import Refused
 from gpuq.home import Home
@@ -28,12 +30,17 @@ from gpuq.protocol import Show
 from gpuq.text import printable
 from gpuq.ui import wording
 from gpuq.units import parse_duration
+lazy from gpuq.client.many_logs import ManyLogs
+lazy from gpuq.client.search import complete, pages
+lazy from gpuq.models.found import FoundJob
+lazy from gpuq.models.search import Criteria
 
 TIMED_OUT = 124  # the exit code that timeout(1) uses
 
 
 def wait(
     jobs: options.OptionalIds = None,
+    everything: Annotated[bool, Option("--all", help="All your jobs, until none is left.")] = False,
     timeout: Annotated[str | None, Option(metavar="TIME", help="Give up after this long, and exit with 124.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print nothing.")] = False,
     json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
@@ -43,7 +50,9 @@ def wait(
     Exits with the job's exit code, or with that of the first of several that did not succeed.
     """
     code, deadline = 0, time.monotonic() + (math.inf if timeout is None else parse_duration(timeout, "--timeout"))
-    ids: Sequence[int | None] = options.resolve_ids(jobs or (), viewing=True) or [None]
+    if (everything and jobs) or jobs == ["all"]:
+        raise Refused("Give either ids, or --all for all your jobs.")
+    ids: Iterable[int | None] = _all_own() if everything else options.resolve_ids(jobs or (), viewing=True) or [None]
     for any_id in ids:
         try:
             shown = _last(follow(any_id, Home.find(), deadline - time.monotonic()), quiet)
@@ -58,6 +67,23 @@ def wait(
         sys.stdout.flush()
         code = code or exit_code(shown)
     return code
+
+
+def _all_own() -> Iterator[int]:
+    """Goes on to the jobs that are submitted meanwhile. Inside a job, it leaves out that job and its sweep."""
+    inside, waited_for = os.environ.get("GPUQ_JOB_ID", ""), set[int]()
+    while True:
+        with Client.start() as client:
+            found = [complete(page) for page in pages(client, Criteria(mine=True, states=OPEN, whole_sweeps=True))]
+            sweeps = {sweep.id for page in found for sweep in page.sweeps}
+            # A job with no log is a terminal or a notebook, perhaps the very one that waits.
+            ids = sweeps | {job.id for page in found for job in page.jobs if job.log and job.sweep not in sweeps}
+            if inside.isdecimal() and (own := client.call(Show(id=int(inside), brief=True), Shown).job):
+                ids -= {own.id, own.sweep or own.id}
+        if not (ids := ids - waited_for):
+            return
+        waited_for |= ids
+        yield from sorted(ids)
 
 
 def _last(updates: Iterator[Shown], quiet: bool) -> Shown:
@@ -96,12 +122,26 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
 def logs(
-    job: options.LatestId = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    jobs: options.OptionalIds = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
     lines: Annotated[int | None, Option("--lines", "-n", min=0, metavar="N", help="Only the last N lines.")] = None,
 ) -> None:
-    """Print a job's output."""
-    view = readable_job(ask(Show(id=job), Shown))
+    """Print a job's output; by default, your latest's. For a sweep or several jobs, each line begins with its id."""
+    ids = options.resolve_ids(jobs or (), viewing=True)
+    shown = None if len(ids) > 1 else ask(Show(id=ids[0] if ids else None), Shown)
+    if shown and shown.job:
+        _print_one(readable_job(shown), follow, lines)
+        return
+    ids = (shown.subject.id,) if shown else ids
+    many = ManyLogs(ids, lines, lambda text: remark(f"gpuq: {text}"))
+    if not any(job.attempt for job in many.jobs):
+        remark("None of these jobs has started.")
+    with _leaving_it_running(" ".join(jobs or map(str, ids))):
+        for job, blocks in many.read(follow):
+            _write(blocks, job)
+
+
+def _print_one(view: JobView, follow: bool, lines: int | None) -> None:
     if view.state.waiting and not view.attempt:
         remark(f"Job {view.id} has not started: {view.message}.")
     if view.error_log:
@@ -118,7 +158,7 @@ def logs(
         raise Refused(f"The log {view.log} has been moved or deleted: `gpuq show {view.id}` has the job's figures.")
 
 
-def _write(blocks: Iterable[bytes], job: JobView) -> None:
+def _write(blocks: Iterable[bytes], job: JobView | FoundJob) -> None:
     if not job.mine:
         # Someone else's output must not drive an administrator's terminal.
         texts = codecs.iterdecode(blocks, "utf-8", "backslashreplace")
@@ -129,7 +169,7 @@ def _write(blocks: Iterable[bytes], job: JobView) -> None:
 
 
 @contextmanager
-def _leaving_it_running(any_id: int) -> Iterator[None]:
+def _leaving_it_running(any_id: int | str) -> Iterator[None]:
     """On Ctrl-C, says that the job still runs, since people expect that key to stop it."""
     try:
         yield

@@ -7,12 +7,14 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from gpuq.client.waiting import follow
 from gpuq.errors import GpuqError, Refused
 from gpuq.home import Home
 from gpuq.models.views import JobView, Shown
+lazy from gpuq.models.found import FoundJob
 
 BLOCK = 256 * 1024
 POLL_S = 0.1
@@ -34,11 +36,11 @@ def readable_job(shown: Shown) -> JobView:
     return shown.job
 
 
-def open_log(job: JobView) -> BinaryIO | None:
+def open_log(job: JobView | FoundJob) -> BinaryIO | None:
     """Returns None if the log does not exist yet."""
     assert job.log
     try:
-        descriptor = os.open(job.log, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        descriptor = os.open(_own_file(job, job.log), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except FileNotFoundError:
         if job.elsewhere and _log_should_exist(job):
             raise _on_another_host(job) from None
@@ -58,11 +60,20 @@ def open_log(job: JobView) -> BinaryIO | None:
     return open(descriptor, "rb", buffering=0)
 
 
-def _log_should_exist(job: JobView) -> bool:
+def _own_file(job: JobView | FoundJob, log: str) -> str:
+    """A later job with the same --output moves the log aside."""
+    with suppress(OSError):
+        aside = f"{os.path.realpath(log)}.job-{job.id}"
+        if job.ended_at and os.stat(aside).st_mtime > job.submitted_at - MAX_CLOCK_SKEW_S:
+            return aside
+    return log
+
+
+def _log_should_exist(job: JobView | FoundJob) -> bool:
     return bool(job.ended_at) or time.time() - (job.started_at or math.inf) > NEW_FILE_DELAY_S
 
 
-def _on_another_host(job: JobView) -> Refused:
+def _on_another_host(job: JobView | FoundJob) -> Refused:
     return Refused(f"The log of job {job.id} is on {job.host}: run `gpuq logs {job.id}` there.")
 
 

@@ -15,9 +15,14 @@ class FoundJob(JobLine):
     argv: tuple[str, ...] | None = None
     folder: str | None = None
     log: str | None = None
+    error_log: str | None = None
     copies: tuple[str, ...] = ()  # of its script and its code
     parameters: dict[str, str] = Field(default_factory=dict)  # its values, if it is in a sweep
     array_index: int | None = None  # if it is in an --array
+
+    def run_s(self, now: float) -> float | None:
+        """Of its latest attempt."""
+        return round(max(0, (self.ended_at or now) - self.started_at), 3) if self.started_at else None
 
 
 class Found(Record):

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -27,6 +27,7 @@ KEEP_S = 7 * 86400
 KEEP_UNUSED = 10
 # A snapshot is marked with its job's id only after the submit, so a new one is kept this long without a mark.
 UNMARKED_S = 600
+_SAME_MOMENT_S = 0.05
 # What gpuq put in a snapshot: each file's checksum, and None for each link.
 _CONTENTS = "contents.json"
 _NOT_PROJECT_CODE = {"__pycache__", "node_modules", "site-packages", "wandb"}
@@ -120,6 +121,7 @@ def copy_script(text: str, store: Path) -> str:
         with tempfile.TemporaryDirectory(dir=store) as folder:
             _write(draft := Path(folder, path.name), content)
             draft.replace(path)
+    os.utime(path)  # `gpuq clean` goes by this
     return str(path)
 
 
@@ -170,11 +172,36 @@ def clean_up(store: Path, has_not_ended: Callable[[int], bool]) -> None:
                     _remove(entry)
 
 
-def _remove(entry: Path) -> None:
-    """Removes only what gpuq put there, since the rest may be a job's results."""
+def last_used_before(store: Path, moment: float) -> Iterator[tuple[Path, int]]:
+    """Each such snapshot, with the bytes that removing it would free."""
+    for entry in (contents.parent for contents in store.glob(f"*-*/{_CONTENTS}")):
+        with suppress(OSError, ValueError):
+            if _is_unused_since(entry, moment):
+                yield entry, sum(path.lstat().st_size for path in _own_files(entry))
+
+
+def remove_if_unused_since(entry: Path, moment: float) -> None:
+    with FileLock(entry.parent / "lock"):
+        if _is_unused_since(entry, moment):
+            _remove(entry)
+
+
+def _is_unused_since(entry: Path, moment: float) -> bool:
+    used_at = entry.stat().st_mtime
+    # Making a mark dates the folder too, so a later date is from a submit that may still be on its way.
+    is_marked = any(mark.stat().st_mtime >= used_at - _SAME_MOMENT_S for mark in entry.glob("job-[0-9]*"))
+    return used_at < moment and (is_marked or time.time() - used_at > UNMARKED_S)
+
+
+def _own_files(entry: Path) -> list[Path]:
+    """Only what gpuq put there, since the rest may be a job's results."""
     contents = json.loads((entry / _CONTENTS).read_text())
     copies = [path for name, checksum in contents.items() if _is_intact(path := entry / "code" / name, checksum)]
-    for path in (entry / _CONTENTS, *entry.glob("job-*"), *copies):
+    return [entry / _CONTENTS, *entry.glob("job-*"), *copies]
+
+
+def _remove(entry: Path) -> None:
+    for path in _own_files(entry):
         with suppress(OSError):
             path.unlink()
     for folder, _, _ in os.walk(entry, topdown=False):

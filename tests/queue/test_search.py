@@ -1,7 +1,14 @@
 """The request that finds jobs, and the index behind it."""
 
+import csv
+import json
+import time
+from datetime import date, datetime
+
 import pytest
 
+from gpuq.client.history import parse_criteria, parse_past
+from gpuq.errors import Refused
 from gpuq.models.found import Found
 from gpuq.models.request import Grid
 from gpuq.models.search import Criteria
@@ -75,3 +82,35 @@ def test_the_index_is_built_again_and_forgets_what_the_history_does(make_box, fa
     box.configure(history={"keep_jobs": 1})
     until(lambda: found(box).total == 1, "the first to be pruned")
     assert ids(box) == [second]
+
+
+def test_periods_and_states_are_read_as_people_write_them():
+    midnight = datetime.combine(date.today(), datetime.min.time()).timestamp()
+    assert parse_past(" Yesterday ", "--until", end_of_day=True) == parse_past("today", "--since") == midnight
+    assert parse_past("0:30", "--since") == midnight + 1800
+    assert parse_past("2027-01-05t08:00Z", "--since") == 1799136000
+    assert parse_past("2 hours ago", "--since") == pytest.approx(time.time() - 7200, abs=60)
+    assert parse_criteria(states=["Waiting, FAILED"]).states == ("queued", "held", "failed")
+    assert parse_criteria(states=["OUT_OF_MEMORY"]).reasons == ("out-of-memory",)
+    for bad in ({"since": "3"}, {"until": "2027-13-01"}, {"since": "1h", "until": "2h"}, {"states": ["x"]}):
+        with pytest.raises(Refused):
+            parse_criteria(**bad)
+
+
+def test_history_prints_a_table_json_and_csv_and_keeps_commands_private(lab):
+    sweep = lab.submit("--hold", "--name", "=cmd|{index}", "--array", "1-250", "echo", "secret", user="daemon")
+    own = lab.submit("--hold", "true", user="bin")
+    done = lab.gpuq("history", user="bin")
+    assert [line.split()[:3] for line in done.stdout.splitlines()[1:3]] == [
+        [str(own), "bin", "true"],
+        [str(sweep + 250), "daemon", "=cmd|250"],
+    ]
+    assert done.stdout.count("\n") == 31 and "of 251 jobs" in done.stderr
+    exported = lab.gpuq("history", "--user", "Daemon", "--all", "--csv", user="bin").stdout
+    rows = list(csv.DictReader(exported.splitlines()))
+    assert [row["name"] for row in rows] == [f"'=cmd|{n}" for n in range(250, 0, -1)] and "secret" not in exported
+    for user, total in (("bin", 1), (None, 251)):
+        listed = json.loads(lab.gpuq("history", "--folder", ".", "--json", "-n", "1", user=user).stdout)
+        assert (listed["total"], [job["id"] for job in listed["jobs"]]) == (total, [own])
+    assert "no job of yours" in lab.refusal("cancel", "true")
+    assert "only they" in lab.refusal("compare", sweep, user="bin")

@@ -15,11 +15,10 @@ from pathlib import Path
 
 import cloudpickle
 
-from gpuq.api.calls.gpuq_call import DRIVER_FILE
+from gpuq.api.calls.gpuq_call import CALLS_FOLDER, DRIVER_FILE
 from gpuq.api.calls.words import digest
 from gpuq.home import Home
 
-CALLS_FOLDER = "calls"
 IDS_FILE = "ids"
 # A shell does the waiting, so that the guard costs next to nothing until the driver dies and the pipe closes.
 _GUARD = 'trap "" HUP INT TERM; read -r _; exec "$@"'

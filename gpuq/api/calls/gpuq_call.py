@@ -11,6 +11,7 @@ import pickle
 import sys
 lazy import traceback
 
+CALLS_FOLDER = "calls"  # in the log folder, with a folder for each executor
 FOLDER_VARIABLE = "GPUQ_CALLS"
 DRIVER_FILE = "driver"  # has the driver's host name, and is locked for as long as the driver lives
 _RUNNING_VARIABLE = "GPUQ_CALL_RUNNING"

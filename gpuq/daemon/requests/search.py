@@ -78,7 +78,7 @@ def _found(caller: Caller, grids: dict[int, Grid], job: Job, line: JobLine) -> F
     if caller.may_see(job):
         fields["copies"] = tuple(filter(None, (job.command.script and job.command.script.path, job.command.snapshot)))
         log = None if job.command.attached else job.log
-        fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log}
+        fields |= {"argv": job.command.argv, "folder": job.command.folder, "log": log, "error_log": job.error_log}
         fields["parameters"] = _parameters(job, grids.get(job.sweep or 0))
     return FoundJob(**fields)
 
