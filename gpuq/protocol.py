@@ -112,6 +112,7 @@ class Cancel(Record):
     ids: Ids = ()
     all_mine: bool = False
     all_of: str | None = None  # a user's name
+    signal: Annotated[int, Field(ge=1, le=64)] | None = None  # only this is sent, and only SIGKILL also cancels
 
 
 class Hold(Record):

@@ -1,4 +1,4 @@
-"""`gpuq submit` and `gpuq rerun`."""
+"""`gpuq submit`."""
 
 import shlex
 import sys
@@ -8,13 +8,12 @@ from typer import Argument, Option
 
 from gpuq.cli import options
 from gpuq.cli.output import print_json, remark, say
-from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.models.spec import MANY_JOBS, JobSpec, Use
 from gpuq.models.states import State
-from gpuq.protocol import Amendment, Rerun, Submitted
+from gpuq.protocol import Submitted
 from gpuq.submission.command import Draft, current_environment
-from gpuq.submission.submit import keep_snapshot, submit_draft
+from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
 lazy from gpuq.cli.wait import wait as wait_for
@@ -73,7 +72,7 @@ def submit(
     for text in draft.warnings:
         remark(f"gpuq: {text}")
     if not dry_run:
-        _report(submitted, quiet, json)
+        report_submitted(submitted, quiet, json)
         sys.stdout.flush()
         return wait_for([str(submitted.id)], quiet=quiet or json) if draft.wait else 0
     would_run = [grid.argv_at(position, draft.argv) for position in range(grid.size)] if grid else [draft.argv]
@@ -94,53 +93,13 @@ def _read_file(name: str) -> tuple[tuple[str, ...], ...]:
         raise Refused(f"--file {name} cannot be read ({error.strerror}): check its path.") from None
 
 
-@options.job_options(
-    Use.RERUN,
-    after="Start once these have succeeded, in place of the old ones.",
-    after_any="Start once these have ended, in place of the old ones.",
-)
-def rerun(
-    spec: JobSpec,
-    job: options.JobId,
-    failed: Annotated[bool, Option("--failed", help="Only a sweep's jobs that failed or were cancelled.")] = False,
-    dependents: Annotated[bool, Option("--dependents", help="Also your jobs that were cancelled behind it.")] = False,
-    no_after: Annotated[bool, Option("--no-after", help="Do not wait for what it waited for.")] = False,
-    quiet: options.QuietId = False,
-    json: options.Json = False,
-) -> int:
-    """Queue an ended job or sweep again, under a new id.
-
-    It waits for the latest run of each job that it waited for.
-
-    \b
-    gpuq rerun 12 --mem 10G
-    gpuq rerun 12 --dependents
-    gpuq rerun 40 --failed
-    """
-    request = Rerun(
-        id=job,
-        amendment=Amendment(**spec.given()),
-        failed_only=failed,
-        no_after=no_after,
-        dependents=dependents,
-        environment=current_environment(),
-    )
-    submitted = ask(request, Submitted)
-    for each in (submitted, *submitted.dependents.values()):
-        keep_snapshot(each)
-    _report(submitted, quiet, json)
-    for text in submitted.left_out:
-        remark(f"gpuq: {text}")
-    return int(bool(submitted.left_out))
-
-
-def _report(submitted: Submitted, quiet: bool, json: bool) -> None:
+def report_submitted(submitted: Submitted, quiet: bool, json: bool, prefix: str = "") -> None:
     if json:
         print_json(submitted)
     elif quiet:
         print(*(each.id for each in (submitted, *submitted.dependents.values())), sep="\n")
     else:
-        say(_describe(submitted))
+        say(prefix + _describe(submitted))
         for old_id, dependent in submitted.dependents.items():
             say(f"In place of {old_id}: {_describe(dependent)}")
 

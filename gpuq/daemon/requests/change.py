@@ -1,6 +1,7 @@
 """Cancelling, holding and editing."""
 
 import asyncio
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,11 @@ from gpuq.daemon.caller import Caller
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.daemon.requests.admit import Admission, check_name
+from gpuq.daemon.requests.signals import send_signal
+from gpuq.daemon.run import RunningAttempt
 from gpuq.errors import Refused
 from gpuq.models.job import Job, Result, Stop
+from gpuq.models.signals import EarlySignal
 from gpuq.models.spec import JobOptions, JobSpec, Use, options_for
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
@@ -72,14 +76,31 @@ class JobChanges:
             jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
             ids += [job.id for job in jobs if not job.sweep and caller.clears(request, job)]
         subjects = await self._own(caller, ids)
+        if request.signal and request.signal != signal.SIGKILL:
+            return self._signal(subjects, request.signal)
         cancelled = [subject for subject in subjects if not subject.ended_at]
         # Running ones last, or their places would go to jobs that are about to be cancelled.
         in_order = sorted(cancelled, key=lambda subject: job_of(subject).state is State.RUNNING)
         await self._change_each(in_order, lambda any_id: self.end(any_id, f"cancelled by {caller.account.name}"))
+        for run in self._runs(cancelled) if request.signal else ():
+            run.processes.signal(signal.SIGKILL)
         sentences = [f"Cancelled {_name(*cancelled)}."] if cancelled else []
         if ended := [subject for subject in subjects if subject.ended_at]:
             sentences.append(f"{_name(*ended).capitalize()} had already ended.")
         return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
+
+    def _runs(self, subjects: Sequence[Job | Sweep]) -> list[RunningAttempt]:
+        ids = {subject.id for subject in subjects}
+        return [run for run in self.attempts.all if not ids.isdisjoint((run.job.id, run.job.sweep))]
+
+    def _signal(self, subjects: Sequence[Job | Sweep], number: int) -> Message:
+        self.attempts.read_claims()
+        name, reached = EarlySignal(number=number).name, [run.job for run in send_signal(self._runs(subjects), number)]
+        covered = {any_id for job in reached for any_id in (job.id, job.sweep)}
+        sentences = [f"Sent {name} to {_name(*reached)}."] if reached else []
+        if others := [subject for subject in subjects if subject.id not in covered]:
+            sentences.append(f"Nothing of {_name(*others)} is running here.")
+        return Message(text=" ".join(sentences) or f"There is no job to send {name} to.")
 
     async def hold(self, caller: Caller, request: Hold) -> Message:
         return Message(text=f"Held {await self._set_state(caller, request.ids, State.HELD)}.")
