@@ -38,7 +38,7 @@ def after_attempt(job: Job, held: bool) -> Job:
     """Queues the job again, or ends it as its last attempt ended. `held` says that its sweep is on hold."""
     result, ended_at = job.attempt.result, job.attempt.ended_at
     assert result and ended_at is not None
-    waiting = State.HELD if held else State.QUEUED
+    waiting = State.HELD if held or result.again == "hold" else State.QUEUED
     if result.again == "wait":  # nothing ran, so it does not count as an attempt
         trouble = Trouble(since=job.trouble.since if job.trouble else ended_at, message=str(result.message))
         return job.but(state=waiting, attempts=job.attempts[:-1], trouble=trouble)

@@ -58,7 +58,7 @@ def test_a_job_beyond_its_quota_is_preempted_and_resumes(make_box):
 def test_a_booking_is_lent_and_taken_back(make_box):
     lab = make_box([11264], lab=True).start()
     lab.gpuq("book", "--time", "8h", user=ONE)
-    long = lab.submit("true", user=OTHER)
+    long = lab.submit("echo", user=OTHER)
     assert "book" in lab.show(long).message
     assert lab.ended(lab.submit("--time", "1m", "true", user=OTHER)).state is State.SUCCEEDED
     lent = lab.submit("--preemptible", *gate("done"), user=OTHER)
