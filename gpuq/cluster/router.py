@@ -37,7 +37,7 @@ WAIT_POLL_S = 0.25
 RECALL_TIMEOUT_S = 5
 RECALL_POLL_S = 0.02
 
-Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Requeue | protocol.Edit
+Change = protocol.Cancel | protocol.Hold | protocol.Release | protocol.Pause | protocol.Requeue | protocol.Edit
 
 # Requests about one job or sweep, with the type of their answer.
 _ABOUT_ONE: dict[type[Record], type[Record]] = {

@@ -71,7 +71,7 @@ def _with_oldest_dropped(job: Job) -> Job:
     dropped = Dropped(
         attempts=sums.attempts + 1,
         continuations=sums.continuations + (oldest.result.again == "continue"),
-        seconds=sums.seconds + oldest.seconds(0),
-        gpu_s=sums.gpu_s + oldest.share * oldest.seconds(0),
+        seconds=sums.seconds + oldest.run_s(0),
+        gpu_s=sums.gpu_s + oldest.share * oldest.run_s(0),
     )
     return job.but(attempts=tuple(attempts), dropped=dropped)

@@ -17,7 +17,8 @@ def test_a_preemptible_sweep_passes_the_quota_and_is_requeued_on_every_host(site
 
     hosts = until(lambda: running(1), "both to run")
     assert sorted(hosts) == ["a", "b"]
-    assert "Requeued" in b.gpuq("requeue", sweep, user=USER).stdout
+    assert "cannot pause now" in a.refusal("pause", members[hosts.index("b")], user=USER)
+    assert b.gpuq("requeue", sweep, user=USER).stdout == f"Requeued jobs {members[0]}, {members[1]}.\n"
     assert until(lambda: running(2), "both to run again") == hosts
 
     booking = a.gpuq("book", "--begin", "1h", "--time", "1h", user=USER).stdout.split()[1].rstrip(":")

@@ -62,7 +62,9 @@ def test_a_job_that_is_stopped_for_its_time_limit_can_requeue_itself_and_is_then
 def test_a_job_is_continued_at_its_time_limit_but_not_after_an_error(box):
     saver = ("--time", "1m", "--signal", "usr1@57", sys.executable, "-c", SAVER)
     continued, used_up = (box.submit("--continuations", "1", *saver, last) for last in ("2", "9"))
-    broken = box.submit("--continuations", "5", "false")
+    broken = box.submit("--continuations", "5", "--time", "1m", "false")
+    assert "add --time" in box.refusal("submit", "--continuations", "5", "true")
+    assert "shorter time" in box.refusal("submit", "--time", "1m", "--signal", "USR1@5m", "true")
     assert (box.ended(continued).state, box.show(continued).attempt) == (State.SUCCEEDED, 2)
     # It saved and exited with 0, so its work is not done.
     assert (box.ended(used_up).reason, box.show(used_up).attempt) == (Reason.TIMEOUT, 2)

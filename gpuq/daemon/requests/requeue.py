@@ -8,8 +8,8 @@ from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.requests.change import JobChanges, _name
 from gpuq.daemon.run import RunningAttempt
 from gpuq.errors import Refused
-from gpuq.models.job import Stop
-from gpuq.models.states import Reason
+from gpuq.models.job import Stop, Stub
+from gpuq.models.states import Reason, State
 from gpuq.protocol import Message, Requeue
 
 
@@ -22,7 +22,7 @@ class Requeues:
     async def requeue(self, caller: Caller, request: Requeue) -> Message:
         subjects = await self.changes._own(caller, request.ids)
         runs: dict[int, RunningAttempt] = {}
-        not_running = []
+        waiting, elsewhere = [], []
         for subject in subjects:
             if subject.ended_at:
                 name = _name(subject).capitalize()
@@ -31,7 +31,10 @@ class Requeues:
             found = {run.job.id: run for run in map(self.attempts.by_job.get, sorted(ids)) if run}
             # One member that is being cancelled must not keep the rest of a sweep from being requeued.
             runs |= {job_id: run for job_id, run in found.items() if job_id == subject.id or not _obstacle(run)}
-            not_running += [] if found else [subject]
+            # The cluster passes the request on to the hosts of these.
+            away = [each for each in self.job_table.members_of(subject.id) if isinstance(each, Stub)]
+            elsewhere += (taken := [stub.record for stub in away if stub.state is State.RUNNING])
+            waiting += [] if found or taken else [subject]
         if obstacle := next(filter(None, map(_obstacle, runs.values())), None):
             raise Refused(obstacle)
         for run in runs.values():
@@ -41,9 +44,10 @@ class Requeues:
             if inside:
                 self.attempts.tell(run, saved=True)
         await self.job_table.flush()
-        sentences = [f"Requeued {_name(*(run.job for run in runs.values()))}."] if runs else []
-        if not_running:
-            sentences.append(f"Nothing of {_name(*not_running)} is running here.")
+        requeued = sorted([*(run.job for run in runs.values()), *elsewhere], key=lambda job: job.id)
+        sentences = [f"Requeued {_name(*requeued)}."] if requeued else []
+        if waiting:
+            sentences.append(f"{_name(*waiting).capitalize()} {'are' if len(waiting) > 1 else 'is'} already waiting.")
         return Message(text=" ".join(sentences) or "There is no job to requeue.")
 
 
