@@ -82,6 +82,8 @@ class Admission:
             raise Refused(
                 f"--no-pause is for jobs of up to {limit} here: give such a --time, or leave it out.", "no_pause"
             )
+        if not job.attempts:
+            _check_time_limit(job, time_s)
         return job.but(resources=resources.but(time_s=time_s))
 
     def _check_room(self, job: Job, grid: Grid | None, environment_bytes: int) -> None:
@@ -115,6 +117,16 @@ def check_name(name: str) -> str:
         advice = "use letters, digits, spaces and punctuation"
         raise Refused(f"--name is blank or has a control character: {advice}.", "name")
     return name.strip()
+
+
+def _check_time_limit(job: Job, limit_s: float | None) -> None:
+    if job.continuations and not limit_s:
+        raise Refused("--continuations acts at the time limit, and the job has none: add --time.", "continuations")
+    if job.signal and limit_s and job.signal.before_s >= limit_s:
+        limit = format_duration(limit_s)
+        raise Refused(
+            f"--signal would come at the start of the job's {limit}: put a shorter time after the @.", "signal"
+        )
 
 
 def _check_grid(grid: Grid, job: Job) -> None:
