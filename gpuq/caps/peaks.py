@@ -65,11 +65,6 @@ def read_all_reports(folder: str) -> list[Report]:
     return []
 
 
-def read_peaks(folder: str, context_mib: int) -> FrameworkPeak | None:
-    """`context_mib` stands in where none was measured."""
-    return framework_peak(read_all_reports(folder), context_mib)
-
-
 def last_error(reports: Collection[Report]) -> str:
     """The earliest error among the job's last processes, since the other ranks fail because of that one."""
     last_start_s = max((report.first_s for report in reports), default=0)
@@ -92,7 +87,10 @@ def read_files[R: Record](
 
 
 def framework_peak(reports: Collection[Report], context_mib: int) -> FrameworkPeak | None:
-    """The peaks of processes that ran at the same time add up; those of consecutive ones do not."""
+    """The peaks of processes that ran at the same time add up; those of consecutive ones do not.
+
+    `context_mib` stands in where none was measured.
+    """
     gpus = {gpu for report in reports if report.framework for gpu, size in report.tensors.items() if size}
     peak = None
     for gpu in sorted(gpus):

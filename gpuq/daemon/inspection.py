@@ -5,18 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from gpuq.caps.peaks import framework_peak, read_reports
+from gpuq.caps.peaks import Report, framework_peak, read_reports
 from gpuq.daemon.attempts import MAX_ROOTS, Attempts
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.run import RunningAttempt
-from gpuq.execution.exit_classification import more_memory
+from gpuq.execution.out_of_memory import remedy
 from gpuq.host.attribution import Attribution
 from gpuq.host.open_files import OpenFiles, OpenFileScanner
 from gpuq.host.reading import BROKEN, SILENT
 from gpuq.models.job import Stop
 from gpuq.models.states import Reason
 from gpuq.models.usage import LATE_S, FrameworkPeak, Sample, Share, add_sample
-from gpuq.scheduler.overuse import Overuse, crowded_by, overuses
+from gpuq.scheduler.overuse import Outside, Overuse, crowded_by, outside, overuses
 from gpuq.store.samples import SampleFiles
 from gpuq.text import printable
 from gpuq.units import MIB, format_size
@@ -44,27 +44,34 @@ class Inspector:
     def __init__(self, attempts: Attempts, configuration: Configuration, samples: SampleFiles) -> None:
         self._attempts, self._configuration, self._samples = attempts, configuration, samples
         self._open_files = OpenFileScanner()
+        self._outside: Outside = {}  # in the last sample, by which any new job was placed
+        self._found: dict[int, Outside] = {}  # by job
 
     def inspect(
         self, attribution: Attribution, failing: Sequence[RunningAttempt], cuda_problems: Mapping[str, str]
     ) -> None:
         """`failing` had failed before the reading began. `cuda_problems` are by GPU UUID."""
         runs, now = self._attempts.all, time.monotonic()
+        self._found = {run.job.id: self._found.get(run.job.id, self._outside) for run in runs}
+        self._outside = outside(attribution.cards)
+        jobs_on = Counter(index for run in runs for index in run.job.attempt.gpus)
         peaks = {}
         for run in runs:
             run.shares = attribution.shares.get(run.job.id, {})
+            if not run.control.usage.shared and any(jobs_on[index] > 1 for index in run.job.attempt.gpus):
+                run.control = run.control.but(usage=run.control.usage.but(shared=True))
             run.ram.update(run.processes.members)
             peaks[run.job.id] = self._read_reports(run, now)
         self._check_open_files(runs)
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
-            if culprit := crowded_by(job, attribution.cards, running, idle_percent):
+            if culprit := crowded_by(job, attribution.cards, running, idle_percent, self._found[job.id]):
                 run.crowded_at = now
             elif now - run.crowded_at < BLAME_LASTS_S:
                 culprit = run.control.crowded_by
             self._meter(run, attribution, now, culprit, peaks[run.job.id])
-        over = {overuse.job: overuse for overuse in overuses(attribution.cards, running)}
+        over = {overuse.job: overuse for overuse in overuses(attribution.cards, running, self._found)}
         for run in runs:
             since = run.overusing_since
             run.overusing_since = (since or now) if run.job.id in over else None
@@ -99,8 +106,10 @@ class Inspector:
         pids = {pid for share in run.shares.values() for pid in share.pids}
         reports = read_reports(run.launch.peaks_folder, run.job.account.uid, pids) if pids else None
         if reports is None:
-            run.capped = {}
+            run.capped, run.cache_mib = {}, {}
             return None
+        if run.launch.allowance_file:
+            _note_growth(run, reports)
         if run.job.attempt.reserved_mib is not None:
             capped = {pid for pid, report in reports.items() if report.capped}
             own = {card: share for card, share in run.shares.items() if card in run.job.attempt.gpus}
@@ -136,7 +145,13 @@ class Inspector:
         if own and all(share and (share.mib is not None or not share.pids) for share in own):
             usage = usage.with_reading(run.job.attempt.seconds(time.time()), every_s)
         busy = [pid for share in run.shares.values() if _is_busy(share) for pid in share.pids]
-        self._attempts.save(run, usage=usage, crowded_by=culprit, busy_on_gpu=tuple(busy[:MAX_ROOTS]))
+        self._attempts.save(
+            run,
+            usage=usage,
+            reserved_mib=run.job.attempt.reserved_mib,
+            crowded_by=culprit,
+            busy_on_gpu=tuple(busy[:MAX_ROOTS]),
+        )
         long_idle = usage.idle_s >= self._configuration.settings.jobs.idle_after_s
         if long_idle and "idle" in run.job.command.notify and not run.control.idle:
             self._attempts.tell(run, idle=True)
@@ -163,17 +178,30 @@ class Inspector:
         job = run.job
         held = f"held {format_size(overuse.used_mib)} of GPU {overuse.card}"
         if overuse.reserved_mib:
-            held += f" against {format_size(overuse.reserved_mib)} reserved"
-            remedy = more_memory(job, run.control.usage)
+            size = format_size(overuse.reserved_mib)
+            held += f" against {size} {'estimated' if job.resources.auto_mem else 'reserved'}"
+            advice = remedy(job.with_attempt(job.attempt.but(usage=run.control.usage)))
         else:
             held += ", which it was not given"
-            remedy = "use only the GPUs in CUDA_VISIBLE_DEVICES"
+            advice = "use only the GPUs in CUDA_VISIBLE_DEVICES"
         victims = ", ".join(map(str, overuse.victims))
-        message = f"{held}, and job {victims} needed that room: {remedy}"
+        message = f"{held}, and job {victims} needed that room: {advice}"
         self._attempts.stop(run, Stop(reason=Reason.OVER_RESERVATION, message=message))
         for victim in overuse.victims:
             note = f"{job.account.name}'s job {job.id} {held}, and was stopped to leave this job its room"
             self._attempts.note(self._attempts.by_job[victim], note)
+
+
+def _note_growth(run: RunningAttempt, reports: Mapping[int, Report]) -> None:
+    pids = {pid for share in run.shares.values() for pid in share.pids}
+    following = {pid for pid, report in reports.items() if report.allowance}
+    run.follows_allowance = following == pids
+    # A process that is ending no longer reports an allowance, so one that ever did settles it.
+    run.fixed_cap = not following and run.fixed_cap is not False
+    run.cache_mib = {
+        index: sum(report.cache.get(uuid, 0) for report in reports.values()) // MIB
+        for index, uuid in zip(run.job.attempt.gpus, run.launch.uuids, strict=True)
+    }
 
 
 def _fills_disk(files: OpenFiles) -> str | None:

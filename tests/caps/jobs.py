@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from gpuq.caps.environment import job_environment
-from gpuq.caps.peaks import read_peaks
+from gpuq.caps.peaks import framework_peak, read_all_reports
 from gpuq.models.usage import FrameworkPeak
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +39,10 @@ def require(framework: str) -> None:
     search = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({framework!r}))"
     if subprocess.run([FRAMEWORKS_PYTHON, "-c", search]).returncode:
         pytest.skip(f"{FRAMEWORKS_PYTHON} has no {framework}")
+
+
+def read_peaks(folder: Path) -> FrameworkPeak | None:
+    return framework_peak(read_all_reports(str(folder)), 500)
 
 
 class Job:
@@ -88,4 +92,4 @@ class Job:
         return done
 
     def peak(self) -> FrameworkPeak | None:
-        return read_peaks(str(self.peaks_folder), 500)
+        return read_peaks(self.peaks_folder)

@@ -1,13 +1,16 @@
+from typing import Any
+
 import pytest
 
 from gpuq.caps.diagnosis import diagnose
 from gpuq.execution.exit_classification import Exit, classify_exit, cut_short
+from gpuq.execution.out_of_memory import outgrown_mib
 from gpuq.models.attempt_files import ControlFile
-from gpuq.models.job import Job, Result, Stop
+from gpuq.models.job import Attempt, Job, Result, Stop
 from gpuq.models.states import Reason, State
-from gpuq.models.usage import GpuUsage, Usage
+from gpuq.models.usage import FrameworkPeak, GpuUsage, Limit, OutOfMemory, Usage
 from tests.scheduler.attempts import attempt, job
-from tests.scheduler.lab import HOUR, G
+from tests.scheduler.lab import CAPACITY, HOUR, G
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 ASYNC_OOM = """torch.cuda.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
@@ -22,9 +25,29 @@ JAX_OOM = (
 )
 
 
-def out_of_memory(record: Job, seconds: float = 60, peak_mib: int = 0, blame: str | None = None) -> Result:
+MIXED = CAPACITY, 24484
+
+
+def out_of_memory(record: Job, seconds: float = 60, peak_mib: int | None = None, blame: str | None = None) -> Result:
+    """Known from the log alone. By default the job had filled what it was given."""
+    peak_mib = (record.attempt.reserved_mib or CAPACITY) - 100 if peak_mib is None else peak_mib
     usage = Usage(gpus={0: GpuUsage(peak_mib=peak_mib)})
     return classify_exit(record, Exit(code=1, seconds=seconds, log_tail=OOM), ControlFile(crowded_by=blame), usage)
+
+
+def reported(record: Job, held_mib: int, tried_mib: int, limit: Limit, code: int = 1, **changes: Any) -> Attempt:
+    """Known from the hook alone. `changes` are the failure's, the control file's and the usage's."""
+    failure = OutOfMemory(
+        tried_mib=tried_mib, live_mib=held_mib, held_mib=held_mib, limit=limit, went_on=changes.pop("went_on", False)
+    )
+    peak = FrameworkPeak(framework="PyTorch", tensors_mib=held_mib, total_mib=held_mib, out_of_memory=failure)
+    usage = Usage(framework=peak, shared=changes.pop("shared", False))
+    result = classify_exit(record, Exit(code=code, seconds=60), ControlFile(**changes), usage)
+    return record.attempt.but(usage=usage, result=result)
+
+
+def on_mixed_cards(reserved_mib: int | None = None, auto: bool = False, **changes: Any) -> Job:
+    return job(reserved_mib, auto, attempts=(attempt(reserved_mib=reserved_mib, suitable_mib=MIXED, **changes),))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +113,7 @@ def test_a_signal_gives_the_shells_exit_code() -> None:
     assert (result.exit_code, result.message) == (137, "killed by signal 9 (Killed)")
 
 
-@pytest.mark.parametrize(("reserved", "advice"), [(4 * G, "--mem 6G"), (8 * G, "--mem whole")])
+@pytest.mark.parametrize(("reserved", "advice"), [(4 * G, "--mem 7G"), (8 * G, "--mem whole")])
 def test_a_declared_size_fails_with_the_figure_to_try(reserved: int, advice: str) -> None:
     result = out_of_memory(job(reserved))
     assert (result.reason, result.again) == (Reason.OUT_OF_MEMORY, None)
@@ -102,14 +125,14 @@ def test_an_automatic_size_is_restarted_unless_it_had_a_whole_card() -> None:
     assert out_of_memory(job(None, auto=True)).again is None
 
 
-def test_a_long_attempt_is_restarted_only_if_it_asked_for_retries() -> None:
+def test_a_long_attempt_is_held_unless_it_asked_for_retries() -> None:
     result = out_of_memory(job(3 * G, auto=True), seconds=HOUR)
-    assert result.again is None
-    assert "gpuq rerun 7 --mem whole" in (result.message or "")
+    assert result.again == "hold"
+    assert "`gpuq release 7`" in (result.message or "")
     assert out_of_memory(job(3 * G, auto=True, retries=1), seconds=HOUR).again == "restart"
 
 
-@pytest.mark.parametrize(("earlier", "again"), [(2, "restart"), (3, None)])
+@pytest.mark.parametrize(("earlier", "again"), [(2, "restart"), (3, "hold")])
 def test_there_are_at_most_three_restarts(earlier: int, again: str | None) -> None:
     restarted = attempt(result=Result(state=State.FAILED, again="restart"))
     record = job(auto=True, attempts=(*[restarted] * earlier, attempt(reserved_mib=G)))
@@ -135,3 +158,56 @@ def test_retries_are_spent_only_where_another_try_could_help(reason: Reason, aga
 def test_the_advice_leaves_room_for_the_allocation_that_failed() -> None:
     message = out_of_memory(job(2 * G), peak_mib=2 * G).message
     assert message and "--mem 5G" in message
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_an_automatic_job_that_ran_out_is_restarted_whatever_its_output_and_exit_code(code: int) -> None:
+    ended = reported(job(2 * G, auto=True), G, 4 * G, "cap", code, crowded_by="bob's job 3 held 9G of GPU 0")
+    assert ended.result and ended.result.again == "restart" and "bob" not in str(ended.result.message)
+    assert outgrown_mib(ended) == 5 * G
+
+
+def test_a_clean_exit_stands_if_the_size_was_declared_or_the_job_went_on() -> None:
+    for ended in reported(job(2 * G), G, 4 * G, "cap", 0), reported(job(2 * G, True), G, 4 * G, "cap", 0, went_on=True):
+        assert ended.result and ended.result.state is State.SUCCEEDED and "ran out" in str(ended.result.message)
+        assert outgrown_mib(ended) == 5 * G
+
+
+def test_an_automatic_job_on_a_whole_card_is_restarted_if_there_is_more_to_be_had() -> None:
+    def again(record: Job, tried_mib: int, **changes: Any) -> tuple[str | None, int | None]:
+        ended = reported(record, 2 * G, tried_mib, "card", **changes)
+        assert ended.result
+        return ended.result.again, outgrown_mib(ended)
+
+    assert again(job(auto=True), 4 * G, shared=True) == ("restart", 6 * G)
+    assert again(job(auto=True), 4 * G, reserved_mib=3 * G)[0] == "restart"
+    assert again(on_mixed_cards(auto=True), 13 * G) == ("restart", 15 * G)
+    assert again(on_mixed_cards(auto=True), 30 * G)[0] is None
+    assert again(job(auto=True), 13 * G)[0] is None
+
+
+@pytest.mark.parametrize(
+    ("record", "advice"),
+    [
+        (on_mixed_cards(), "--mem 17G"),
+        (on_mixed_cards(8 * G), "--mem 17G"),
+        (on_mixed_cards(20 * G, capacities_mib=MIXED[1:]), "--mem 22G"),
+        (job(), "use a smaller batch"),
+    ],
+)
+def test_the_advice_reaches_the_larger_card(record: Job, advice: str) -> None:
+    result = reported(record, 2 * G, 13 * G, "cap" if record.attempt.reserved_mib else "card").result
+    assert result and advice in str(result.message)
+
+
+def test_a_job_that_fails_below_its_reservation_is_never_told_to_ask_for_more() -> None:
+    results = [
+        reported(job(6 * G), 450, 5 * G, "card").result,
+        reported(job(6 * G), 450, 2 * G, "script").result,
+        reported(job(), 450, 2 * G, "card", shared=True).result,
+        out_of_memory(job(6 * G), peak_mib=0),
+    ]
+    causes = ["the cause is not known", "its own script", "a paused job", "the cause is not known"]
+    for result, cause, again in zip(results, causes, ["restart", None, "restart", None], strict=True):
+        assert result and cause in str(result.message) and "--mem" not in str(result.message)
+        assert result.again == again

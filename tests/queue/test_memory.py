@@ -3,7 +3,7 @@
 import shlex
 import signal
 
-from tests.box import alive, peak_of, simjob, until
+from tests.box import alive, simjob, until
 
 GATED = "until [ -e go ]; do sleep 0.05; done; exec "
 
@@ -58,7 +58,9 @@ def test_a_job_crowded_out_by_an_outsider_says_who_and_goes_first(make_box):
 
 
 def test_a_declared_job_that_runs_out_fails_with_the_figure_to_try(box):
-    job = box.queue(["sh", "-c", "echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1"], 4096)
+    job = box.queue(
+        ["sh", "-c", "echo 'torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4.50 GiB'; exit 1"], 4096
+    )
     view = box.ended(job)
     assert (view.reason, view.attempt) == ("out-of-memory", 1) and f"`gpuq rerun {job} --mem 6G`" in view.message
 
@@ -68,18 +70,22 @@ def test_auto_starts_on_a_whole_card_and_then_packs_at_what_it_learned(make_box)
     sweep = box.submit("--array", "1-4", *simjob(2000, 2, util=20, tag="{index}"))
     box.gpuq("wait", sweep)
     first, *rest = (box.show(sweep + member) for member in range(1, 5))
-    assert first.reserved_mib is None and all(1 < view.reserved_mib / peak_of(2000) < 1.5 for view in rest)
+    assert first.reserved_mib is None and all(1 < view.reserved_mib / 2000 < 1.5 for view in rest)
     assert max(view.started_at for view in rest) < min(view.ended_at for view in rest)
     box.gpuq("daemon", "stop")
-    assert box.show(box.submit(*simjob(2000, 2, util=20, tag=1))).reserved_mib < 1.5 * peak_of(2000)
+    assert box.show(box.submit(*simjob(2000, 2, util=20, tag=1))).reserved_mib < 1.15 * 2000
     assert box.show(box.submit("--mem", "whole", *simjob(2000))).resources.auto_mem is False
 
 
-def test_auto_learns_from_a_sibling_that_still_runs_once_it_is_warm(make_box):
+def test_a_running_jobs_room_is_lent_once_a_whole_run_has_shown_how_far_it_grows(make_box):
     box = make_box([11264], jobs={"warm_after": "1s"}).start()
-    sweep = box.submit("--mem", "auto", "--array", "1-2", *simjob(2000, warmup=1, tag="{index}"))
-    second = box.on_gpu(sweep + 2)
-    assert box.show(sweep + 1).state == "running" and second.started_at > box.ledger()[0]["t"] + 0.8
+    (box.work / "step").write_text(shlex.join(simjob(2000, 3)))
+    box.ended(box.submit("--mem", "auto", "sh", "./step", "first"))
+    (box.work / "step").write_text(shlex.join(simjob(2000)))
+    job = box.submit("--mem", "auto", "sh", "./step", "second")
+    assert box.show(job).reserved_mib > 2500
+    box.when(job, lambda view: view.reserved_mib == 2200, "to be cut to its size")
+    assert box.ended(box.queue(simjob(8900, 0.1), 8900)).state == "succeeded"
 
 
 def test_an_auto_job_that_runs_out_is_tried_with_more_and_keeps_its_logs(make_box):

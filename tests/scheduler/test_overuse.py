@@ -1,8 +1,12 @@
 from dataclasses import replace
 
-from gpuq.scheduler.overuse import crowded_by, overuses
+from gpuq.models.request import Resources
+from gpuq.scheduler.growth import allowances
+from gpuq.scheduler.overuse import Outside, crowded_by, outside, overuses
 
-from .lab import G, Lab, card, outsider
+from .lab import CAPACITY, G, Lab, card, outsider
+
+NOBODY: Outside = {}
 
 
 def sharing(*jobs: tuple[int, int | None]) -> Lab:
@@ -13,28 +17,79 @@ def sharing(*jobs: tuple[int, int | None]) -> Lab:
     return lab
 
 
-def stopped(lab: Lab) -> list[tuple[int, tuple[int, ...]]]:
-    return [(found.job, found.victims) for found in overuses(lab.cards, list(lab.running.values()))]
+def stopped(lab: Lab, found: Outside = NOBODY) -> list[tuple[int, tuple[int, ...]]]:
+    """`found` is what the last job found outside the queue."""
+    return [
+        (found.job, found.victims)
+        for found in overuses(lab.cards, list(lab.running.values()), {max(lab.running): found})
+    ]
 
 
-def blame(lab: Lab, job_id: int) -> str | None:
-    return crowded_by(lab.running[job_id], lab.cards, list(lab.running.values()), 10)
+def blame(lab: Lab, job_id: int, found: Outside = NOBODY) -> str | None:
+    return crowded_by(lab.running[job_id], lab.cards, list(lab.running.values()), 10, found)
 
 
 def test_a_job_may_overrun_while_there_is_room() -> None:
     assert stopped(sharing((2, 5), (5, 1))) == []
 
 
-def test_an_automatic_job_that_grows_into_what_it_gave_up_is_stopped() -> None:
-    lab = Lab()
-    grown = lab.occupy(0, auto_mem=True)
-    lab.observe(grown, used_mib={0: 3 * G}, warm_peak_mib=3 * G)
-    later = lab.occupy(0, mem_mib=5 * G)
-    lab.observe(later, used_mib={0: G})
-    lab.observe(grown, used_mib={0: 5 * G}, warm_peak_mib=None)
+def automatic(*sizes_gib: int) -> Lab:
+    """Automatic jobs of these sizes on GPU 0, and then one that declared 3G and has yet to use it."""
+    lab = sharing(*[(gib, gib) for gib in sizes_gib], (3, 0))
+    for job_id in range(1, len(sizes_gib) + 1):
+        lab.observe(job_id, resources=Resources(auto_mem=True))
+    return lab
+
+
+def allowed(lab: Lab) -> dict[int, int]:
+    return allowances(lab.cards[0], list(lab.running.values()))
+
+
+def test_an_automatic_job_is_stopped_only_once_it_takes_promised_room() -> None:
+    lab = automatic(2)
+    lab.observe(1, used_mib={0: CAPACITY - 3 * G})
     assert stopped(lab) == []
-    lab.observe(grown, used_mib={0: 8 * G})
-    assert stopped(lab) == [(grown, (later,))]
+    lab.observe(1, used_mib={0: 9 * G})
+    assert stopped(lab) == [(1, (2,))]
+
+
+def test_automatic_jobs_divide_the_unpromised_room_by_their_sizes() -> None:
+    assert allowed(automatic(2)) == {1: CAPACITY - 3 * G}
+    lab = automatic(1, 2)
+    assert allowed(lab) == {1: (CAPACITY - 3 * G) // 3, 2: (CAPACITY - 3 * G) * 2 // 3}
+    lab.observe(1, used_mib={0: 2 * G}, cache_mib={0: G})
+    assert allowed(lab)[1] == (CAPACITY - 3 * G) // 3
+    lab.observe(1, used_mib={0: G}, cache_mib={}, fixed_cap=True)
+    assert allowed(lab) == {1: G, 2: CAPACITY - 4 * G}
+    lab.cards[0] = card(0, outsiders=outsider(7 * G))
+    assert allowed(lab) == {1: G, 2: 2 * G}
+
+
+def test_a_tolerated_job_is_not_stopped_because_an_outsider_came() -> None:
+    lab = sharing((4, 5), (5, 1))
+    lab.cards[0] = card(0, outsiders=outsider(4 * G))
+    assert stopped(lab) == []
+    assert blame(lab, 2) == (
+        "eve's python (pid 77, outside the queue) held 4G of GPU 0, "
+        "and bob's job 1 held 5G of GPU 0 against 4G reserved"
+    )
+
+
+def test_an_outsider_that_the_placement_allowed_for_is_no_excuse_and_no_cause() -> None:
+    lab = sharing((2, 5), (5, 1))
+    lab.cards[0] = card(0, outsiders=outsider(3 * G))
+    assert stopped(lab, outside(lab.cards)) == [(1, (2,))]
+    assert blame(lab, 2, outside(lab.cards)) == "bob's job 1 held 5G of GPU 0 against 2G reserved"
+
+
+def test_nobody_is_blamed_within_the_tolerance_or_its_allowance() -> None:
+    lab = sharing((4, 4), (5, 1))
+    lab.cards[0] = card(0, outsiders=outsider(3 * G))
+    only_the_outsider = "eve's python (pid 77, outside the queue) held 3G of GPU 0"
+    lab.observe(1, used_mib={0: 4 * G + 4})
+    assert blame(lab, 2) == only_the_outsider
+    lab.observe(1, used_mib={0: 5 * G}, follows_allowance=True)
+    assert blame(lab, 2) == only_the_outsider
 
 
 def test_a_capped_job_is_not_stopped_for_its_contexts_but_is_for_more() -> None:
@@ -71,7 +126,7 @@ def test_a_job_on_a_card_that_it_was_not_given_is_stopped() -> None:
 
 
 def test_the_neighbour_that_overran_is_blamed() -> None:
-    assert blame(sharing((2, 8), (5, 1)), 2) == "bob's job 1 held 8G of GPU 0"
+    assert blame(sharing((2, 8), (5, 1)), 2) == "bob's job 1 held 8G of GPU 0 against 2G reserved"
     assert blame(sharing((2, 5), (5, 1)), 2) is None
 
 
