@@ -139,7 +139,8 @@ class Inspector:
         seconds = watched_s(now - run.sampled_at, self._configuration) if there else 0
         run.sampled_at, run.had_members = now, bool(run.processes.members)
         cpu_s = sum(process.cpu_s for process in run.processes.members)
-        usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, seconds, run.ram.mib, cpu_s, peak)
+        working_s = 0 if run.paused else seconds
+        usage = add_sample(run.control.usage, run.job.attempt.gpus, run.shares, working_s, run.ram.mib, cpu_s, peak)
         every_s = self._configuration.settings.host.sample_every_s
         own = [run.shares.get(index) for index in run.job.attempt.gpus]
         if own and all(share and (share.mib is not None or not share.pids) for share in own):
