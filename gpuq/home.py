@@ -22,6 +22,7 @@ class Home:
         self.config = folder / "config.toml"
         self.daemon_log = folder / "daemon.log"
         self.pauses = folder / "pauses"  # the daemon's orders, which jobs read
+        self.allowances = folder / "allowances"  # jobs read these
         self.private = folder / "private"  # only the daemon's account can enter
         self.redis = self.private / "redis"
         self.attempts = self.private / "attempts"

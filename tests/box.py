@@ -54,10 +54,10 @@ def peak_of(mib):
 
 
 def simjob(mib, seconds=FOREVER, util=30, **options):
-    """`mib` and `grow_mib` are what the driver shows, context included, once the start-up spike is over."""
+    """The sizes are what the driver shows, context included, once the start-up spike is over."""
     argv = ["simjob"]
     for name, value in ({"mib": mib, "seconds": seconds, "util": util} | options).items():
-        if name in ("mib", "grow_mib") and not options.get("graphics"):
+        if name in ("mib", "grow_mib", "late_mib") and not options.get("graphics"):
             value = max(1, value - CONTEXT_MIB)
         argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return argv

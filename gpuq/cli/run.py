@@ -10,10 +10,11 @@ from gpuq.cli import options
 from gpuq.cli.output import remark
 from gpuq.client.attachment import Attachment
 from gpuq.errors import GpuqError
+from gpuq.execution.code import named_files, watch
 from gpuq.execution.foreground import die_of_signal, run_in_foreground
 from gpuq.home import Home
 from gpuq.models.spec import JobSpec, Use
-from gpuq.models.states import Reason
+from gpuq.models.states import Reason, State
 from gpuq.models.views import JobView
 from gpuq.protocol import Submit
 from gpuq.submission.command import capture, check_programs
@@ -37,7 +38,9 @@ def run(
     gpuq run --mem 8G --time 4h jupyter lab
     """
     check_programs(command)
-    request = Submit.from_spec(spec, capture(command, None, Home.find()).but(attached="terminal"), environment={})
+    captured = capture(command, None, Home.find())
+    watched = tuple(watch(captured.folder, named_files(command)))
+    request = Submit.from_spec(spec, captured.but(attached="terminal", watched=watched), environment={})
 
     def on_waiting(job_id: int, why: str) -> None:
         if not quiet:
@@ -67,7 +70,9 @@ def _report(attachment: Attachment, code: int, verbose: bool) -> bool:
         remark(f"gpuq: the exit code of job {attachment.id} was not recorded. {error}")
         return False
     # One that is being stopped has only a message until its last process is gone.
-    if stopped := job.reason not in (None, Reason.ERROR) or bool(job.message and not job.ended_at):
+    if (stopped := job.reason not in (None, Reason.ERROR) or bool(job.message and not job.ended_at)) or (
+        job.message and job.state is State.SUCCEEDED
+    ):
         remark(f"gpuq: job {job.id}: {job.message}")
     elif verbose:
         remark(f"gpuq: job {job.id} {_ending(job)}")

@@ -25,6 +25,7 @@ from gpuq.models.attempt_files import KNOWN_ORDERS, ControlFile, LaunchFile, Res
 from gpuq.models.job import Attempt, Job, Result, Stop
 from gpuq.models.states import Reason, State
 from gpuq.models.usage import FrameworkPeak
+from gpuq.scheduler.admission import suits
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.scheduler.snapshot import Card, Start
 from gpuq.units import format_size
@@ -106,12 +107,15 @@ class Attempts:
         if known.attempt_number < launched.attempt_number if known else launched.id > last_stored_id:
             self._job_table.put(launched)
 
-    def start(self, start: Start, cards: Sequence[Card], now: float) -> None:
+    def start(self, start: Start, cards: Sequence[Card], now: float, allowance_file: str | None) -> None:
         by_index = {card.index: card for card in cards}
+        resources = self._job_table.jobs[start.job].resources
+        sizes = sorted(card.capacity_mib for card in cards if card.capacity_mib and suits(resources, card))
         attempt = Attempt(
             gpus=start.gpus,
             capacities_mib=tuple(by_index[index].capacity_mib for index in start.gpus),
             reserved_mib=start.reserved_mib,
+            suitable_mib=(sizes[0], sizes[-len(start.gpus)]) if start.gpus else None,
             why=start.why,
             short=start.short,
             boot_id=boot_id(),
@@ -130,6 +134,7 @@ class Attempts:
             uuids=tuple(by_index[index].uuid for index in start.gpus),
             cuda_names=tuple(by_index[index].cuda_name or str(index) for index in start.gpus),
             preload=self._preload,
+            allowance_file=allowance_file,
             started_monotonic_s=time.monotonic(),
             known_orders=KNOWN_ORDERS,
             pause_file=str(self._pause_folder / job.attempt_id) if self._pause_folder else None,

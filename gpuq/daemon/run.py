@@ -51,6 +51,10 @@ class RunningAttempt:
     had_members: bool = False  # in the last sample
     shares: Mapping[int, Share] = field(default_factory=dict)
     capped: Mapping[int, int] = field(default_factory=dict)  # by card, how many of its processes have a cap
+    cache_mib: Mapping[int, int] = field(default_factory=dict)  # by card, what it would give back on demand
+    keeps_cache: bool = False  # it was asked to, and did not
+    follows_allowance: bool = False
+    fixed_cap: bool | None = None  # None until it is seen on a GPU
     fills_disk: str | None = None  # in words
     ram: RamMeter = field(default_factory=RamMeter)
     pause: PauseWatch = field(default_factory=PauseWatch)
@@ -109,4 +113,7 @@ class RunningAttempt:
             pause=Pause(for_job=pausing.for_job, held_mib=pausing.held_mib) if pausing else None,
             paused_s=usage.paused_s,
             paused_by_hand_s=usage.paused_by_hand_s,
+            cache_mib={} if self.keeps_cache else self.cache_mib,
+            follows_allowance=self.follows_allowance and not self.keeps_cache,
+            fixed_cap=bool(self.fixed_cap),
         )

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import psutil
 
+from gpuq.daemon.allowances import Allowances
 from gpuq.daemon.cluster import Cluster, LocalQueue
 from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.state import uptime_s
@@ -41,6 +42,7 @@ class Scheduler:
         self._state, self._job_table, self._attempts = local.state, local.job_table, local.attempts
         self._monitor, self._estimator = local.monitor, local.estimator
         self._neighbours = Neighbours(local.configuration.settings.host.shared_folder)
+        self.allowances = Allowances(local.home.allowances, local.attempts.by_job, self.wake)
         self._cores = len(os.sched_getaffinity(0))
         self._due = False
         self._denied_since: float | None = None
@@ -62,6 +64,7 @@ class Scheduler:
             rules = self._configuration.settings.scheduling
             self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), rules)
             self._attempts.reconcile()
+            self.allowances.forget_ended()
             self._job_table.begin_due()
             attached = self._job_table.waiting_attached.values()
             self._job_table.set_suspended({job.id for job in attached if job.holder and _is_stopped(job.holder[0])})
@@ -81,7 +84,9 @@ class Scheduler:
                 self._change_running(decided)
                 starts, own = decided.starts, self._job_table.jobs
                 shared = [start for start in starts if start.job not in own]
-                plan_again = self._start([start for start in starts if start.job in own], snapshot.cards, now)
+                starts = [start for start in starts if start.job in own]
+                running = self._running() if decided.sizes else snapshot.running
+                plan_again = self._start(self.allowances.make_way(snapshot, running, starts, now), snapshot.cards, now)
         except OSError as error:
             log.warning("A job cannot be handed to a worker: %s", error)
         finally:
@@ -108,7 +113,7 @@ class Scheduler:
         sweeps = set()
         for start in starts:
             if self._cluster.may_start(job := self._job_table.jobs[start.job], start.gpus):
-                self._attempts.start(start, cards, now)
+                self._attempts.start(start, cards, now, self.allowances.file_of(start.job))
                 sweeps.add(job.sweep or 0)
         exhausted = any(sweep in self._job_table.sweeps and not self._has_waiting_member(sweep) for sweep in sweeps)
         for sweep in sweeps:

@@ -1,22 +1,26 @@
 """Converts job records into the scheduler's inputs."""
 
+import zlib
+
 from gpuq.execution.exit_classification import times_again
+from gpuq.execution.out_of_memory import outgrown_mib
 from gpuq.host.accounts import group_names
-from gpuq.models.job import NONE_DROPPED, Attempt, Job
-from gpuq.models.states import Reason, State
+from gpuq.models.job import NONE_DROPPED, Job
+from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.estimator import RunStats, signature_of
 from gpuq.scheduler.snapshot import Signature, WaitingJob
 
 
 def signature(job: Job) -> Signature:
-    return signature_of(job.account.name, job.command.folder, job.command.argv)
+    return signature_of(job.account.name, job.command.folder, job.command.argv, code_version(job))
 
 
-def _outgrown_mib(attempt: Attempt) -> int | None:
-    if attempt.result and attempt.result.reason in (Reason.OUT_OF_MEMORY, Reason.OVER_RESERVATION):
-        return max(attempt.reserved_mib or min(attempt.capacities_mib), attempt.usage.peak_mem_mib or 0)
-    return None
+def code_version(job: Job) -> str:
+    """A digest of the script and the configuration files that its command names, as they were at the submit."""
+    # A rerun has no checksums, and its code has probably been edited.
+    sums = [job.submitted_at if file.checksum is None else file.checksum for file in job.command.watched]
+    return f"{zlib.crc32(repr(sums).encode()):08x}" if sums else ""
 
 
 def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
@@ -31,7 +35,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
         front=job.front,
         sweep=job.sweep,
         max_running=sweep.max_running if sweep else None,
-        failed_at_mib=max(filter(None, map(_outgrown_mib, job.attempts)), default=None),
+        failed_at_mib=max(filter(None, map(outgrown_mib, job.attempts)), default=None),
         restarts=times_again(job, "restart"),
         may_guess=not job.holder and not any(attempt.short and attempt.interrupted for attempt in job.attempts),
     )
@@ -51,10 +55,10 @@ def run_stats_of(job: Job) -> RunStats | None:
         gpus=len(attempt.gpus),
         seconds=attempt.run_s(attempt.ended_at) + earlier_s,
         succeeded=attempt.result.state is State.SUCCEEDED,
-        need_mib=None if fullest.peak_is_partial(attempt.ended_at) else fullest.usage.need_mib,
+        need_mib=None if usage.ran_out or fullest.peak_is_partial(attempt.ended_at) else fullest.usage.need_mib,
         early_need_mib=usage.early_need_mib,
         reserved_mib=attempt.reserved_mib,
         context_mib=usage.framework.context_mib if usage.framework else None,
         util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,
-        out_of_memory_at_mib=_outgrown_mib(attempt) if attempt.gpus else None,
+        out_of_memory_at_mib=outgrown_mib(attempt),
     )

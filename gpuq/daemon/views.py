@@ -139,6 +139,8 @@ class Viewer:
             return self.cluster.why_untaken(job, explanation.reason if explanation else None)
         if explanation:
             return explanation.reason
+        if job.state is State.HELD and not job.held_by and job.attempts and job.attempt.held:
+            return f"out of memory; held until `gpuq release {job.id}`"
         if job.state is State.HELD:
             return f"held by {job.held_by}" if job.held_by else f"held until `gpuq release {job.id}`"
         if job.id in self.job_table.suspended:

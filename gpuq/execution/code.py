@@ -66,6 +66,7 @@ MAX_BYTES = 1024 * 1024
 MAX_LOOKUPS = 64
 # Not .json or .csv: a file that the job itself writes would raise a false alarm.
 CODE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".gin", ".R", ".jl", ".lua")
+_CONFIGURATION = re.compile("conf|cfg", re.IGNORECASE)  # unless its name or its option says what it is
 SHELL_SUFFIXES = (".sh", ".bash")
 
 
@@ -88,7 +89,7 @@ def named_files(argv: Sequence[str]) -> Iterator[str]:
             yield from (word.replace(".", "/") + end for end in (".py", "/__main__.py"))
         elif before == "-c" and " " in word:
             yield from named_in_shell(word)
-        elif word.endswith(CODE_SUFFIXES):
+        elif word.endswith(CODE_SUFFIXES) or (word.endswith(".json") and _CONFIGURATION.search(f"{before} {word}")):
             yield word.rpartition("=")[2]
 
 

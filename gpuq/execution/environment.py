@@ -31,6 +31,7 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
         peaks_folder=launch.peaks_folder,
         uuids=launch.uuids,
         preload=launch.preload,
+        allowance_file=launch.allowance_file,
     )
     added = {name: value for name, value in _defaults(job, own, port).items() if name not in own}
     if job.command.batch:

@@ -15,7 +15,9 @@ from gpuq.units import format_duration
 
 def wants_to_hear(job: Job, result: Result) -> bool:
     occasions = job.command.notify
-    return not result.again and ("end" in occasions or ("fail" in occasions and result.state is State.FAILED))
+    return result.again in (None, "hold") and (
+        "end" in occasions or ("fail" in occasions and result.state is State.FAILED)
+    )
 
 
 def tell_of_idleness(job: Job, idle_s: float, environment: Mapping[str, str], log: int) -> None:

@@ -70,10 +70,12 @@ def closing_lines(job: Job, now: float) -> list[str]:
         ending = "was stopped"
     elif result.reason is Reason.ERROR:
         ending += f" ({result.message})"
+    elif result.state is State.SUCCEEDED and result.message:
+        lines.append(result.message)
     elif result.reason:
         lines.append(str(result.message))
         ending += "" if result.reason is Reason.CANCELLED else f" ({result.reason})"
-    again = "; queued again" if result.again else ""
+    again = "; held" if attempt.held else "; queued again" if result.again else ""
     took = format_duration(attempt.seconds(now))
     return [*lines, f"job {job.id} {ending} after {took}; {_peak(job, now)}{again}"]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
-from gpuq.caps.peaks import read_peaks
+from gpuq.caps.peaks import framework_peak, last_error, read_all_reports
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.background import POLL_S, Background
 from gpuq.execution.cgroup import JobCgroup
@@ -25,7 +25,7 @@ from gpuq.execution.supervisor import AWAITED_SIGNALS, SHUTDOWN_SIGNALS, Supervi
 from gpuq.host.processes import ProcessId, ProcessTable
 from gpuq.models.attempt_files import ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Result, Stop
-from gpuq.models.states import Reason
+from gpuq.models.states import Reason, State
 from gpuq.models.usage import Usage
 from gpuq.text import printable
 
@@ -172,12 +172,13 @@ class _Runner:
         exit = self._wait_for_all(leader)
         ended_at = time.time()
         with self._as_user():
+            reports = read_all_reports(self._peaks_folder)
             if exit.code:
-                exit = replace(exit, log_tail="\n".join(log.tail() for log in self._logs))
-            framework = read_peaks(self._peaks_folder, self._launch_file.context_mib)
+                exit = replace(exit, log_tail="\n".join(log.tail() for log in self._logs), error=last_error(reports))
+        framework = framework_peak(reports, self._launch_file.context_mib)
         usage = self._reread_control().usage.but(cpu_s=self._cpu_s).with_framework(framework)
         result = classify_exit(job, exit, self._control, usage)
-        if exit.code and not exit.stop and job.attempt.gpus:
+        if (exit.code or usage.ran_out) and not exit.stop and job.attempt.gpus:
             self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
             self._await_examination()
             result = classify_exit(job, exit, self._control, usage)
@@ -274,6 +275,7 @@ class _Runner:
     def _finish(self, result: Result, usage: Usage, ended_at: float) -> None:
         notes = (*self._control.notes, *self._notes)
         attempt = self._job.attempt.but(result=result, usage=usage, ended_at=ended_at, notes=notes)
+        attempt = attempt.but(reserved_mib=self._control.reserved_mib or attempt.reserved_mib)
         receipt = closing_lines(self._job.with_attempt(attempt), ended_at)
         sender_log = None
         if wants_to_hear(self._job, result):
@@ -289,7 +291,7 @@ class _Runner:
         # After the wake-up, so that the next job waits for neither.
         self._files.sync(self._claim)
         if sender_log is not None:
-            tell_of_end(self._job, result.state, receipt, self._submitted, sender_log)
+            tell_of_end(self._job, State.HELD if attempt.held else result.state, receipt, self._submitted, sender_log)
             with suppress(OSError):
                 os.close(sender_log)
 

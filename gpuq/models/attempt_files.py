@@ -24,6 +24,7 @@ class LaunchFile(Record):
     uuids: tuple[str, ...] = ()  # of its GPUs
     cuda_names: tuple[str, ...] = ()  # of its GPUs, for CUDA_VISIBLE_DEVICES
     preload: str | None = None  # the library that keeps the start-up hook
+    allowance_file: str | None = None  # of a --mem auto job: how far it may grow
     log_limit_mib: int | None = None
     may_wait: bool = False  # if its folder, program or log is out of reach; otherwise it fails
     started_monotonic_s: float | None = None
@@ -59,6 +60,7 @@ class ControlFile(Record):
     format: int = FORMAT
     time_s: float | None = None
     retries: int | None = None  # once they have been edited
+    reserved_mib: int | None = None  # as it is now, since that of a --mem auto job can be cut
     stop: Stop | None = None
     saved: bool = False  # the job itself has asked to be requeued, so it needs no more time
     usage: Usage = Field(default_factory=Usage)

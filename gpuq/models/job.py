@@ -56,6 +56,7 @@ class Attempt(Record):
     gpus: tuple[int, ...]
     capacities_mib: tuple[int, ...]
     reserved_mib: int | None = None  # on each GPU; None for whole cards
+    suitable_mib: tuple[int, int] | None = None  # the smallest and the largest cards that it could have had
     why: str
     short: bool = False  # it was started as a short job, perhaps in the room of a paused one
     boot_id: str
@@ -80,6 +81,11 @@ class Attempt(Record):
     def share(self) -> float:
         """How many GPUs it holds, counting a part of a card as a fraction."""
         return sum(min(1, (self.reserved_mib or capacity) / capacity) for capacity in self.capacities_mib)
+
+    @property
+    def held(self) -> bool:
+        """Whether it has ended, and the next attempt was left to its owner's word."""
+        return self.result is not None and self.result.again == "hold"
 
     @property
     def interrupted(self) -> bool:

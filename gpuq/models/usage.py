@@ -150,9 +150,13 @@ class Usage(Record):
         return max([self.lasting_mib, *(mib for mib, _ in self.latest)])
 
     @property
+    def out_of_memory(self) -> OutOfMemory | None:
+        return self.framework.out_of_memory if self.framework else None
+
+    @property
     def ran_out(self) -> bool:
         """Whether a process of it ran out of GPU memory for good, whatever its exit code. Its peak is then no need."""
-        return bool(self.framework and self.framework.out_of_memory)
+        return self.out_of_memory is not None
 
     @property
     def mean_util(self) -> float | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.bookings import barring
-from gpuq.scheduler.sizing import Need
+from gpuq.scheduler.sizing import MARGIN, Need
 from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot, WaitingJob
 
 
@@ -27,7 +27,8 @@ def promised_mib(job: RunningJob, card: Card) -> int:
     if job.reserved_mib is None:
         return card.capacity_mib
     # An automatic job that has grown once, as for a validation, will do so again.
-    grown_mib = (job.need_mib or 0) if job.resources.auto_mem else 0
+    grown = job.resources.auto_mem and (job.need_mib or 0) > job.reserved_mib
+    grown_mib = min(card.capacity_mib, round((job.need_mib or 0) * (1 + MARGIN))) if grown else 0
     return max(job.reserved_mib, grown_mib, used - job.cache_mib.get(card.index, 0))
 
 
@@ -51,7 +52,7 @@ def card_loads(snapshot: Snapshot) -> list[Load]:
         taken = (card.one_process and promised) or card.locked_by_outsider
         room = 0 if taken else max(0, card.capacity_mib - promised - outside)
         # A paused job's room stays promised to it, but is counted only once while another job is in it.
-        promised = min(promised, max(held, card.capacity_mib - outside))
+        promised = max(used, min(promised, max(held, card.capacity_mib - outside)))
         loads.append(Load(used_mib=used, promised_mib=promised, outside_mib=outside, room_mib=room))
     return loads
 

@@ -80,6 +80,8 @@ class RunningJob:
     short: bool = False  # it was started as a short job
     sweep: int | None = None
     need_mib: int | None = None  # the most that it has needed on one card so far, caches left out
+    follows_allowance: bool = False  # all its processes on GPUs keep to the limit that the daemon gives them
+    fixed_cap: bool = False  # none of them can, as under TensorFlow or with no cap at all
     # What it is expected to hold on each card if paused. None if it cannot be paused now.
     resting_mib: int | None = None
     pause: Pause | None = None
