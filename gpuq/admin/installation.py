@@ -23,6 +23,7 @@ from gpuq.extras import install_advice
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.accounts import user_name
 from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
+from gpuq.slurm import site
 from gpuq.store.program import find_server
 from gpuq.store.server import configure
 from gpuq.text import count
@@ -41,6 +42,8 @@ class Installation:
         self.units = {name: root / units.SYSTEM_UNITS.relative_to("/") / name for name in names}
         self.logind_settings = root / "etc/systemd/logind.conf.d/gpuq.conf"
         self.login_defaults = root / "etc/profile.d/gpuq.sh"
+        self.slurm_profile = root / "etc/profile.d/gpuq-slurm.sh"
+        self.slurm_link = self.home.folder / site.LINK_NAME
 
     @classmethod
     def here(cls) -> Installation:
@@ -50,13 +53,15 @@ class Installation:
             raise Refused("systemd does not run this machine: `sudo gpuq daemon start --lab` serves it without.")
         return cls(Path("/"))
 
-    def install(self, login_defaults: bool) -> Iterator[str]:
+    def install(self, login_defaults: bool, slurm_commands: bool = False) -> Iterator[str]:
         # scripts/install puts Redis in this folder when the distribution has none.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(SCRIPT_FOLDER / "tools/conda/bin")])
         redis = Path(find_server()).absolute()
         self._check_first(redis)
+        if slurm_commands:
+            self.refuse_to_hide_slurm()
         upgrade = self.units[DAEMON_UNIT].exists()
-        self.write_files(redis, login_defaults)
+        self.write_files(redis, login_defaults, slurm_commands)
         self._reload_systemd()
         systemctl("stop", DAEMON_UNIT, REDIS_UNIT)
         stop_daemon(self.home)  # in case it was started by hand
@@ -65,6 +70,8 @@ class Installation:
         start_service(Manager.SYSTEM, earlier_workers)
         yield "Upgraded gpuq; running jobs carry on." if upgrade else "Installed gpuq for every user of this machine."
         yield f"Its settings are in {self.home.config}."
+        if slurm_commands:
+            yield f"Slurm's commands are on everyone's PATH from their next login ({self.slurm_profile})."
         yield from self.restart_dashboard()
         if not upgrade:
             yield f"Logging out no longer deletes a user's shared memory, which jobs need ({self.logind_settings})."
@@ -91,17 +98,29 @@ class Installation:
         if not Manager.SYSTEM.is_on_bus():
             raise Refused("Workers reach systemd through D-Bus, which is not running: install `dbus`.")
 
-    def write_files(self, redis: Path, login_defaults: bool) -> None:
+    def refuse_to_hide_slurm(self) -> None:
+        if real := site.real_slurm(os.get_exec_path()):
+            raise Refused(
+                f"{real} is a real Slurm's: leave out --slurm-commands, and let users choose with `gpuq slurm-path`."
+            )
+
+    def write_files(self, redis: Path, login_defaults: bool, slurm_commands: bool = False) -> None:
         texts = {path: units.render(name, self.home.folder, redis) for name, path in self.units.items()}
         texts[self.logind_settings] = units.template("logind.conf")
         if login_defaults or self.login_defaults.exists():
             texts[self.login_defaults] = units.template("login-defaults.sh")
+        if slurm_commands or self.slurm_profile.exists():
+            texts[self.slurm_profile] = units.template("slurm-commands.sh").replace("@FOLDER@", str(self.slurm_link))
         if not self.home.config.exists():
             texts[self.home.config] = default_config()
         prepare(self.home, lab=True)
         configure(self.home.redis)
         for path, text in texts.items():
             units.write(path, text)
+        # Each release has its own folder, and people's shells outlive an upgrade.
+        (new_link := self.slurm_link.with_suffix(".new")).unlink(missing_ok=True)
+        new_link.symlink_to(site.COMMANDS)
+        new_link.replace(self.slurm_link)
 
     def uninstall(self, stop_jobs: bool, purge: bool) -> Iterator[str]:
         if not (self.units[DAEMON_UNIT].exists() or self.home.is_lab or (purge and self.home.folder.exists())):
@@ -142,7 +161,8 @@ class Installation:
 
     def remove_files(self, purge: bool) -> None:
         # Without the marker, commands go back to personal queues.
-        for path in (*self.units.values(), self.logind_settings, self.login_defaults, self.home.lab_marker):
+        added = self.logind_settings, self.login_defaults, self.slurm_profile, self.slurm_link
+        for path in (*self.units.values(), *added, self.home.lab_marker):
             path.unlink(missing_ok=True)
         if purge and self.home.folder.exists():
             shutil.rmtree(self.home.folder)

@@ -21,11 +21,15 @@ def install(
         bool,
         Option("--login-defaults", help="Keep TensorFlow and JAX outside the queue from taking whole GPUs."),
     ] = False,
+    slurm_commands: Annotated[
+        bool, Option("--slurm-commands", help="Put sbatch, squeue and Slurm's other commands on everyone's PATH.")
+    ] = False,
 ) -> None:
     """Serve every user of this machine from systemd, or upgrade. Running jobs carry on."""
-    if user and login_defaults:
-        raise Refused("--login-defaults is for every user of the machine: leave it out, or leave out --user.")
-    for line in install_user_service() if user else Installation.here().install(login_defaults):
+    if user and (login_defaults or slurm_commands):
+        option = "--login-defaults" if login_defaults else "--slurm-commands"
+        raise Refused(f"{option} is for every user of the machine: leave it out, or leave out --user.")
+    for line in install_user_service() if user else Installation.here().install(login_defaults, slurm_commands):
         say(line)
 
 

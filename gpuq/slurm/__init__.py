@@ -1,1 +1,1 @@
-"""The language of sbatch scripts, and what they expect to find when they run."""
+"""Slurm's language: options, directives, variables and listings. gpuq/cli/slurm has the commands that speak it."""

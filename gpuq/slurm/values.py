@@ -2,24 +2,20 @@
 
 import math
 import re
-import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpuq.errors import Refused
-from gpuq.models.request import EarlySignal
-from gpuq.models.spec import MAX_DEPENDENCIES
-from gpuq.slurm.directives import Directive
-from gpuq.units import MAX_SECONDS, parse_ids, parse_size
+from gpuq.slurm.options import Directive
+from gpuq.units import MAX_SECONDS, parse_size
+lazy from gpuq.models.signals import EarlySignal, signal_number
 
 _DEFAULT_WARNING_S = 60
-_GPU_OPTIONS = ("gpus", "gpus-per-node", "gres", "gpus-per-task", "gpus-per-socket")
-_RAM_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
-ALLOCATION_OPTIONS = {
-    *_GPU_OPTIONS,
-    *_RAM_OPTIONS,
-    *("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu"),
-}
+GPU_OPTIONS = ("gpus", "gpus-per-node", "gres", "gpus-per-task", "gpus-per-socket")
+RAM_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+TASK_OPTIONS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu")
+ALLOCATION_OPTIONS = {*GPU_OPTIONS, *RAM_OPTIONS, *TASK_OPTIONS, "nodes", "cpus-per-task", "cpus-per-gpu"}
+_DEPENDENCIES = {"afterok": "after", "afterany": "after_any", "afternotok": "after_failure"}
 
 
 def parse_count(text: str, option: str, least: int = 1) -> int:
@@ -76,41 +72,62 @@ def parse_gres(text: str) -> tuple[list[tuple[str | None, int]], list[str]]:
     return gpus, others
 
 
-def parse_dependency(text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The jobs that must succeed first, and those that must only end."""
-    needed: dict[str, list[int]] = {"afterok": [], "afterany": []}
-    for item in filter(None, text.lower().split(",")):
-        written = f"afterany:{item}" if item.isdecimal() else item
-        match = re.fullmatch("(afterok|afterany)((?::0*[1-9][0-9]{0,14})+)", written)
-        if not match:
-            raise Refused(f"gpuq cannot wait for {item!r}: write afterok:ID or afterany:ID, with gpuq's own ids.")
-        needed[match[1]] += parse_ids(match[2][1:].split(":"), MAX_DEPENDENCIES - len(needed[match[1]]))
-    return tuple(needed["afterok"]), tuple(needed["afterany"])
+def parse_gpu_memory(item: str) -> int | str | None:
+    """MiB, "auto" or "whole" from a resource such as `gpumem:8G`, and None from any other."""
+    name, _, size = re.sub("^gres[:/]", "", item).partition(":")
+    if name.lower() != "gpumem":
+        return None
+    if size.lower() in ("auto", "whole"):
+        return size.lower()
+    return parse_size(size, "--gres=gpumem")
+
+
+def parse_dependency(text: str) -> tuple[dict[str, list[str]], bool]:
+    """The ids to wait for, by the field of the job spec that takes them, and whether it says singleton."""
+    needed: dict[str, list[str]] = {}
+    items = list(filter(None, text.lower().split(",")))
+    for item in (item for item in items if item != "singleton"):
+        kind, *ids = (f"afterany:{item}" if item[0].isdecimal() else item).split(":")
+        if kind not in _DEPENDENCIES or not ids or not all(re.fullmatch(r"[0-9]+(_[0-9]+)?", each) for each in ids):
+            forms = "afterok:ID, afterany:ID, afternotok:ID or singleton"
+            raise Refused(f"gpuq cannot wait for {item[:100]!r}: write {forms}.")
+        needed.setdefault(_DEPENDENCIES[kind], []).extend(ids)
+    return needed, "singleton" in items
 
 
 def parse_signal(text: str) -> EarlySignal:
-    match = re.fullmatch(r"(?:([BR]{1,2}):)?(?:SIG)?([A-Z0-9]{1,8})(?:@([0-9]{1,5}))?", text.upper())
-    if match:
-        number = int(match[2]) if match[2].isdecimal() else signal.Signals.__members__.get(f"SIG{match[2]}", 0)
-        before_s = int(match[3] or _DEFAULT_WARNING_S)
-        if 0 < number <= signal.SIGRTMAX and before_s < 2**16:
-            return EarlySignal(number=number, before_s=before_s, to_shell="B" in (match[1] or ""))
+    match = re.fullmatch(r"(?:([BR]{1,2}):)?([A-Z0-9]{1,11})(?:@([0-9]{1,5}))?", text.upper())
+    if match and (number := signal_number(match[2])) and (before_s := int(match[3] or _DEFAULT_WARNING_S)) < 2**16:
+        return EarlySignal(number=number, before_s=before_s, to_shell="B" in (match[1] or ""))
     raise Refused(f"--signal {text!r} is not [B:]SIGNAL[@SECONDS]: write it like B:USR1@120.")
+
+
+def exported(text: str) -> dict[str, str]:
+    """The variables that --export gives a value."""
+    return {name: value for name, equals, value in (item.partition("=") for item in text.split(",")) if name and equals}
+
+
+def fill_pattern(text: str, values: Mapping[str, str]) -> str:
+    """The name of a file, from a pattern such as `%x-%4j.out` and each letter's value."""
+    return _substitute(text, values, str)
 
 
 def file_pattern(text: str, name: str, user: str, host: str) -> str:
     """Fills in what is known at submit, and leaves %j, %A, %a and %% to the job's record."""
+    known = {"x": name, "u": user, "N": host, "s": "batch", "n": "0", "t": "0"}
+    return _substitute(text, known, literal, kept="jJAa")
+
+
+def _substitute(text: str, values: Mapping[str, str], escape: Callable[[str], str], kept: str = "") -> str:
     if "\\" in text:
-        return literal(text.replace("\\", ""))
-    known = {"x": name, "u": user, "N": host, "s": "batch"}
+        return escape(text.replace("\\", ""))
 
     def fill(match: re.Match[str]) -> str:
         width, letter = min(int(match[1] or 0), 10), match[2]
-        if letter in ("j", "J", "A", "a"):
+        if letter and letter in kept:
             return f"%{width or ''}{letter.replace('J', 'j')}"
-        if letter in ("n", "t"):
-            return "0".zfill(width)
-        return literal("%" if letter == "%" else known.get(letter, match[0]))
+        value = "%" if letter == "%" else values.get(letter, match[0])
+        return escape(value.zfill(width) if value.isdecimal() and letter not in "xuN" else value)
 
     return re.sub("%([0-9]{0,9})(.?)", fill, text)
 
@@ -126,6 +143,7 @@ class Allocation:
     gpus: int | None = None  # None if the script names none
     gpu_types: tuple[str, ...] = ()
     other_gres: tuple[str, ...] = ()
+    gpu_memory: int | str | None = None
     cpus_per_task: int | None = None
     cpus: int = 1
     ram_mib: int | None = None
@@ -155,7 +173,7 @@ def allocate(directives: Mapping[str, Directive], gpus_instead: int | None = Non
     gpus = (found.gpus or 0) if gpus_instead is None else gpus_instead
     found.cpus = (count("cpus-per-gpu") or 0) * gpus or found.tasks * (found.cpus_per_task or 1)
     # sbatch refuses two of these together. Here the later one wins.
-    for directive in (directive for name, directive in directives.items() if name in _RAM_OPTIONS):
+    for directive in (directive for name, directive in directives.items() if name in RAM_OPTIONS):
         times = {"mem": 1, "mem-per-cpu": found.cpus, "mem-per-gpu": gpus}[directive.name]
         with directive.parsing() as text:
             found.ram_mib, found.ram_from = times * parse_ram(text, directive.name) or None, directive
@@ -164,11 +182,13 @@ def allocate(directives: Mapping[str, Directive], gpus_instead: int | None = Non
 
 def _count_gpus(found: Allocation, directives: Mapping[str, Directive]) -> None:
     """On one node, each of these options is a minimum for the same number, so the largest wins."""
-    for directive in (directives[name] for name in _GPU_OPTIONS if name in directives):
+    for directive in (directives[name] for name in GPU_OPTIONS if name in directives):
         with directive.parsing() as text:
             if directive.name == "gres":
                 kinds, others = parse_gres(text)
-                found.other_gres = tuple(others)
+                sizes = {item: parse_gpu_memory(item) for item in others}
+                found.other_gres = tuple(item for item, size in sizes.items() if not size)
+                found.gpu_memory = next(filter(None, reversed(sizes.values())), None)
             else:
                 kinds = parse_gpus(text, directive.name)
         total = sum(number for _, number in kinds) * (found.tasks if directive.name == "gpus-per-task" else 1)

@@ -1,6 +1,7 @@
 """Under a temporary root, and without systemd: scripts/test-systemd tries the rest."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from gpuq.errors import Refused
 from gpuq.execution.attempt_files import Stage, StageFile
 from gpuq.home import Home
 from gpuq.host.processes import ProcessId
+from gpuq.slurm.site import COMMANDS
 
 REDIS = Path("/opt/tools/bin/redis-server")
 
@@ -55,6 +57,26 @@ def test_an_upgrade_keeps_the_settings_and_the_login_defaults(installed):
     installed.write_files(REDIS, login_defaults=False)
     assert installed.home.config.read_text() == "[jobs]\n"
     assert "TF_FORCE_GPU_ALLOW_GROWTH" in installed.login_defaults.read_text()
+
+
+def test_slurms_commands_go_on_the_path_on_request_and_hide_no_real_ones(installed, tmp_path, monkeypatch):
+    def sbatch_after_login():
+        script = f". {installed.slurm_profile}; command -v sbatch"
+        return subprocess.run(["/bin/sh", "-c", script], capture_output=True, text=True).stdout.strip()
+
+    assert not installed.slurm_profile.exists()
+    installed.write_files(REDIS, login_defaults=False, slurm_commands=True)
+    installed.write_files(REDIS, login_defaults=False)
+    assert sbatch_after_login() == f"{installed.slurm_link}/sbatch" and installed.slurm_link.samefile(COMMANDS)
+    monkeypatch.setenv("PATH", f"{installed.slurm_link}:{tmp_path}")
+    installed.refuse_to_hide_slurm()
+    (tmp_path / "sbatch").touch(0o755)
+    with pytest.raises(Refused, match="a real Slurm's"):
+        installed.refuse_to_hide_slurm()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert sbatch_after_login() == f"{tmp_path}/sbatch"
+    installed.remove_files(purge=False)
+    assert not installed.slurm_profile.exists() and not installed.slurm_link.is_symlink()
 
 
 def test_removal_keeps_the_history_unless_purged(installed, tmp_path):

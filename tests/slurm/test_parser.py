@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 from gpuq.errors import Refused
 from gpuq.models.spec import parse_spec
-from gpuq.slurm.directives import SBATCH, read_header, split_words
+from gpuq.slurm.directives import read_header, split_words
+from gpuq.slurm.options import SBATCH, CommandLine
 from gpuq.slurm.values import parse_time
 from gpuq.submission import script
 from gpuq.submission.command import Draft, has_directives
-from gpuq.submission.script import follow_directives
+from gpuq.submission.script import follow_directives, follow_script
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
 quickly = settings(max_examples=150, deadline=None)
@@ -54,8 +55,9 @@ def test_each_form_asks_for_what_it_does_on_slurm(directives, expected):
     ("directives", "problem"),
     [
         *REFUSED,
-        ("--dependency=singleton", "cannot wait for"),
-        ("--begin=22:00", "set time"),
+        ("--dependency=aftercorr:3", "cannot wait for"),
+        ("--begin=soon", "not a time"),
+        ("--gres=gpumem:lots", "not a size"),
         ("-J \u201ctwo words\u201d", "plain quotes"),
         ("hetjob", "several parts"),
         ("--container-image=ubuntu", "starts no container"),
@@ -69,9 +71,38 @@ def test_a_refusal_names_the_line(directives, problem):
         read(script_with(f"--qos=any\n{directives}"))
 
 
-def test_srun_with_several_tasks_is_refused_at_its_line():
-    with pytest.raises(Refused, match=r"line 4: srun would start 4 tasks"):
-        read(script_with("--ntasks=4", "srun -n1 prepare\nsrun python train.py"))
+@pytest.mark.parametrize(
+    ("directives", "fields"),
+    [
+        ("--gres=gpu:2,gpumem:8G", {"gpus": 2, "mem": 8192}),
+        ("--gres=gpumem:16384m", {"gpus": None, "mem": 16384}),
+        ("--gres=GPUMEM:Auto --gpus=1", {"mem": "auto"}),
+        ("-d afterok:1:2,afternotok:3,singleton", {"after": (1, 2), "after_failure": (3,), "singleton": True}),
+        ("--qos=preemptible --requeue", {"preemptible": True}),
+        ("--begin=2035-01-01T00:00+00:00", {"begin_at": 2051222400}),
+    ],
+)
+def test_what_goes_into_the_job_spec(directives, fields):
+    draft = read(script_with(directives))
+    assert {name: getattr(draft.spec, name) for name in fields} == fields
+    assert not any("Ignored" in warning for warning in draft.warnings)
+
+
+def test_the_count_of_ranks_is_set_only_for_a_script_that_states_and_reads_it():
+    def ranks(directives, body):
+        return read(script_with(directives, body)).batch.variables.get("SLURM_NTASKS")
+
+    assert ranks("-n 4", "export WORLD_SIZE=$SLURM_NTASKS") == "4"
+    assert ranks("-n 4", "python train.py ${SLURM_NTASKS:-1}") is None
+    assert ranks("-G 4", "echo $SLURM_NTASKS") is None
+
+
+def test_the_command_line_of_sbatch_overrides_everything_and_adds_gpu_memory():
+    draft = Draft(argv=("tmpab12cd34.sh",), spec=parse_spec({}), environment={"SBATCH_TIMELIMIT": "2"})
+    text = script_with("-J fit -t 1 --gres=gpu:2", "#GPUQ --time 3m --mem 1G\ntrue")
+    follow_script(draft, text, CommandLine(["-t4", "--gres=gpumem:auto"], SBATCH).options)
+    assert (draft.spec.time_s, draft.spec.gpus, draft.spec.mem) == (240, 2, "auto")
+    assert draft.argv == ("/bin/bash", "(fit)")  # the same for each of a tool's scripts, so that auto can learn
 
 
 def test_flags_override_gpuq_lines_then_variables_then_directives():
@@ -88,11 +119,11 @@ def test_notify_on_narrows_notify(options):
 
 def test_lines_that_slurm_would_skip_are_skipped_and_the_likely_slips_named():
     lines = ["#!/bin/sh", "##SBATCH -G1", "# SBATCH -G1", " #SBATCH -G1", "#SBACTH -G1", "#sbatch -G1", "#SBATCH", "id"]
-    draft = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_PROCID ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
+    draft = read("\n".join([*lines, "#SBATCH -G1", "echo $SLURM_GTIDS ${SLURM_NTASKS:-1} $SLURM_JOB_ID"]))
     assert draft.spec.gpus == 0
     mistakes, late, no_gpu, unset = draft.warnings
     assert "lines 4, 5, 6" in mistakes and "line 9" in late and "names no GPU" in no_gpu
-    assert re.findall(r"SLURM_\w+", unset) == ["SLURM_PROCID"]
+    assert re.findall(r"SLURM_\w+", unset) == ["SLURM_GTIDS"]
 
 
 def test_a_script_that_only_writes_slurm_scripts_stays_an_ordinary_program():
@@ -102,9 +133,9 @@ def test_a_script_that_only_writes_slurm_scripts_stays_an_ordinary_program():
 
 
 def test_site_options_are_named_in_one_line():
-    draft = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,gpumem:16g'))
+    draft = read(script_with('-p gpu -A lab\n--constraint="a|b" --image docker:x\n--gres=gpu:a100:1,tmpdisk:16g'))
     (remark,) = draft.warnings
-    assert remark.endswith(": --partition, --account, --constraint, --image, --gres=gpumem:16g, GPU type a100.")
+    assert remark.endswith(": --partition, --account, --constraint, --image, --gres=tmpdisk:16g, GPU type a100.")
 
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])

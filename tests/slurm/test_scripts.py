@@ -1,5 +1,6 @@
 """Slurm scripts, through the real command and daemon."""
 
+import json
 import os
 import pwd
 import re
@@ -83,15 +84,21 @@ def test_the_stand_ins_work_in_a_login_shell_and_stay_out_of_other_jobs(box):
     (box.work / "login.sh").write_text(
         "#!/bin/bash -l\n#SBATCH -c 2\nset -e; module load x\n"
         "srun -u -N1 --cpu-bind none -c 2 --export=ALL,A=b -o step-%j sh -c 'echo $A $SLURM_NTASKS'\n"
-        "scontrol show hostnames $SLURM_JOB_NODELIST; srun -n 2 true"
+        "scontrol show hostnames $SLURM_JOB_NODELIST; srun -N 2 true"
     )
     job = box.submit("login.sh")
-    assert box.ended(job).exit_code == 2 and "srun starts one task here" in box.log(job)
+    assert box.ended(job).exit_code == 1 and "a job runs on one" in box.log(job)
     assert os.uname().nodename.partition(".")[0] in box.log(job).splitlines()
-    assert (box.work / f"step-{job}").read_text() == "b\n"
+    assert (box.work / f"step-{job}").read_text() == "b 1\n"
     outer = submit(box, "-J outer", f"{GPUQ} submit -q --gpus 0 sh -c '{inner}'")
     box.ended(outer)
     box.printed(int(box.log(outer).split()[0]), f"inner {box.environment['PATH']}\n")
+
+
+def test_the_commands_outlive_a_change_of_path(box):
+    job = submit(box, "-J path", "PATH=/nowhere; srun /bin/echo found; missing; echo $?")
+    assert box.ended(job).state == "succeeded"
+    assert re.match(r"found\n.*: line 3: missing: command not found\n127\n", box.log(job))
 
 
 def test_srun_hands_on_the_whole_environment(box):
@@ -131,3 +138,22 @@ def test_a_lab_job_makes_its_files_as_its_user(lab):
     job = submit(lab, "-o made/%u.out", "srun id -un", user="nobody")
     assert lab.ended(job).state == "succeeded" and lab.log(job).startswith("nobody\n")
     assert {path.owner() for path in (lab.work / "made", lab.work / "made/nobody.out")} == {"nobody"}
+
+
+def test_a_script_for_a_large_node_runs_and_its_scratch_folder_is_removed(lab):
+    body = "cd $SLURM_TMPDIR; pwd; stat -c '%a %U' .; mkdir -p data/train; touch data/train/x; chmod -R a-w data"
+    (lab.work / "job.sh").write_text(script_with("--mem-per-cpu=2T -c 4", body))
+    done = lab.gpuq("submit", "-q", "job.sh", user="nobody")
+    assert re.search("line 2: --mem-per-cpu=2T, or .* in all, is more RAM than this machine has", done.stderr)
+    job = lab.ended(int(done.stdout))
+    folder, rights, *_ = lab.log(job.id).splitlines()
+    assert (job.state, job.resources.ram_mib, rights) == ("succeeded", None, "700 nobody")
+    assert not os.path.exists(os.path.dirname(folder))
+
+
+def test_a_dry_run_shows_how_the_script_was_read(box):
+    (box.work / "job.sh").write_text(script_with("-J fit -t 90 --gres=gpu:2,gpumem:4G --mem=1G -a 1-5:2%2 -o %a.log"))
+    read = json.loads(box.gpuq("submit", "--dry-run", "--json", "job.sh").stdout)
+    expected = {"name": "fit", "time_s": 5400, "gpu_count": 2, "mem": 4096, "ram_mib": 1024, "array": [1, 3, 5]}
+    assert read.items() >= (expected | {"output": f"{box.work}/%a.log"}).items()
+    assert "name fit; time limit 1h30m; 2 GPUs, GPU memory 4G" in box.gpuq("submit", "--dry-run", "job.sh").stderr

@@ -1,0 +1,45 @@
+"""Cancels jobs: scancel ID..., or yours that the options name."""
+
+from gpuq.client.connection import ask
+from gpuq.client.slurm_jobs import Selection, as_user_name, own_ids
+from gpuq.errors import Refused
+from gpuq.protocol import Cancel, Message
+from gpuq.slurm.options import CommandLine, Dialect, names, pairs
+from gpuq.slurm.rows import OPEN, parse_references, parse_states
+
+_DIALECT = Dialect(
+    "scancel",
+    valued=names("clusters jobname name signal state user"),
+    flags=names("batch full me quiet verbose"),
+    short=pairs("b=batch f=full M=clusters n=name Q=quiet s=signal t=state u=user v=verbose"),
+)
+
+
+def scancel(arguments: list[str]) -> None:
+    line = CommandLine(arguments, _DIALECT)
+    if line.value("signal", "KILL").upper().removeprefix("SIG") not in ("KILL", "9"):
+        raise Refused("gpuq sends no signal on request: `gpuq requeue ID` has a job save on its own --signal.")
+    references, user = parse_references(line.operands), as_user_name(line.value("user").strip())
+    job_names, states = line.listed("name", "jobname"), parse_states(line.words("state"))
+    # Otherwise `scancel --me -n "$UNSET"` would cancel everything.
+    for name in ("user", "name", "jobname", "state"):
+        if name in line and not line.listed(name):
+            raise Refused(f"--{name} is empty: give it a value, or leave it out.")
+    if not (references or user or job_names or states or "me" in line):
+        raise Refused("No job is named: give its id, or --me for all of yours.")
+    if not (user or job_names or states or "me" in line):
+        request = Cancel(ids=own_ids(references))
+    elif not (references or job_names or states):
+        request = Cancel(all_of=user or None, all_mine=not user)
+    else:
+        selection = Selection(
+            references=references,
+            names=job_names,
+            users=[user] if user else (),
+            mine="me" in line or not (user or references),
+            states=states or OPEN,
+        )
+        request = Cancel(ids=tuple(job.id for job in selection.jobs() if not job.ended_at))
+    answer = ask(request, Message)
+    if "verbose" in line:
+        print(answer.text)

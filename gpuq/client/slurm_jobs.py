@@ -1,0 +1,108 @@
+"""Finds the jobs that the ids and options of Slurm's commands name."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import batched
+
+from gpuq.client.connection import Client
+from gpuq.client.search import complete, pages
+from gpuq.errors import Refused
+from gpuq.host.accounts import user_name
+from gpuq.models.found import Found, FoundJob
+from gpuq.models.search import Criteria
+from gpuq.models.views import SweepView
+from gpuq.protocol import MAX_LISTED, Search
+from gpuq.slurm.rows import STATES, Reference, Row, fold_arrays, is_folded, state_name
+
+
+@dataclass(kw_only=True)
+class Selection:
+    """Whatever is empty selects every job."""
+
+    references: Sequence[Reference] = ()
+    names: Sequence[str] = ()
+    users: Sequence[str] = ()  # names or uids
+    mine: bool = False
+    states: Collection[str] = ()
+    since: float | None = None
+    until: float | None = None
+    # Told of the hosts that do not answer, whose jobs are then left out. Without it, they make the search fail.
+    warn: Callable[[str], None] | None = None
+
+    def jobs(self) -> list[FoundJob]:
+        """Oldest first."""
+        states = {state for name in self.states for state in STATES[name][1]}
+        if self.states and not states:
+            return []
+        criteria = Criteria(
+            ids=tuple({reference.id for reference in self.references}),
+            names=tuple(self.names),
+            users=tuple(map(as_user_name, self.users)),
+            mine=self.mine,
+            states=tuple(states),
+            since=self.since,
+            until=self.until,
+        )
+        found: list[FoundJob] = []
+        silent = set[str]()
+        with Client.start() as client:
+            for page in pages(client, criteria):
+                found += (page if self.warn else complete(page)).jobs
+                silent.update(page.silent_hosts)
+        if silent and self.warn:
+            self.warn(f"No word from {', '.join(sorted(silent))}: the jobs there are left out.")
+        by_id: dict[int | None, list[Reference]] = {}
+        for reference in self.references:
+            by_id.setdefault(reference.id, []).append(reference)
+        return [
+            job
+            for job in reversed(found)
+            # gpuq's search ignores case and takes wildcards, and Slurm's does neither.
+            if (not self.names or job.name in self.names)
+            and (not self.states or state_name(job.state, job.reason) in self.states)
+            and (not by_id or any(each.covers(job) for key in (job.id, job.sweep) for each in by_id.get(key, ())))
+        ]
+
+    def rows(self, fold: bool = True) -> list[Row]:
+        jobs, now = self.jobs(), time.time()
+        if not fold:
+            return [Row(job, now) for job in jobs]
+        arrays = find_arrays(filter(is_folded, jobs))
+        return fold_arrays(jobs, {array.id: array.max_running for array in arrays}, now)
+
+
+def as_user_name(user: str) -> str:
+    return user_name(int(user)) if user.isascii() and user.isdecimal() and len(user) < 10 else user
+
+
+def find_arrays(members: Iterable[FoundJob]) -> list[SweepView]:
+    arrays: list[SweepView] = []
+    wanted = {job.sweep for job in members if job.sweep and job.array_index is not None}
+    for ids in batched(wanted, MAX_LISTED, strict=False):
+        with Client.start() as client:
+            request = Search(criteria=Criteria(ids=ids, whole_sweeps=True), limit=MAX_LISTED)
+            arrays += client.call(request, Found).sweeps
+    return arrays
+
+
+def own_ids(references: Sequence[Reference]) -> tuple[int, ...]:
+    """gpuq's ids for these. An array's id stays as it is, and so stands for all its jobs."""
+    if step := next((each for each in references if each.step), None):
+        raise Refused(f"gpuq keeps no record of steps: name the whole job, {step.id}.")
+    ids = [each.id for each in references if not each.indices]
+    members = [each for each in references if each.indices]
+    if members == [_this_member()]:
+        return (*ids, int(os.environ["GPUQ_JOB_ID"]))  # without reading through what may be a large array
+    found = Selection(references=members).jobs() if members else []
+    if missing := next((each for each in members if not any(map(each.covers, found))), None):
+        raise Refused(f"Job {missing.id} has no index {missing.indices[0].start}: `sacct -j {missing.id}` lists them.")
+    return (*ids, *(job.id for job in found))
+
+
+def _this_member() -> Reference | None:
+    array, index, job = (os.environ.get(f"SLURM_{name}", "") for name in ("ARRAY_JOB_ID", "ARRAY_TASK_ID", "JOB_ID"))
+    if array.isdecimal() and index.isdecimal() and job.isdecimal() and job == os.environ.get("GPUQ_JOB_ID"):
+        return Reference(int(array), (range(int(index), int(index) + 1),))
+    return None
