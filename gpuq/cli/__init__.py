@@ -48,7 +48,7 @@ def build(*names: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in names:
-        command = getattr(importlib.import_module(f"gpuq.cli.{MODULES[name]}"), name)
+        command = getattr(importlib.import_module(f"gpuq.cli.{MODULES[name]}"), name.replace("-", "_"))
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:

@@ -23,6 +23,7 @@ PANELS = {
         "requeue": ("requeue", "Stop running jobs, and queue them again under the same ids."),
         "book": ("book", "Keep GPUs for your jobs over a period, or list the bookings."),
         "wait": ("wait", "Wait for jobs or sweeps to end."),
+        "slurm-path": ("slurm_path", "Print the folder with sbatch, squeue and Slurm's other commands."),
     },
     "Look": {
         "status": ("status", "List the GPUs and the jobs."),

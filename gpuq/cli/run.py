@@ -1,6 +1,7 @@
 """`gpuq run`."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -41,18 +42,21 @@ def run(
     captured = capture(command, None, Home.find())
     watched = tuple(watch(captured.folder, named_files(command)))
     request = Submit.from_spec(spec, captured.but(attached="terminal", watched=watched), environment={})
+    return run_attached(request, command, not no_wait, quiet)
 
+
+def run_attached(request: Submit, argv: Sequence[str], wait: bool, quiet: bool) -> int:
     def on_waiting(job_id: int, why: str) -> None:
         if not quiet:
             remark(f"gpuq: job {job_id} waits: {why}")
 
-    attachment = Attachment(request, not no_wait, on_waiting)
+    attachment = Attachment(request, wait, on_waiting)
     verbose = sys.stderr.isatty() and not quiet
     if verbose:
         remark(f"gpuq: job {attachment.id} runs here, on {name_gpus(attachment.gpus)}")
     code, stopped = NOT_RUN, False
     try:
-        code = run_in_foreground(command, attachment.environment)
+        code = run_in_foreground(argv, attachment.environment)
     finally:
         with suppress(OSError):  # the terminal may have hung up
             stopped = _report(attachment, code, verbose)

@@ -17,6 +17,7 @@ from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
 from gpuq.text import count, name_gpus
 lazy from gpuq.cli.wait import wait as wait_for
+lazy from gpuq.submission.reading import as_read, describe_reading
 
 
 @options.job_options(Use.SUBMIT)
@@ -77,8 +78,10 @@ def submit(
         return wait_for([str(submitted.id)], quiet=quiet or json) if draft.wait else 0
     would_run = [grid.argv_at(position, draft.argv) for position in range(grid.size)] if grid else [draft.argv]
     if json:
-        print_json(submitted, commands=would_run)
+        print_json(submitted, commands=would_run, **as_read(draft))
         return 0
+    if draft.lines or draft.batch:
+        remark(describe_reading(draft))
     for argv in would_run:
         say(shlex.join(argv))
     remark(f"{count(len(would_run), 'job')} would be queued.")

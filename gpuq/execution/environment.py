@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from gpuq.caps.environment import CHANGES, job_environment, outside_job
 from gpuq.execution.code import search_path
+from gpuq.execution.private_folder import scratch_folder
 from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.job import Job
 from gpuq.slurm.variables import slurm_variables
@@ -35,7 +36,7 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
     )
     added = {name: value for name, value in _defaults(job, own, port).items() if name not in own}
     if job.command.batch:
-        added |= slurm_variables(job, own)
+        added |= slurm_variables(job, own, scratch_folder(launch.peaks_folder))
     if job.command.snapshot:
         added["GPUQ_SNAPSHOT"] = job.command.snapshot
         if "PYTHONPATH" in own:

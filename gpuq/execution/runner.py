@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 from gpuq.caps.peaks import framework_peak, last_error, read_all_reports
+from gpuq.execution import private_folder
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.background import POLL_S, Background
 from gpuq.execution.cgroup import JobCgroup
@@ -95,7 +95,7 @@ class _Runner:
         with suppress(OSError), self._as_user():
             for log in self._logs:
                 log.close()
-            os.rmdir(self._peaks_folder)
+            private_folder.remove(self._peaks_folder)
         result = cut_short(self._job, Stop(reason=Reason.NOT_STARTED, message=cause), 0).but(again="wait")
         self._record(ResultFile(ended_at=time.time(), result=result, usage=Usage()), Stage.ENDED)
         return True
@@ -131,6 +131,8 @@ class _Runner:
                 self._logs[0].add(opening_lines(job, self._changed))
                 with suppress(OSError):  # the job then has no framework figure
                     os.mkdir(self._peaks_folder, 0o700)
+                    if job.command.batch:
+                        os.mkdir(private_folder.scratch_folder(self._peaks_folder), 0o700)
         except (OSError, ValueError) as error:
             raise not_started(f"its log {path} cannot be written", error) from None
         if self._changed:
@@ -286,7 +288,7 @@ class _Runner:
                 self._logs[0].add(receipt)
                 for log in self._logs:
                     log.close()
-                shutil.rmtree(self._peaks_folder, ignore_errors=True)
+                private_folder.remove(self._peaks_folder)
         self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.ENDED)
         # After the wake-up, so that the next job waits for neither.
         self._files.sync(self._claim)

@@ -56,7 +56,7 @@ class Batch(Record):
     error: str | None = None
     append: bool = False
     signal: EarlySignal | None = None
-    variables: dict[str, str] = Field(default_factory=dict, max_length=16)  # the SLURM_* known at submit
+    variables: dict[str, str] = Field(default_factory=dict, max_length=32)  # the SLURM_* known at submit
 
 
 class Command(Record):

@@ -15,11 +15,10 @@ from gpuq.protocol import Show, Submit, Submitted
 from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives, named_output
 from gpuq.submission.mistakes import check_logs, likely_mistakes
 from gpuq.submission.sweeps import check_stray_values, make_grid
-from gpuq.units import format_size
 lazy from gpuq.execution.notifier import check_settings
 lazy from gpuq.models.views import Shown
 lazy from gpuq.scheduler.estimator import program_name
-lazy from gpuq.submission.script import follow_directives
+lazy from gpuq.submission.script import follow_directives, within_ram
 lazy from gpuq.submission.snapshots import clean_up, copy_script, mark_used, take
 
 MAX_NOTIFYING_JOBS = 25
@@ -28,7 +27,9 @@ MAX_NOTIFYING_JOBS = 25
 def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
     """Adds to `draft.warnings`, which the caller shows."""
     search_path = draft.environment.get("PATH")
-    if not draft.commands and has_directives(draft.argv[0], search_path, draft.submit_folder):
+    if draft.batch:
+        pass  # sbatch has read the script
+    elif not draft.commands and has_directives(draft.argv[0], search_path, draft.submit_folder):
         follow_directives(draft)
     elif (
         draft.argv[0] in ("bash", "sh") and draft.argv[1:] and has_directives(draft.argv[1], folder=draft.submit_folder)
@@ -47,13 +48,17 @@ def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
         _check_notifications(draft, grid)
     command = _with_code(command.but(notify=draft.spec.occasions), draft)
     draft.warnings += likely_mistakes(draft, command, grid)
-    request = Submit.from_spec(draft.spec, command, draft.environment).but(
-        grid=grid,
-        max_running=draft.spec.max_running or (draft.array[1] if draft.array else None),
-        dry_run=draft.dry_run,
-    )
+
+    def send() -> Submitted:
+        request = Submit.from_spec(draft.spec, command, draft.environment).but(
+            grid=grid,
+            max_running=draft.spec.max_running or (draft.array[1] if draft.array else None),
+            dry_run=draft.dry_run,
+        )
+        return ask(request, Submitted)
+
     try:
-        submitted = ask(request, Submitted)
+        submitted = within_ram(draft, send) if draft.batch else send()
     except Refused as error:
         raise Refused(_in_script_terms(error, draft), error.option) from None
     keep_snapshot(submitted)
@@ -63,8 +68,6 @@ def submit_draft(draft: Draft) -> tuple[Submitted, Grid | None]:
 def _in_script_terms(error: Refused, draft: Draft) -> str:
     """If a script set the option that the daemon refused, gives the script's line and its spelling of the option."""
     text, spec = str(error), draft.spec
-    if error.option == "ram" and spec.ram_mib and draft.ram_as_written:
-        text = text.replace(f"--ram {format_size(spec.ram_mib)}", draft.ram_as_written)
     if error.option in draft.lines:
         return f"{draft.lines[error.option]}: {text}"
     # With no GPU, the daemon's own message already suggests --ram.

@@ -13,7 +13,7 @@ from typing import Any
 
 from .patching import after, before
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _loggers_made: "Counter[str]" = Counter()  # by this process, for each class and folder
 
 
