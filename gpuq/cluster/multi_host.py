@@ -253,7 +253,7 @@ class MultiHost(Cluster):
             del self._runs_to_share[:runs]
 
     async def _heartbeat(self, here: ThisHost) -> Heartbeat:
-        status = await here.ask(ANYONE, Look(), Status)
+        status = await here.ask(ANYONE, Look(everyone=True), Status)
         snapshot, counters = here.snapshot(), self._job_table.counters
         first, objections = list(islice(self._queue.forwarded_jobs, EXPLAINED_JOBS)), self._queue.objections
         reasons = {job_id: objections[job_id] for job_id in first if job_id in objections}

@@ -15,7 +15,7 @@ from gpuq.daemon.requests.status import PAGE
 from gpuq.models.accounting import Report
 from gpuq.models.job import Job
 from gpuq.models.states import State
-from gpuq.models.views import HostView, JobLine, Lines, Status, SweepView
+from gpuq.models.views import HostView, JobLine, Lines, Status, SweepView, line_order
 
 # Both are shorter than the time that `top` and the dashboard wait for an answer.
 STATUS_TIMEOUT_S, REPORT_TIMEOUT_S = 1, 4
@@ -110,9 +110,11 @@ def _origin(job: Job) -> str | None:
 def _listed(lines: Iterable[JobLine], request: protocol.Look) -> tuple[JobLine, ...]:
     jobs = sorted(lines, key=lambda line: line.id)
     running = [line for line in jobs if line.state is State.RUNNING]
-    waiting = [line for line in jobs if line.state.waiting]
+    waiting = sorted((line for line in jobs if line.state.waiting), key=line_order)
+    firsts = {line.user: line.id for line in reversed(waiting)} if request.everyone else {}
+    waiting = [line for rank, line in enumerate(waiting) if rank < request.waiting or firsts.get(line.user) == line.id]
     latest_first = sorted((line for line in jobs if line.ended_at), key=lambda line: -(line.ended_at or 0))
-    return (*running, *waiting[: request.waiting], *reversed(latest_first[: request.ended]))
+    return (*running, *waiting, *reversed(latest_first[: request.ended]))
 
 
 def _listed_sweeps(sweeps: Sequence[SweepView], request: protocol.Look) -> tuple[SweepView, ...]:
@@ -127,7 +129,7 @@ def _as_last_seen(status: Status, host: str, silence: str | None) -> Status:
     why = f"{host} is {silence}"
     return status.but(
         gpus=tuple(
-            gpu.but(unavailable=why, room_mib=0, util=None, temperature_c=None, power_w=None) for gpu in status.gpus
+            gpu.but(unavailable=why, room_mib=None, util=None, temperature_c=None, power_w=None) for gpu in status.gpus
         ),
         jobs=tuple(line if line.ended_at else line.but(message=why, util=None) for line in status.jobs),
         notices=(),
