@@ -53,6 +53,7 @@ def test_a_job_beyond_its_quota_is_preempted_and_resumes(make_box):
     assert (lab.ended(lent).state, lab.show(lent).attempt) == (State.SUCCEEDED, 2)
     lines = {line["user"]: line for line in json.loads(lab.gpuq("report", "--json").stdout)["people"]}
     assert (lines[ONE]["succeeded"], lines[ONE]["failed"]) == (1, 0)
+    assert 0 < lines[ONE]["preemptible_gpu_hours"] < lines[ONE]["reserved_gpu_hours"]
 
 
 def test_a_booking_is_lent_and_taken_back(make_box):

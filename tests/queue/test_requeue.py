@@ -88,8 +88,10 @@ def test_requeueing_a_sweep_takes_its_running_jobs_and_a_cancel_wins(box):
     assert box.ask(Requeue(ids=(sweep,)), Message).text == f"Requeued jobs {first}, {second}."
     box.ask(Cancel(ids=(second,)), Message)
     assert "being stopped" in box.refusal("requeue", second)
+    box.kill("daemon")
     for name in ("go1", "go2"):
         (box.work / name).touch()
+    box.start()
     box.ended(sweep)
     endings = [(view.state, view.attempt) for view in map(box.show, (first, second, sweep + 3))]
     assert endings == [(State.SUCCEEDED, 2), (State.CANCELLED, 1), (State.SUCCEEDED, 1)]
