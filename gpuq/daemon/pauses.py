@@ -109,8 +109,9 @@ class Pauses:
         """The processes that must stop, and the reports of those that have one."""
         on_gpu = {pid for share in run.shares.values() for pid in share.pids}
         # A job that is not on its GPU yet may still be making steps, and is paused by those.
-        # A new daemon has not yet found its processes.
-        pids = on_gpu or {process.id.pid for process in run.processes.members or run.processes.find()}
+        pids = on_gpu or {process.id.pid for process in run.processes.members}
+        if not pids and run.control.pausing:  # a new daemon has not yet found its processes
+            pids = set(run.control.pausing.pids)
         reports = read_pause_reports(run.launch.peaks_folder, run.job.account.uid, pids)
         return on_gpu or set(reports), reports
 
@@ -148,8 +149,8 @@ class Pauses:
             self.on_end(run)
             self._attempts.tell(run, pausing=None)
         # The job writes its reports itself, so its clock stands still only where something could be in its way.
-        elif pausing.counted_s is not None and not self._has_outsider(run):
-            self._attempts.tell(run, pausing=pausing.but(counted_s=None))
+        elif run.paused != self._has_outsider(run):
+            self._attempts.tell(run, pausing=pausing.but(counted_s=None if run.paused else time.monotonic()))
 
     def _follow_stopped(self, run: RunningAttempt, pausing: Pausing, pids: Sequence[int]) -> None:
         if pausing.counted_s is None:

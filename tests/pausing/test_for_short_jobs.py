@@ -1,6 +1,9 @@
 """A long job pauses by itself for a short one that does not fit."""
 
-from tests.box import simjob
+import pytest
+
+from gpuq.daemon.pauses import PATIENCE_S
+from tests.box import DEADLINE_S, simjob, until
 from tests.pausing.jobs import finish, goes_on, rests, steps, training
 
 
@@ -28,3 +31,23 @@ def test_a_short_job_runs_in_a_long_ones_room_which_is_back_before_that_goes_on(
     assert (view.state, view.attempt) == ("succeeded", 1)
     assert view.gpu_hours * 3600 < view.ended_at - view.started_at - view.paused_s + 0.01
     assert f"gpuq: paused for job {short}" in (log := box.log(long)) and "paused 1 time, for" in log
+
+
+@pytest.mark.slow
+def test_a_job_that_reaches_no_safe_point_is_passed_over_for_another(make_box):
+    box = make_box([11264, 11264]).start()
+    jobs = {name: box.submit(*training(name)) for name in "ab"}
+    for job in jobs.values():
+        box.when(job, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
+    # Whichever is asked first does not answer.
+    for name in jobs:
+        (box.work / f"{name}.stuck").touch()
+        goes_on(box, name)
+    short = box.submit("--mem", "9G", "--time", "5m", "true")
+    (order,) = until(lambda: list(box.home.pauses.glob("*-1")), "the order")
+    stuck, other = sorted(jobs, key=lambda name: f"{jobs[name]}-1" != order.name)
+    (box.work / f"{other}.stuck").unlink()
+    view = until(lambda: (view := box.show(short)).ended_at and view, "the short job", PATIENCE_S + DEADLINE_S)
+    assert view.state == "succeeded" and view.gpus == box.show(jobs[other]).gpus
+    assert not order.exists() and not box.show(jobs[stuck]).paused_s
+    goes_on(box, stuck)

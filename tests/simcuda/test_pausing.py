@@ -5,13 +5,25 @@ import re
 
 import pytest
 
-from tests.box import until
+from tests.box import simjob, until
 from tests.caps.jobs import FRAMEWORKS_PYTHON, Job
 from tests.simcuda.test_training import JOBS, TORCHRUN
 
 pytestmark = [pytest.mark.simcuda, pytest.mark.timeout(600)]
 
 LOOPS = ["plain", "accumulation", "two_optimizers", "inference", "compiled", "lightning", "trainer", "generate"]
+RESNET = """
+import time, torch, torchvision
+model = torchvision.models.resnet50().cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+while True:
+    began = time.time()
+    optimizer.zero_grad()
+    model(torch.empty(96, 3, 224, 224, device="cuda")).sum().backward()
+    time.sleep(0.5)
+    print("step", time.time() - began)
+    optimizer.step()
+"""
 
 
 @pytest.fixture
@@ -55,3 +67,20 @@ def test_ranks_on_two_gpus_pause_together_and_never_inside_a_graph_capture(cuda_
     box.printed(job, "going on after")
     (box.work / "done").touch()
     assert box.ended(job).state == "succeeded", box.log(job)
+
+
+def test_a_short_job_starts_within_a_step_and_a_second(cuda_box):
+    """With -s it prints the figures of docs/pausing.md."""
+    box = cuda_box([11264])
+    long = box.submit("python", "-c", RESNET)
+    until(lambda: box.log(long).count("step") > 2, "the first steps", timeout_s=200)
+    for turn in range(1, 4):
+        working = box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to work")
+        short = box.submit("--mem", "9G", "--time", "1m", *simjob(9000, seconds=1))
+        paused = box.when(long, lambda view: view.paused and view.mem_mib < 2000, "to pause")
+        step_s = float(re.findall(r"step (\S+)", box.log(long))[-1])
+        view = box.ended(short)
+        waited_s = view.started_at - view.submitted_at
+        print(f"{working.mem_mib} MiB to {paused.mem_mib}; waited {waited_s:.2f} s; a step takes {step_s:.2f} s")
+        assert view.state == "succeeded" and waited_s < step_s + 1
+        until(lambda turn=turn: box.log(long).count("going on") == turn, "it to go on")

@@ -196,7 +196,11 @@ class _ReportFile:
         self._passed = _PASSED % (0, 0)
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
         # The lock ends with the process, and so tells the others that it lives, even from another container.
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(self._descriptor)
+            raise
 
     def write(self, **changes: Any) -> bool:
         self.fields.update(changes)
@@ -270,7 +274,7 @@ class _Termination:
 def _is_locked(path: str) -> bool:
     with open(path, "rb", 0) as file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:
             return True
     return False
