@@ -170,6 +170,7 @@ class Scheduler:
             backlog=self._job_table.backlog,
             estimator=self._estimator,
             recent_use=use,
+            last_starts=self._state.recent_use.last_starts,
             recent_short_use=self._state.recent_use.short_use,
             cards_elsewhere=self._cluster.cards_elsewhere(),
             rules=self._configuration.settings.scheduling,

@@ -141,11 +141,20 @@ class BackfillReservation:
             spare_mib -= end.mib
         return Vacancy(0, True, spare_mib)
 
+    @cached_property
+    def _passed_since(self) -> float:
+        """Since when no job of its size has started. If such jobs do start, it waits for its turn, and not for room."""
+        asked, mib = self.job.resources, self._need.mib or math.inf
+        if self.at_quota or asked.gpu_ids or asked.gpu_type or asked.ram_mib:
+            return self.job.since
+        starts = self._node.snapshot.last_starts.items()
+        return max([self.job.since, *(at for size, at in starts if size[0] >= asked.gpus and size[1] >= mib)])
+
     def _end(self, job: RunningJob, mib: int) -> _End:
-        if self._now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):
-            return _End(False, 0, False, mib, job.id, job)
-        left_s, reliable = time_left(job, self._node.snapshot, self._now)
-        waited_s = self._now - self.job.since
+        snapshot, now = self._node.snapshot, self._now
+        waited_s = now - self._passed_since
         patience_s = max(PATIENCE * waited_s, min(YOUNG_S, YOUNG_PATIENCE * waited_s))
-        endless = not end_is_known(job, self._node.snapshot, self._now) and age_s(job, self._now) > patience_s
-        return _End(endless, left_s, reliable, mib, job.id, job)
+        endless = age_s(job, now) > patience_s and not end_is_known(job, snapshot, now)
+        if now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):
+            return _End(endless, 0, False, mib, job.id, job)
+        return _End(endless, *time_left(job, snapshot, now), mib, job.id, job)

@@ -66,8 +66,9 @@ class Round:
         self.reclaims = can_reclaim(snapshot)
         self.giving_way: set[int] = set()  # running jobs whose room a waiting job is to get
         self.awaited: dict[int, list[RunningJob]] = {}  # by waiting job: those that give way to it
-        self.reservations: list[BackfillReservation] = []
-        self.unforeseen: list[BackfillReservation] = []  # not kept, since no start is in sight
+        self._blocked: list[tuple[Candidate, Need, bool]] = []  # not yet considered for a reservation
+        self._reservations: list[BackfillReservation] = []
+        self._unforeseen: list[BackfillReservation] = []
         self._reserved_lines: set[LineKey] = set()  # only the first blocked job of a line gets a reservation
         self._reserves_cards = False
 
@@ -82,7 +83,7 @@ class Round:
                 if start := self._take(candidate, need, *taken, order):
                     yield start
             elif found is not _SWEEP and found.reservation is None and not candidate.preemptible:
-                self._reserve(candidate, need, at_quota=found is _QUOTA)
+                self._blocked.append((candidate, need, found is _QUOTA))
 
     def reclaim(self, candidate: Candidate, need: Need) -> tuple[Reclaimer, list[GpuCapacity]] | None:
         """The cards that a job which does not fit could have, if others gave way."""
@@ -142,6 +143,20 @@ class Round:
                 return Obstacle(Shortage.QUOTA, reservation)
         return capacities
 
+    @property
+    def reservations(self) -> list[BackfillReservation]:
+        """They are worked out only when asked for, since on a full machine no later job could start anyway."""
+        for blocked in self._blocked:
+            self._reserve(*blocked)
+        self._blocked.clear()
+        return self._reservations
+
+    @property
+    def unforeseen(self) -> list[BackfillReservation]:
+        """The reservations that are not kept, since a job with no end in sight is in the way."""
+        _ = self.reservations
+        return self._unforeseen
+
     def _binding(self, job: WaitingJob, seconds: float) -> list[BackfillReservation]:
         """The reservations whose jobs this one could delay."""
         if job.resources.preemptible:
@@ -158,11 +173,11 @@ class Round:
         if (not second or candidate.overdue(self.now)) and worth_reserving_for(job, need, self.node):
             reservation = BackfillReservation(candidate, need, self.node, self.now, at_quota)
             if reservation.endless:
-                self.unforeseen.append(reservation)
+                self._unforeseen.append(reservation)
                 return
             self._reserved_lines.add(line_of(job))
             self._reserves_cards |= on_gpus and not at_quota
-            self.reservations.append(reservation)
+            self._reservations.append(reservation)
 
     def _start(self, candidate: Candidate, need: Need, open_gpus: list[GpuCapacity], order: Order) -> Start:
         job = candidate.job

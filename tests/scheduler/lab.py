@@ -62,6 +62,7 @@ class Lab:
             estimator=self.estimator,
             recent_use=self.recent.use,
             recent_short_use=self.recent.short_use,
+            last_starts=self.recent.last_starts,
             bookings=self.bookings,
             rules=self.rules,
             cores=2,
