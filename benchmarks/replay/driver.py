@@ -64,6 +64,7 @@ class Gpuq:
                 need_mib=run.need_mib or None,
                 early_need_mib=job.mem_mib if run.done_s >= SEEN_S else None,
                 reserved_mib=run.reserved_mib,
+                said_short=bool(request.resources.time_s),
                 util=job.util * run.done_s / seconds if seconds else None,
                 out_of_memory_at_mib=failed_at_mib,
             )
@@ -132,6 +133,8 @@ class Gpuq:
             need_mib=run.need_mib if sampled else None,
             peak_mib=run.need_mib if sampled else None,
             early_need_mib=job.mem_mib if seen else None,
+            steady_s=run.done_s,
+            warm=run.done_s >= self.settings.jobs.warm_after_s,
             short=run.short,
             resting_mib=run.resting_mib if seen and job.id % self.pausable == 0 else None,
             pause=None if run.paused_for is None else Pause(for_job=run.paused_for, held_mib=used_mib),

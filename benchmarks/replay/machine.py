@@ -124,7 +124,7 @@ def _next_event(run: RunningAttempt, now: float) -> tuple[float, float]:
         return now, run.done_s
     if not run.need_mib:
         return run.started_at + job.warmup_s, 0
-    marks = [SEEN_S, *([LATE_FROM * job.duration_s] if job.late_mib else [])]
+    marks = [SEEN_S, *([SEEN_S * 60] if run.grows else []), *([LATE_FROM * job.duration_s] if job.late_mib else [])]
     done_s = min([job.duration_s, *(mark for mark in marks if mark > run.done_s)])
     return now + max(0, done_s - run.done_s) / run.speed if run.speed else math.inf, done_s
 

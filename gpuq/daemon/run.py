@@ -87,7 +87,6 @@ class RunningAttempt:
 
     def as_running(self, warm_after_s: float) -> RunningJob:
         job, attempt, usage = self.job, self.job.attempt, self.control.usage
-        warm = usage.steady_s >= warm_after_s and not usage.peak_is_partial(attempt.seconds(time.time()))
         pausing = self.control.pausing if self.control.pausing and not self.control.pausing.resumed else None
         return RunningJob(
             id=job.id,
@@ -102,7 +101,8 @@ class RunningAttempt:
             util={card: share.load for card, share in self.shares.items() if share.load is not None},
             capped=self.capped,
             ram_mib=self.ram.mib,
-            warm_peak_mib=usage.peak_mem_mib if warm else None,
+            steady_s=usage.steady_s,
+            warm=usage.steady_s >= warm_after_s,
             peak_mib=usage.peak_mem_mib,
             early_need_mib=None if usage.peak_is_partial(self.seconds) else usage.early_need_mib,
             short=attempt.short,

@@ -1,5 +1,6 @@
 """Converts job records into the scheduler's inputs."""
 
+import math
 import zlib
 
 from gpuq.execution.exit_classification import times_again
@@ -8,7 +9,7 @@ from gpuq.host.accounts import group_names
 from gpuq.models.job import NONE_DROPPED, Job
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.scheduler.estimator import RunStats, signature_of
+from gpuq.scheduler.estimator import SAID_SHORT_S, RunStats, signature_of
 from gpuq.scheduler.snapshot import Signature, WaitingJob
 
 
@@ -58,6 +59,7 @@ def run_stats_of(job: Job) -> RunStats | None:
         need_mib=None if usage.ran_out or fullest.peak_is_partial(attempt.ended_at) else fullest.usage.need_mib,
         early_need_mib=usage.early_need_mib,
         reserved_mib=attempt.reserved_mib,
+        said_short=(job.resources.time_s or math.inf) <= SAID_SHORT_S,
         context_mib=usage.framework.context_mib if usage.framework else None,
         util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,
         out_of_memory_at_mib=outgrown_mib(attempt),

@@ -119,7 +119,7 @@ class Jobs(Section):
     warm_after_s: Duration = Field(
         default=120,
         alias="warm_after",
-        description="--mem auto trusts a running job's peak once it has been busy this long without growing.",
+        description="A long --mem auto job keeps all of its room until it has been busy this long without growing.",
     )
 
 

@@ -1,6 +1,6 @@
 """Who may use a booked card, before the booking and during it."""
 
-from gpuq.scheduler.predictions import duration, is_short, limit_s
+from gpuq.scheduler.predictions import duration, limit_s
 from gpuq.scheduler.snapshot import Booking, Snapshot, WaitingJob
 
 # A job with no time limit starts on a card only this long before a booking, and this multiple of its expected duration.
@@ -16,9 +16,8 @@ def barring(job: WaitingJob, snapshot: Snapshot, now: float) -> list[Booking]:
         left_s = booking.begins_at - now
         if booking.user == job.user or booking.ends_at <= now or limit_s(job, snapshot) <= left_s:
             continue
-        if is_short(job, snapshot):
+        if limit_s(job, snapshot) <= snapshot.rules.short_s:
             barred = booking.user in snapshot.backlog.users()
-            barred &= left_s < snapshot.rules.short_s
         else:
             barred = bool(job.resources.time_s) or left_s < max(NOTICE_S, CAUTION * duration(job, snapshot).seconds)
         if barred:

@@ -22,6 +22,7 @@ FAILURES_A_PROGRAM = 8  # kept apart, so that a run of failures erases nothing
 NEAREST = 8  # how many runs a memory estimate is based on
 # A job that failed sooner than this may not have reached its peak.
 EARLY_FAILURE_S = 300
+SAID_SHORT_S = 3600
 
 _ASSIGNMENT = re.compile(r"\w+=")
 _INTERPRETER = re.compile(r"(python|pypy|ipython)[\d.]*|(ba|da|z|k)?sh|Rscript|julia|perl|node")
@@ -130,6 +131,7 @@ class RunStats(Record):
     need_mib: Annotated[int | None, Field(alias="peak_mib")] = None  # on one card
     early_need_mib: int | None = None  # when it first worked steadily
     reserved_mib: int | None = None
+    said_short: bool = False  # it had a --time of up to SAID_SHORT_S
     context_mib: int | None = None  # of one process, if it was measured
     util: float | None = None  # its own mean share of a card
     out_of_memory_at_mib: int | None = None
@@ -149,8 +151,8 @@ class Program:
 
     @cached_property
     def seconds(self) -> list[float]:
-        """Shortest first."""
-        return sorted(run.seconds for run in self.past_runs if run.representative)
+        """Shortest first. Runs that were said to be short tell nothing of one of which that is not said."""
+        return sorted(run.seconds for run in self.past_runs if run.representative and not run.said_short)
 
     @cached_property
     def seconds_by_command(self) -> dict[tuple[Words, str], list[float]]:
@@ -230,5 +232,5 @@ def _extended(program: Program, run: RunStats) -> Program:
     return Program(runs)
 
 
-def _kind(run: RunStats) -> tuple[bool, bool]:
-    return run.representative, run.out_of_memory_at_mib is not None
+def _kind(run: RunStats) -> tuple[bool, bool, bool]:
+    return run.representative, run.out_of_memory_at_mib is not None, run.said_short

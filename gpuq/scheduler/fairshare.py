@@ -87,6 +87,6 @@ class RecentUse:
             return use
 
         self.use = advanced(self.use, shares(cards, running, rules.preemptible_percent))
-        short = [job for job in running if job.short]
+        short = [job for job in running if job.short and now - job.started_at <= elapsed + rules.short_s]
         bare = [replace(card, outsiders=()) for card in cards] if short else []
         self.short_use = advanced(self.short_use, shares(bare, short))

@@ -48,7 +48,7 @@ def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> Plan:
     while may_start and (state.reclaims or state.node.might_take_more()) and (start := next(decisions, None)):
         found.starts.append(start)
     found.sizes, found.resumes = sizes, list(resumable(state.node, state.giving_way))
-    for job, host in outstaying(snapshot, now, [job for job in paused if job.id not in found.resumes]):
+    for job, host in outstaying(state.node, [job for job in paused if job.id not in found.resumes]):
         found.preemptions[job.id] = (
             f"earlier runs made it look short, but after {format_duration(snapshot.rules.short_s)} "
             f"job {host.id} needed its room back"

@@ -52,15 +52,20 @@ class Reclaimer:
         if not rules.pause_percent or (other.resting_mib is None and not other.pause):
             return False
         allowed_s = rules.short_s + age_s(other, now) * rules.pause_percent / 100
-        if other.paused_s + min(limit_s(job, snapshot), rules.short_s) > allowed_s:
+        if other.paused_s - other.paused_by_hand_s + min(limit_s(job, snapshot), rules.short_s) > allowed_s:
             return False
-        if not other.pause and is_still_short(other, snapshot, now):
+        if not other.pause and (is_still_short(other, snapshot, now) or self._may_be_guest(other)):
             return False
         if other.user == job.user:
             return True
         if booked_now(other.user, snapshot, now).intersection(other.gpus):
             return False
         return has_short_allowance(job.user, snapshot) or self._standings[job.user] < self._standings[other.user]
+
+    def _may_be_guest(self, other: RunningJob) -> bool:
+        """A job in a paused job's room has none of its own to go on in."""
+        running = self._node.snapshot.running
+        return other.short and any(host.pause and set(host.gpus).intersection(other.gpus) for host in running)
 
     @cached_property
     def _standings(self) -> dict[str, float]:
@@ -164,6 +169,8 @@ def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
         taken_mib = sum(promised_mib(other, card) if other.id in awake else held_mib(other, card) for other in others)
         wanted_mib = promised_mib(job, card)
         if not any(other.short and card.index in other.gpus for other in others):
+            if job.pause and job.pause.held_mib is None:
+                return True  # it has given nothing back yet
             # Then what is missing went to an outsider, who may never leave. The job can do with what it has needed.
             wanted_mib = min(wanted_mib, job.peak_mib or wanted_mib)
         elif job.reserved_mib is None:
@@ -174,18 +181,27 @@ def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
     for job in node.snapshot.running:
         if job.pause and job.pause.for_job is not None and job.id not in needed:
             cards = [card for card in node.snapshot.cards if card.index in job.gpus]
-            if job.pause.held_mib is None or all(has_room(job, card) for card in cards):
+            if all(has_room(job, card) for card in cards):
                 awake.add(job.id)
                 yield job.id
 
 
-def outstaying(
-    snapshot: Snapshot, now: float, paused: Collection[RunningJob]
-) -> Iterator[tuple[RunningJob, RunningJob]]:
-    """Each job that was wrongly taken to be short, with a paused job whose room it is in."""
-    short_s = snapshot.rules.short_s
-    for job in snapshot.running:
-        if job.short and not job.stopping and limit_s(job, snapshot) > short_s and now - job.started_at > short_s:
-            hosts = (host for host in paused if host is not job and set(host.gpus).intersection(job.gpus))
-            if host := next(hosts, None):
+def outstaying(node: NodeCapacity, paused: Collection[RunningJob]) -> Iterator[tuple[RunningJob, RunningJob]]:
+    """Each job that was wrongly taken to be short, with the paused job that cannot go on while it stays."""
+    snapshot, short_s = node.snapshot, node.snapshot.rules.short_s
+    for card in snapshot.cards:
+        if not (host := next((job for job in paused if card.index in job.gpus), None)):
+            continue
+        here = [job for job in snapshot.running if card.index in job.gpus and not job.stopping]
+        # The other short jobs will leave by themselves, and only the latest to come can be in a paused job's room.
+        late = [
+            job
+            for job in here
+            if job.short and not job.pause and node.now - job.started_at > short_s < limit_s(job, snapshot)
+        ]
+        staying = [job for job in here if job.pause or not job.short] + late
+        excess_mib = sum(promised_mib(job, card) for job in staying) - card.capacity_mib
+        for job in sorted(late, key=lambda job: -job.started_at):
+            if excess_mib > 0:
+                excess_mib -= promised_mib(job, card)
                 yield job, host

@@ -17,6 +17,7 @@ WHOLE_FROM_RESTART = 3
 AMPLE = 0.5  # of a card: a program's first run does not wait for more room than this
 # Room smaller than this share of a card would be of no use to anyone else.
 USELESS = 0.15
+SETTLED = 0.05  # of a whole run: a job that is too short ever to be warm must have been steady for this long
 
 
 class Need(NamedTuple):
@@ -83,7 +84,9 @@ def smaller_size(job: RunningJob, snapshot: Snapshot) -> int | None:
         return None
     runs = snapshot.estimator.program(job.signature).runs_near(job.signature)
     whole = [run for run in runs if run.succeeded and run.representative and run.need_mib]
-    if not whole or (len(whole) < len(runs) and _shortage_mib(runs)):
+    if not whole or _shortage_mib(runs):
+        return None
+    if not job.warm and job.steady_s < SETTLED * max(run.seconds for run in whole):
         return None
     growths = [run.need_mib / run.early_need_mib for run in whole if run.need_mib and run.early_need_mib]
     if not growths:

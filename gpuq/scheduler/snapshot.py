@@ -75,7 +75,8 @@ class RunningJob:
     ram_mib: int = 0  # in use now
     peak_mib: int | None = None  # on one card
     cache_mib: Mapping[int, int] = field(default_factory=dict)  # the part of `used_mib` that it gives back on demand
-    warm_peak_mib: int | None = None  # its peak on one card, once that has stayed level for `warm_after`
+    steady_s: float = 0  # time at work since its peak last grew
+    warm: bool = False  # that time has reached `warm_after`
     early_need_mib: int | None = None  # its need when it first worked steadily
     short: bool = False  # it was started as a short job
     sweep: int | None = None
