@@ -81,6 +81,7 @@ class Submitted(Record):
     gpus: tuple[int, ...] | None = None  # if it has started
     host: str | None = None  # in a lab with several hosts, once one has taken the job
     message: str | None = None  # what it waits for, or how it ended
+    instead: str | None = None  # the options with which it would start now
     log: str | None = None
     snapshot: str | None = None
     # After `rerun --dependents`: the reruns of the jobs behind it, by their old ids, and why any were left out.

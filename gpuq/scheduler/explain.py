@@ -1,5 +1,6 @@
 """Why jobs wait, when they will start, and which smaller request would start now."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -7,15 +8,18 @@ from gpuq.models.request import Resources
 from gpuq.scheduler.admission import gpu_quota, suits
 from gpuq.scheduler.backfill import BackfillReservation
 from gpuq.scheduler.backlog import request_key
-from gpuq.scheduler.capacity import as_running, held_mib
+from gpuq.scheduler.bookings import barring
+from gpuq.scheduler.capacity import as_running, held_mib, promised_mib
 from gpuq.scheduler.fairshare import RecentUse
-from gpuq.scheduler.order import first_in_order
-from gpuq.scheduler.plan import Obstacle, Round, Shortage, plan
+from gpuq.scheduler.order import candidate_for, first_in_order
+from gpuq.scheduler.plan import Obstacle, Round, Shortage, finished_round, plan
 from gpuq.scheduler.predictions import duration, time_left
 from gpuq.scheduler.sizing import Need, need_of
-from gpuq.scheduler.snapshot import Card, Explanation, Outsider, Snapshot, WaitingJob
+from gpuq.scheduler.snapshot import Booking, Card, Explanation, Outsider, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size
+
+MAX_BLOCKERS = 2
 
 
 def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[WaitingJob]:
@@ -27,29 +31,35 @@ def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool
     jobs = [job for job in map(snapshot.backlog.get, job_ids) if job]
     if snapshot.paused or not jobs:
         return {job.id: Explanation(reason=snapshot.paused or "") for job in jobs}
-    state = Round(snapshot, now)
-    starting = {start.job for start in state.starts()}
-    reasons = {job.id: "starting" if job.id in starting else _reason(job, state) for job in jobs}
+    state = finished_round(snapshot, now)
+    starting = {start.job for start in state.plan.starts}
+    reasons = {job.id: "starting" if job.id in starting else reason_for(job, state) for job in jobs}
+    # The members of a sweep differ only in their arguments, so one answer does for all.
+    blocked = [job for job in reversed(jobs) if job.id not in starting and job.id not in state.awaited]
+    alike = {(job.user, request_key(job)): job for job in blocked}
+    advise = smaller_request if detail else _time_that_pauses
+    advice = {key: advise(job, state) for key, job in alike.items()}
+    instead = {job.id: advice[job.user, request_key(job)] for job in blocked}
     if not detail:
-        return {job_id: Explanation(reason=reason) for job_id, reason in reasons.items()}
+        return {job_id: Explanation(reason=reason, instead=instead.get(job_id)) for job_id, reason in reasons.items()}
     times = start_times(snapshot, now, reasons)
     holders = [(card, _holders(card, state)) for card in snapshot.cards]
-    # The members of a sweep differ only in their arguments, so one answer does for all.
-    alike = {(job.user, request_key(job)): job for job in reversed(jobs) if job.id not in starting}
-    instead = {key: smaller_request(job, state) for key, job in alike.items()}
     return {
         job.id: Explanation(
             reason=reasons[job.id],
             holders=tuple(line for card, line in holders if job.resources.gpus and suits(job.resources, card)),
             starts_at=times.get(job.id),
-            instead=None if job.id in starting else instead[job.user, request_key(job)],
+            instead=instead.get(job.id),
         )
         for job in jobs
     }
 
 
-def _reason(job: WaitingJob, state: Round) -> str:
+def reason_for(job: WaitingJob, state: Round) -> str:
     snapshot = state.snapshot
+    if victims := state.awaited.get(job.id):
+        verb = "stop" if victims[0].resources.preemptible else "pause"
+        return f"waits for {f'job {victims[0].id}' if len(victims) == 1 else count(len(victims), 'job')} to {verb}"
     need = need_of(job, snapshot)
     found = state.open_gpus(job, need, duration(job, snapshot).seconds)
     if not isinstance(found, Obstacle):
@@ -87,6 +97,9 @@ def _lasting_obstacle(job: WaitingJob, need: Need, state: Round) -> str | None:
     capacities = state.node.gpus_for(job)
     if sum(capacity.would_fit(need) for capacity in capacities) >= job.resources.gpus:
         return None
+    for booking in barring(job, state.snapshot, state.now):
+        if any(card.index in booking.gpus and suits(job.resources, card) for card in state.snapshot.cards):
+            return _booked(booking, state.now)
     for card in state.snapshot.cards:
         if suits(job.resources, card) and card.index not in state.node.capacities:
             return f"GPU {card.index}: {card.unavailable or 'not read yet'}"
@@ -97,7 +110,18 @@ def _lasting_obstacle(job: WaitingJob, need: Need, state: Round) -> str | None:
     return "no GPUs here fit it any more"
 
 
+def _booked(booking: Booking, now: float) -> str:
+    begun = booking.begins_at <= now
+    when = (
+        f"for {format_duration(booking.ends_at - now)}" if begun else f"in {format_duration(booking.begins_at - now)}"
+    )
+    return f"{name_gpus(booking.gpus)} booked by {booking.user} {when}"
+
+
 def _no_room(job: WaitingJob, need: Need, state: Round) -> str:
+    for booking in barring(job, state.snapshot, state.now):
+        if any(each.fits(need) for index, each in state.node.capacities.items() if index in booking.gpus):
+            return _booked(booking, state.now)
     capacities, wanted = state.node.gpus_for(job), job.resources.gpus
     fitting = sum(capacity.fits(need) for capacity in capacities)
     if need.mib is not None:
@@ -106,9 +130,26 @@ def _no_room(job: WaitingJob, need: Need, state: Round) -> str:
             return f"needs {size}; the most free is {format_room(max(capacity.room_mib for capacity in capacities))}"
         return f"needs {size} on {wanted} GPUs; {fitting or 'none'} {'have' if fitting > 1 else 'has'} it"
     cards = "a whole GPU" if wanted == 1 else f"{wanted} whole GPUs"
-    if job.resources.auto_mem and need.least_capacity_mib == 1:
-        return f"needs {cards} until its size is known"
     return f"needs {cards}; {fitting or 'none'} {'are' if fitting > 1 else 'is'} free"
+
+
+def blocking_notices(snapshot: Snapshot, now: float, user: str) -> list[str]:
+    """Tells a user of their jobs that hold up a larger one, and for which no end is in sight."""
+    if snapshot.paused or not snapshot.backlog or all(job.user != user for job in snapshot.running):
+        return []
+    state, notices = finished_round(snapshot, now), dict[int, str]()
+    for reservation in state.unforeseen:
+        waiting = reservation.job
+        # On a full machine everyone is in someone's way, and that is no news.
+        for job in reservation.endless if len(reservation.endless) <= MAX_BLOCKERS else ():
+            shares_its_card = job.reserved_mib is not None and not reservation.at_quota
+            if job.user == user and (shares_its_card or waiting.resources.gpus > len(job.gpus)):
+                notices.setdefault(
+                    job.id,
+                    f"Your job {job.id} has no time limit, and keeps {waiting.user}'s job {waiting.id} waiting: "
+                    f"end it if you are done, or say when it will end with `gpuq edit {job.id} --time`.",
+                )
+    return list(notices.values())
 
 
 def _name(outsider: Outsider) -> str:
@@ -125,7 +166,8 @@ def _holders(card: Card, state: Round) -> str:
         held = "all" if mib >= card.capacity_mib else format_size(mib)
         left = time_left(job, state.snapshot, state.now)
         until = f" for about {format_duration(left.seconds)}" if left.reliable else ""
-        parts.append(f"{job.user}'s job {job.id} holds {held}{until}")
+        paused = f" while paused, and then {format_size(promised_mib(job, card))}" if job.pause else ""
+        parts.append(f"{job.user}'s job {job.id} holds {held}{paused}{until}")
     for outsider in card.outsiders:
         pid = f" (pid {outsider.pid})" if outsider.pid else ""
         parts.append(f"{_name(outsider)}{pid} holds {format_size(outsider.mib)} outside the queue")
@@ -138,27 +180,47 @@ def _holders(card: Card, state: Round) -> str:
 LEAST_MIB = 1024  # little but a CUDA context fits in less
 STEP_MIB = 512
 LEAST_S = 60
+ROUND_TIMES_S = (1800, 600, 300, 60)
 
 
 def smaller_request(job: WaitingJob, state: Round) -> str | None:
     """The options to change so that the job would start now."""
-    for options, resources in _smaller(job, need_of(job, state.snapshot), state):
-        changed = replace(job, resources=resources)
-        seconds = duration(changed, state.snapshot).seconds
-        if not isinstance(state.open_gpus(changed, need_of(changed, state.snapshot), seconds), Obstacle):
-            return options
+    smaller = _smaller(job, need_of(job, state.snapshot), state)
+    return _time_that_pauses(job, state) or next(
+        (options for options, resources in smaller if _would_start(replace(job, resources=resources), state)), None
+    )
+
+
+def _would_start(job: WaitingJob, state: Round) -> bool:
+    candidate, need = candidate_for(job, state.snapshot), need_of(job, state.snapshot)
+    found = state.open_gpus(job, need, candidate.duration.seconds)
+    return not isinstance(found, Obstacle) or state.reclaim(candidate, need) is not None
+
+
+def _time_that_pauses(job: WaitingJob, state: Round) -> str | None:
+    """The longest round time limit with which other jobs would pause for it."""
+    short_s = state.snapshot.rules.short_s
+    for seconds in (short_s, *(each for each in ROUND_TIMES_S if each < short_s)) if state.reclaims else ():
+        if seconds < (job.resources.time_s or math.inf):
+            changed = replace(job, resources=job.resources.but(time_s=seconds))
+            if state.reclaim(candidate_for(changed, state.snapshot), need_of(changed, state.snapshot)):
+                return f"--time {format_duration(seconds)}"
     return None
 
 
 def _smaller(job: WaitingJob, need: Need, state: Round) -> Iterator[tuple[str, Resources]]:
     """Smaller requests to try, the smallest change first."""
     asked, node = job.resources, state.node
-    for window_s in sorted((reservation.window_s for reservation in state.reservations), reverse=True):
+    windows = [reservation.window_s for reservation in state.reservations]
+    windows += [booking.begins_at - state.now for booking in barring(job, state.snapshot, state.now)]
+    for window_s in sorted(windows, reverse=True):
         # A tenth is left over, so that the advice still holds by the time that it is typed.
         step_s = 3600 if window_s > 6 * 3600 else LEAST_S
         seconds = window_s * 0.9 // step_s * step_s
         if 0 < seconds < (asked.time_s or window_s):
             yield f"--time {format_duration(seconds)}", asked.but(time_s=seconds)
+    if state.snapshot.bookings and (short_s := state.snapshot.rules.short_s) < (asked.time_s or math.inf):
+        yield f"--time {format_duration(short_s)}", asked.but(time_s=short_s)
     if asked.ram_mib and LEAST_MIB <= (ram_mib := _rounded(node.ram_mib)) < asked.ram_mib:
         yield f"--ram {format_size(ram_mib)}", asked.but(ram_mib=ram_mib)
     rooms = {_rounded(capacity.room_mib) for capacity in node.gpus_for(job)}

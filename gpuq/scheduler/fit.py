@@ -1,14 +1,12 @@
-"""Whether a request could start this moment, if no other job were waiting."""
+"""Whether a request could start this moment, in room that is neither kept for a waiting job nor booked."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gpuq.models.request import Resources
 from gpuq.models.views import Fit
 from gpuq.scheduler.admission import refusal
-from gpuq.scheduler.backlog import Backlog
-from gpuq.scheduler.explain import explain
-from gpuq.scheduler.plan import plan
+from gpuq.scheduler.explain import reason_for
+from gpuq.scheduler.plan import finished_round
 from gpuq.scheduler.snapshot import Signature, Snapshot, WaitingJob
 from gpuq.text import name_gpus
 from gpuq.units import format_size
@@ -27,13 +25,14 @@ def fit(
     if cause := refusal(resources, user, groups, snapshot.cards, snapshot.rules, snapshot.ram_mib):
         return Fit(fits=False, message=cause)
     signature = Signature(user=user, program="", words=())
-    backlog = Backlog()
-    backlog.add(WaitingJob(id=0, user=user, groups=tuple(groups), resources=resources, signature=signature, since=now))
-    alone = replace(snapshot, backlog=backlog)
-    for start in plan(alone, now).starts:
-        what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
-        # Scripts put these in CUDA_VISIBLE_DEVICES, so after a GPU has vanished they must be the driver's new ones.
-        names = {card.index: card.cuda_name or "" for card in snapshot.cards}
-        indices = tuple(int(names[number]) if names[number].isdigit() else number for number in start.gpus)
-        return Fit(fits=True, gpus=indices, message=f"{what} free on {name_gpus(start.gpus)}.")
-    return Fit(fits=False, message=f"Not now: {explain(alone, now, [0], False)[0].reason}.")
+    job = WaitingJob(id=0, user=user, groups=tuple(groups), resources=resources, signature=signature, since=now)
+    if snapshot.paused:
+        return Fit(fits=False, message=f"Not now: {snapshot.paused}.")
+    state = finished_round(snapshot, now)
+    if not (start := state.try_last(job)):
+        return Fit(fits=False, message=f"Not now: {reason_for(job, state)}.")
+    what = f"{format_size(resources.mem_mib)} is" if resources.mem_mib else "Everything is"
+    # Scripts put these in CUDA_VISIBLE_DEVICES, so after a GPU has vanished they must be the driver's new ones.
+    names = {card.index: card.cuda_name or "" for card in snapshot.cards}
+    indices = tuple(int(names[number]) if names[number].isdigit() else number for number in start.gpus)
+    return Fit(fits=True, gpus=indices, message=f"{what} free on {name_gpus(start.gpus)}.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpuq.scheduler.backfill import BackfillReservation, worth_reserving_for
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
-from gpuq.scheduler.order import Candidate, LineKey, Order, line_of
+from gpuq.scheduler.order import Candidate, LineKey, Order, candidate_for, line_of
 from gpuq.scheduler.placement import Placement
 from gpuq.scheduler.reclaim import Reclaimer, can_reclaim, outstaying, resumable
 from gpuq.scheduler.sizing import Need, need_of, smaller_size
@@ -56,6 +56,13 @@ def plan(snapshot: Snapshot, now: float, gone: Collection[int] = ()) -> Plan:
     return found
 
 
+def finished_round(snapshot: Snapshot, now: float) -> Round:
+    """A round in which every waiting job has had its turn, for questions about what is left."""
+    state = Round(snapshot, now)
+    state.plan.starts = list(state.starts())
+    return state
+
+
 class Round:
     """One pass over the waiting jobs, in fair-share order."""
 
@@ -77,13 +84,23 @@ class Round:
         for candidate in order:
             need = need_of(candidate.job, self.snapshot)
             found = self.open_gpus(candidate.job, need, candidate.duration.seconds)
+            start = None
             if not isinstance(found, Obstacle):
-                yield self._start(candidate, need, found, order)
+                start = self._start(candidate, need, found, order.waiting.values())
             elif taken := self.reclaim(candidate, need):
-                if start := self._take(candidate, need, *taken, order):
-                    yield start
+                start = self._take(candidate, need, *taken)
             elif found is not _SWEEP and found.reservation is None and not candidate.preemptible:
                 self._blocked.append((candidate, need, found is _QUOTA))
+            if start:
+                sizes = (self.node.capacities[index].card.capacity_mib for index in start.gpus)
+                order.note_start(candidate.job, sum((start.reserved_mib or size) / size for size in sizes))
+                yield start
+
+    def try_last(self, job: WaitingJob) -> Start | None:
+        """Where a job that is not in the backlog would start, with nobody giving way."""
+        candidate, need = candidate_for(job, self.snapshot), need_of(job, self.snapshot)
+        found = self.open_gpus(job, need, candidate.duration.seconds)
+        return None if isinstance(found, Obstacle) else self._start(candidate, need, found, ())
 
     def reclaim(self, candidate: Candidate, need: Need) -> tuple[Reclaimer, list[GpuCapacity]] | None:
         """The cards that a job which does not fit could have, if others gave way."""
@@ -95,7 +112,7 @@ class Round:
         return None if isinstance(found, Obstacle) else (reclaimer, found)
 
     def _take(
-        self, candidate: Candidate, need: Need, reclaimer: Reclaimer, open_gpus: list[GpuCapacity], order: Order
+        self, candidate: Candidate, need: Need, reclaimer: Reclaimer, open_gpus: list[GpuCapacity]
     ) -> Start | None:
         """Starts the job if the room is there already. Otherwise orders it freed, and keeps it from later jobs."""
         job = candidate.job
@@ -106,7 +123,7 @@ class Round:
         if not leaving and all(map(reclaimer.fits_now, capacities)):
             mib = need.mib and int(max(need.mib, min(need.most_mib, *map(reclaimer.room_now, capacities))))
             why = f"job {', '.join(str(victim.id) for victim in victims)} paused for it"
-            return self._record(candidate, need, capacities, mib, why, order)
+            return self._record(candidate, need, capacities, mib, why)
         self.awaited[job.id] = victims
         for victim in victims:
             if victim in leaving and not victim.stopping:
@@ -179,32 +196,31 @@ class Round:
             self._reserves_cards |= on_gpus and not at_quota
             self._reservations.append(reservation)
 
-    def _start(self, candidate: Candidate, need: Need, open_gpus: list[GpuCapacity], order: Order) -> Start:
+    def _start(
+        self, candidate: Candidate, need: Need, open_gpus: list[GpuCapacity], waiting: Collection[WaitingJob]
+    ) -> Start:
         job = candidate.job
         if need.most_mib == math.inf:
             whole = Need(None, least_capacity_mib=need.mib or 1, why=need.why)
             if not isinstance(empty := self.open_gpus(job, whole, candidate.duration.seconds), Obstacle):
                 need, open_gpus = whole, empty
-        placement = Placement(job, need, open_gpus, self.node, order.waiting.values())
+        placement = Placement(job, need, open_gpus, self.node, waiting)
         why = self._why(candidate, need, placement, open_gpus) if job.resources.gpus else "it needs no GPU"
         mib = need.mib
         if mib and need.most_mib > mib:
-            kept = [each.cards for each in self._binding(job, candidate.duration.seconds)]
-            rooms = [capacity.room_mib for capacity in placement.capacities]
-            spares = [
-                cards[c.card.index].spare_mib for cards in kept for c in placement.capacities if c.card.index in cards
-            ]
-            mib = int(min(need.most_mib, *rooms, *spares))
-        return self._record(candidate, need, placement.capacities, mib, why, order)
+            chosen = {capacity.card.index: capacity.room_mib for capacity in placement.capacities}
+            kept = [item for each in self._binding(job, candidate.duration.seconds) for item in each.cards.items()]
+            spares = [vacancy.spare_mib for index, vacancy in kept if index in chosen]
+            mib = int(min(need.most_mib, *chosen.values(), *spares))
+        return self._record(candidate, need, placement.capacities, mib, why)
 
     def _record(
-        self, candidate: Candidate, need: Need, capacities: list[GpuCapacity], mib: int | None, why: str, order: Order
+        self, candidate: Candidate, need: Need, capacities: list[GpuCapacity], mib: int | None, why: str
     ) -> Start:
         job, gpus = candidate.job, tuple(sorted(capacity.card.index for capacity in capacities))
         for reservation in self._binding(job, candidate.duration.seconds):
             reservation.use_spare(job, gpus, mib)
         self.node.start(job, gpus, mib, short=not candidate.not_short)
-        order.note_start(job, sum(mib / capacity.card.capacity_mib if mib else 1 for capacity in capacities))
         if need.why:
             why += f"; given {format_size(mib) if mib else 'whole GPUs'} because {need.why}"
         return Start(job=job.id, gpus=gpus, reserved_mib=mib, why=why, short=not candidate.not_short)

@@ -194,6 +194,7 @@ class Submissions:
             gpus=shown.job.gpus if shown.job and shown.job.started_at else None,
             host=shown.job.host if shown.job else None,
             message=view.message,
+            instead=shown.job.instead if shown.job else None,
             log=shown.job.log if shown.job else None,
             snapshot=job_of(subject).command.snapshot,
         )
