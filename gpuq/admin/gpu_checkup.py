@@ -15,18 +15,19 @@ from pathlib import Path
 from gpuq import __version__
 from gpuq.admin import gpu_trial
 from gpuq.admin.findings import Finding, Level, ok, problem, warning
+from gpuq.caps.diagnosis import diagnose
 from gpuq.client.connection import ask
 from gpuq.errors import GpuqError, Refused
-from gpuq.execution.exit_classification import OTHER_BUILD, diagnose
+from gpuq.execution.exit_classification import OTHER_BUILD
 from gpuq.home import Home
 from gpuq.host.cuda_probe import REMEDY
 from gpuq.host.reading import Reading
 from gpuq.models.base import Record
 from gpuq.models.request import Resources
 from gpuq.models.states import Reason
+from gpuq.models.usage import TOLERANCE_MIB
 from gpuq.models.views import Fit, GpuView, JobView, Shown, Status
 from gpuq.protocol import Cancel, Check, Look, Message, Pause, Release, Show, Submit, Submitted
-from gpuq.scheduler.overuse import TOLERANCE_MIB
 from gpuq.submission.command import capture
 from gpuq.units import format_size
 

@@ -183,8 +183,8 @@ class Pauser:
     def _say(self, text: str) -> None:
         if self._file.fields["rank"] == 0:
             with suppress(OSError, ValueError, AttributeError):
-                # A progress bar leaves its line open.
-                sys.stderr.write(f"\ngpuq: {text}\n" if "tqdm" in sys.modules else f"gpuq: {text}\n")
+                bars = getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "_instances", None)
+                sys.stderr.write(f"\ngpuq: {text}\n" if bars else f"gpuq: {text}\n")  # a bar leaves its line open
                 sys.stderr.flush()
 
 
