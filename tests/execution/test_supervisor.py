@@ -11,6 +11,7 @@ from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import Stop
 from gpuq.models.request import Batch, EarlySignal, Resources
 from gpuq.models.states import Reason
+from gpuq.models.usage import Usage
 from tests.scheduler.attempts import job
 
 GRACE_S = 30
@@ -94,3 +95,13 @@ def test_whatever_the_orders_there_is_one_sigterm_and_a_whole_grace_before_sigki
             terminated_at_s = now_s
         assert received.count(signal.SIGTERM) == (terminated_at_s is not None)
         assert (signal.SIGKILL in received) == (terminated_at_s is not None and now_s >= terminated_at_s + GRACE_S)
+
+
+def test_a_pause_puts_off_the_time_limit_and_its_warning():
+    supervisor, received = supervising(warned_ahead(10))
+    assert supervisor.step(ControlFile(time_s=100), 0) == 90
+    paused = ControlFile(time_s=100, usage=Usage(paused_s=500))
+    assert (supervisor.step(paused, 550), received) == (40, [])
+    assert (supervisor.step(paused, 590), received) == (10, [signal.SIGUSR1])
+    supervisor.step(paused, 600)
+    assert received == [signal.SIGUSR1, *TERM]

@@ -66,7 +66,7 @@ _C = SimpleNamespace(
 cuda = SimpleNamespace(
     _lazy_call=_queued.append,
     is_initialized=lambda: _state.started,
-    device=lambda device: contextlib.suppress(),
+    device=lambda device: contextlib.ExitStack(),
     synchronize=lambda: None,
     empty_cache=lambda: _resize(_state.live),
     get_device_properties=lambda device: SimpleNamespace(total_memory=_driver.sim_total_bytes(0)),
