@@ -50,7 +50,7 @@ class Bench:
         account = Account(name="ann", uid=os.getuid(), gid=os.getgid(), groups=())
         self.jobs[7] = job(attempts=(), account=account, **changes)
         card = Card(index=0, uuid="GPU-0", name="", capacity_mib=1000)
-        self.attempts.start(Start(job=7, gpus=(0,), reserved_mib=None, why=""), [card], time.time())
+        self.attempts.start(Start(job=7, gpus=(0,), reserved_mib=None, why=""), [card], time.time(), None)
 
     def start_in_a_terminal(self, **changes):
         """A shell stands for `gpuq run`. Returns it, and the pid of its command."""
