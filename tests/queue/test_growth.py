@@ -2,9 +2,12 @@
 
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 from tests.box import CAPACITY_MIB, simjob, until
+from tests.caps.jobs import STAND_IN
+from tests.conveniences.test_notify import server  # noqa: F401
 
 from .test_memory import later
 
@@ -141,3 +144,22 @@ def test_a_job_that_meets_a_spike_which_nobody_saw_runs_again(make_box):
     daemon.resume()
     view = box.ended(job)
     assert view.state == "succeeded" and "within its 6G" in view.earlier[0] and "not known" in view.earlier[0]
+
+
+def test_a_job_that_is_not_restarted_unasked_is_held_and_its_owner_told(make_box, server):  # noqa: F811
+    box = make_box([11264]).start()
+    teach(box, 1000)
+    # Three restarts count like a long run. These are for an error that only a full card gives.
+    crowded = "import os, sys, torch; torch.allocate(1); raise RuntimeError('CUDA error: out of memory')"
+    first = f'[ "$GPUQ_ATTEMPT" -gt 3 ] || PYTHONPATH=$PYTHONPATH:{STAND_IN} exec {sys.executable} -c "{crowded}"; '
+    server.may_answer.set()
+    command = script(box, simjob(2000, 0.1, doubling=True), first + "{}")
+    job = box.submit("--notify", *command, env={"APPRISE_URLS": server.address})
+    view = box.when(job, lambda view: view.state == "held", "to be held")
+    release = f"`gpuq release {job}`"
+    assert view.attempt == 4 and release in view.message and release in box.log(job)
+    assert release in " ".join(box.gpuq("status").stdout.split())
+    (told,) = until(lambda: server.messages, "the notification")
+    assert " held on " in told["title"] and release in told["message"]
+    box.gpuq("release", job)
+    assert (box.ended(job).state, box.show(job).attempt) == ("succeeded", 5)

@@ -7,6 +7,13 @@ Process = namedtuple("Process", "context need pool")
 
 # Long enough for every process of the job to measure the GPU and give back its unused cache.
 SETTLE_S = 2.5
+# What PyTorch's pool needs beyond its tensors, for blocks that it has split. gpuq's own margin comes on top.
+SLACK = 1.03
+
+
+def with_slack(tensors: int, pool: int) -> int:
+    """The pool that PyTorch needs for tensors that it has held in one of that size."""
+    return min(int(tensors * SLACK), pool)
 
 
 def doubled(tensors: int) -> int:

@@ -5,13 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from . import report
+from .budget import with_slack
 from .cudnn_trials import Trials
 from .patching import after, before
 
 # Older versions can create a context on each GPU that is capped, in every rank of a job.
 CAPS_WITHOUT_CONTEXT_SINCE = (2, 11)
-# What the pool needs beyond its tensors, for blocks that it has split. gpuq's own margin comes on top.
-SLACK = 1.03
 
 
 def patch(torch: Any) -> None:
@@ -94,10 +93,10 @@ class _Cap:
 
     def _measure(self, device: int, stats: Any) -> report.Memory:
         tensors, pool = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-        with_trials = self._native and self._trials.possible
-        peak_tensors, peak_pool = self._trials.peaks(device) if with_trials else (tensors["peak"], pool["peak"])
-        needed = min(int(peak_tensors * SLACK), peak_pool)
-        certain = self._trials.lasting(device, needed) if with_trials else needed
+        if self._native and self._trials.possible:
+            needed, certain = self._trials.measure(device)
+        else:
+            needed = certain = with_slack(tensors["peak"], pool["peak"])
         return report.Memory(tensors["peak"], pool["peak"], pool["current"], needed, certain)
 
     def _note_failure(self, device: int, tried: int, allowed: int, free: int) -> None:

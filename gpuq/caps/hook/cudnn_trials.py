@@ -8,6 +8,7 @@ import _thread
 import time
 from typing import Any
 
+from .budget import with_slack
 from .patching import after, before
 
 # A trial that is still running looks like tensors, so a size counts only once it has lasted this long.
@@ -24,39 +25,45 @@ class Trials:
         self._freed: dict[int, int] = {}  # by GPU, all that the pool had given back at the last look
         self._hidden: dict[int, Any] = {}  # the statistics from before the resets
         self._rising: dict[int, tuple[int, float]] = {}  # the least size since that time
-        self._lasting: dict[int, int] = {}
+        self._certain: dict[int, int] = {}
         self._shows_hidden = False
-        before(torch._C, "_cuda_emptyCache", self._before_emptying)
+        before(torch._C, "_cuda_emptyCache", self._settle)
         after(torch._C, "_cuda_emptyCache", self._after_emptying)
         for reset in "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats":
+            before(torch._C, reset, self._settle)
             after(torch._C, reset, self._forget)
 
     @property
     def possible(self) -> bool:
         return bool(self._stats and self._reset and (self._shows_hidden or self._torch._C._get_cudnn_benchmark()))
 
-    def peaks(self, device: int) -> "tuple[int, int]":
-        """Of the tensors and of the pool, since the last trial."""
+    def measure(self, device: int) -> "tuple[int, int]":
+        """The pool that has been needed since the last trial, and the largest so far that was certainly no trial."""
         with self._lock:
-            stats = self._stats(device)
-            tensors, pool = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            tried, self._freed[device] = pool["freed"] > self._freed.get(device, 0), pool["freed"]
-            if not tried:
-                return tensors["peak"], pool["peak"]
-            self._hide(device, stats)
-            self._reset(device)
-            return min(tensors["peak"], pool["current"]), pool["current"]
+            size, now_s = self._since_last_trial(device), time.monotonic()
+            least, since_s = self._rising.get(device, (size, now_s))
+            least = min(least, size)
+            if now_s - since_s >= LONGEST_TRIAL_S:
+                self._certain[device] = max(self._certain.get(device, 0), least)
+                least, since_s = size, now_s
+            self._rising[device] = least, since_s
+            return size, self._certain.get(device, 0)
 
-    def lasting(self, device: int, size: int) -> int:
-        """The largest of the sizes given so far that outlasted a trial."""
-        now_s = time.monotonic()
-        least, since_s = self._rising.get(device, (size, now_s))
-        least = min(least, size)
-        if now_s - since_s >= LONGEST_TRIAL_S:
-            self._lasting[device] = max(self._lasting.get(device, 0), least)
-            least, since_s = size, now_s
-        self._rising[device] = least, since_s
-        return self._lasting.get(device, 0)
+    def _since_last_trial(self, device: int) -> int:
+        stats = self._stats(device)
+        tensors, pool = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+        tried, self._freed[device] = pool["freed"] > self._freed.get(device, 0), pool["freed"]
+        if not tried:
+            return with_slack(tensors["peak"], pool["peak"])
+        self._hide(device, stats)
+        self._reset(device)
+        return with_slack(tensors["peak"], pool["current"])
+
+    def _settle(self, *_: object) -> None:
+        """The script is about to do away with the evidence, and so is not in a trial now."""
+        with self._lock:
+            for device in list(self._freed):
+                self._certain[device] = max(self._certain.get(device, 0), self._since_last_trial(device))
 
     def _hide(self, device: int, stats: Any) -> None:
         _raise_peaks(stats, self._hidden.get(device))
@@ -68,10 +75,6 @@ class Trials:
 
     def _forget(self, _: None, device: int) -> None:
         self._hidden.pop(device, None)
-
-    def _before_emptying(self) -> None:
-        for device in list(self._freed):
-            self.peaks(device)
 
     def _after_emptying(self, _: None) -> None:
         for device in list(self._freed):
