@@ -22,7 +22,7 @@ Limit = Literal["cap", "card", "script"]
 class OutOfMemory(Record):
     """An allocation that failed, in a process that never got over it. Sizes are the job's on that GPU."""
 
-    tried_mib: _Mib | None
+    tried_mib: _Mib | None = None
     live_mib: _Mib  # tensors and contexts
     held_mib: _Mib  # pools and contexts
     limit: Limit | None = None
