@@ -1,23 +1,33 @@
-"""Fills a box's queue and history, faster than submitting and running that many jobs would."""
+"""Fills a box's queue and history, faster than submitting and running that many jobs would, and times searches.
+
+Usage: python -m benchmarks.history [ENDED [WAITING]]    by default, 100,000 of each
+"""
 
 import asyncio
+import compileall
 import os
 import random
+import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 from gpuq.client.connection import Client
 from gpuq.daemon.accounting import Accounting
 from gpuq.daemon.configuration import Configuration
+from gpuq.models.found import Found
 from gpuq.models.job import Job
 from gpuq.models.request import Account
+from gpuq.models.search import Criteria
 from gpuq.models.states import State
-from gpuq.protocol import Submitted
+from gpuq.protocol import Search, Submitted
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import CHUNK, Store
 from gpuq.store.server import RedisServer
-from tests.box import simjob
+from tests.box import GPUQ, ROOT, Box, simjob
 from tests.views.past import PlainJournal
 
 FIRST_UID, USERS = 61000, 20
@@ -101,3 +111,68 @@ def fill_queue(box, argv, jobs, users=1, **fields):
     for client, _ in clients:
         client.socket.close()
     return ids
+
+
+def _median_ms(*calls, rounds=9):
+    """They take turns, so that a change in the machine's speed touches them alike."""
+    took = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, times in zip(calls, took, strict=True):
+            began = time.perf_counter()
+            call()
+            times.append(1000 * (time.perf_counter() - began))
+    return [statistics.median(times) for times in took]
+
+
+def _time_requests(box, total):
+    user, day_ago = box.show(1).user, time.time() - 86400
+    for name, request in {
+        "everything": Search(),
+        "the middle page": Search(offset=total // 2),
+        "a name": Search(criteria=Criteria(names=("run-7",))),
+        "a wildcard": Search(criteria=Criteria(names=("*-77*",))),
+        "a user and a state": Search(criteria=Criteria(users=(user,), states=(State.SUCCEEDED,))),
+        "a day": Search(criteria=Criteria(since=day_ago - 86400, until=day_ago)),
+        "a folder, with no match": Search(criteria=Criteria(folder="/nowhere")),
+    }.items():
+        (took_ms,) = _median_ms(partial(box.ask, request, Found))
+        print(f"| A page of 50: {name} | {took_ms:.0f} ms | |", flush=True)
+
+
+def _time_commands(box, total):
+    def run(*argv):
+        streams = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        subprocess.run(list(map(str, argv)), env=box.environment, check=True, **streams)
+
+    for arguments, floor, rounds in [
+        ("", "rows --number 30", 9),
+        ("--name sim* --state succeeded --since 30d", "rows --number 30", 9),
+        ("--json", "json --number 30", 9),
+        ("--csv", "rows --number 30", 9),
+        ("--all --json", f"json --number {total}", 1),
+    ]:
+        least = partial(run, sys.executable, ROOT / "benchmarks/breadth/floors.py", *floor.split())
+        took_ms, floor_ms = _median_ms(partial(run, GPUQ, "history", *arguments.split()), least, rounds=rounds)
+        print(f"| `gpuq history {arguments}` | {took_ms:,.0f} ms | {took_ms / floor_ms:.2f}x |", flush=True)
+
+
+def main(ended=100_000, waiting=100_000):
+    compileall.compile_dir(ROOT / "gpuq", quiet=1)  # as in an installed copy
+    box = Box(history={"keep_jobs": 2 * ended + 10})
+    try:
+        fill_store(box, ended, waiting)
+        box.start()
+        print(f"| {ended:,} ended, {waiting:,} waiting | Time | Against its floor |\n|---|---|---|")
+        _time_requests(box, ended + waiting)
+        _time_commands(box, ended + waiting)
+        box.gpuq("daemon", "stop")
+        box.home.search_index.unlink()
+        box.start()
+        (took_ms,) = _median_ms(partial(box.gpuq, "history"), rounds=1)
+        print(f"| The first search of a history with no index | {took_ms:,.0f} ms | |")
+    finally:
+        box.close()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

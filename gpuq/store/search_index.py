@@ -8,12 +8,11 @@ commits, and SQLite releases the GIL while it searches.
 import heapq
 import json
 import logging
-import os
 import sqlite3
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, islice, pairwise, product
+from itertools import chain, cycle, islice, pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -215,9 +214,12 @@ class SearchIndex:
             places.get(part, f"{{{{{part}}}}}") if odd % 2 else part.replace("{", "{{").replace("}", "}}")
             for odd, part in enumerate(parts)
         )
-        hits = [matches(form.format(*values)[:100].casefold()) and 1 for values in product(*grid.parameters.values())]
-        combinations = grid.only if grid.only is not None else range(sweep.size)
-        return {job_id for job_id, each in zip(sweep.member_ids, combinations, strict=True) if hits[each % len(hits)]}
+        if grid.only is None:
+            rows: Iterable[Iterable[str]] = cycle(product(*grid.parameters.values()))  # once for each command
+        else:
+            rows = (reversed(grid.values_at(position).values()) for position in range(sweep.size))
+        names = (form.format(*values)[:100].casefold() for values in rows)
+        return {job_id for job_id, name in zip(sweep.member_ids, names, strict=False) if matches(name)}
 
 
 def _may_match(template: str, patterns: Iterable[str]) -> bool:
@@ -240,7 +242,7 @@ def _text(text: str) -> str:
 
 
 def _folder(path: str) -> bytes:
-    return os.fsencode(path.rstrip("/") + "/")
+    return (path.rstrip("/") + "/").encode(errors="surrogatepass")
 
 
 def _row(job: Job) -> tuple[Any, ...]:

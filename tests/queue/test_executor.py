@@ -9,6 +9,7 @@ import pytest
 
 from gpuq.api.calls.words import argument_words, names_of
 from tests.box import until
+from tests.conveniences.test_notebook import kernel
 from tests.queue.test_api import run, start
 
 
@@ -149,3 +150,13 @@ def test_memory_is_learned_for_each_function(box):
     )
     small, large = map(int, said.split())
     assert small < 2500 and large > 5000
+
+
+def test_a_notebook_runs_its_functions_and_a_restart_cancels_them(box):
+    with kernel(box) as (manager, cell):
+        cell("import gpuq, time\nscale = 3\ndef scaled(x): return scale * x\nexecutor = gpuq.Executor()")
+        assert cell("print(executor.submit(scaled, 2).result())") == "6"
+        assert cell("scale = 4\nprint(*executor.map(scaled, [2]))") == "8"
+        job = int(cell("print(executor.submit(time.sleep, 600).job.id)"))
+        manager.restart_kernel(now=True)
+        assert box.ended(job).state == "cancelled"

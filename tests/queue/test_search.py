@@ -64,6 +64,8 @@ def test_jobs_are_found_in_every_state_and_by_every_criterion(box):
     box.ask(Cancel(ids=(sweep,)), Message)
     assert ids(box, states=["cancelled"]) == members
     assert found(box, ids=[sweep + 80]).jobs[0].parameters == {"lr": "0.2", "seed": "39"}
+    again = int(box.gpuq("rerun", sweep, "--failed", "--quiet").stdout)
+    assert ids(box, names=["lr0.2-39*"]) == [again + 80, sweep + 80]
 
 
 @pytest.mark.parametrize("fault", ["absent", "damaged", "behind"])
