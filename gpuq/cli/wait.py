@@ -52,7 +52,9 @@ def wait(
     code, deadline = 0, time.monotonic() + (math.inf if timeout is None else parse_duration(timeout, "--timeout"))
     if (everything and jobs) or jobs == ["all"]:
         raise Refused("Give either ids, or --all for all your jobs.")
-    ids: Iterable[int | None] = _all_own() if everything else options.resolve_ids(jobs or (), viewing=True) or [None]
+    ids: Iterable[int | None] = (
+        _all_own(quiet) if everything else options.resolve_ids(jobs or (), viewing=True) or [None]
+    )
     for any_id in ids:
         try:
             shown = _last(follow(any_id, Home.find(), deadline - time.monotonic()), quiet)
@@ -69,7 +71,7 @@ def wait(
     return code
 
 
-def _all_own() -> Iterator[int]:
+def _all_own(quiet: bool) -> Iterator[int]:
     """Goes on to the jobs that are submitted meanwhile. Inside a job, it leaves out that job and its sweep."""
     inside, waited_for = os.environ.get("GPUQ_JOB_ID", ""), set[int]()
     while True:
@@ -80,6 +82,8 @@ def _all_own() -> Iterator[int]:
             ids = sweeps | {job.id for page in found for job in page.jobs if job.log and job.sweep not in sweeps}
             if inside.isdecimal() and (own := client.call(Show(id=int(inside), brief=True), Shown).job):
                 ids -= {own.id, own.sweep or own.id}
+        if not (ids or waited_for or quiet):
+            remark("You have no job that waits or runs: `gpuq history` shows how yours have ended.")
         if not (ids := ids - waited_for):
             return
         waited_for |= ids

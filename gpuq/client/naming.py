@@ -63,11 +63,11 @@ def _named(name: str, states: Collection[State], viewing: bool, several: bool) -
     takes_all = several and not {"*", "?"}.isdisjoint(name)
     own = Criteria(names=(name,), mine=True, whole_sweeps=True)
     preferred, anyones = own.but(states=tuple(states)), [own.but(mine=False)] * viewing
-    tiers = [preferred, own, *anyones]
+    tiers = [preferred, own.but(states=OPEN), own, *anyones]
     if takes_all:
-        tiers = tiers[1:] if viewing else tiers[:1]
+        tiers = tiers[2:] if viewing else tiers[:1]
     with Client.start() as client:
-        for criteria in tiers:
+        for criteria in dict.fromkeys(tiers):
             subjects = _matches(client, criteria, MAX_IDS if takes_all else MAX_CANDIDATES, viewing)
             if len(subjects) > 1 and not takes_all:
                 raise _ambiguous(name, subjects)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from gpuq.api.calls.gpuq_call import CALLS_FOLDER, DRIVER_FILE
+from gpuq.api.calls.gpuq_call import CALLS_FOLDER, DRIVER_FILE, guard_command
 from gpuq.api.calls.words import digest
 from gpuq.home import Home
 
@@ -78,16 +78,16 @@ class CallFiles:
     def _start_guard(self, undo: ExitStack) -> None:
         reading, writing = os.pipe()
         self._descriptors.append(writing)
-        cleaner = [sys.executable, "-P", "-m", "gpuq.api.calls.guard", self._home.folder, self.folder]
+        variables = {"GPUQ_HOME": str(self._home.folder), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with open(reading, "rb") as stdin:
             # In a session of its own, since Jupyter ends a kernel's whole process group.
             guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD, "gpuq-guard", *map(str, cleaner)],
+                ["/bin/sh", "-c", _GUARD, "gpuq-guard", *guard_command(str(self.folder))],
                 stdin=stdin,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | variables,
                 start_new_session=True,
             )
 

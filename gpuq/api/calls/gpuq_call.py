@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import sys
+lazy import signal
 lazy import traceback
 
 CALLS_FOLDER = "calls"  # in the log folder, with a folder for each executor
@@ -19,6 +20,10 @@ _RUNNING_VARIABLE = "GPUQ_CALL_RUNNING"
 
 def outcome_name(job_id: int | str) -> str:
     return f"outcome-{job_id}"
+
+
+def guard_command(folder: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "gpuq.api.calls.guard", folder]
 
 
 def driver_is_gone(folder: str) -> bool:
@@ -78,7 +83,12 @@ def _save(path: str, failure: str | None, value: bytes) -> None:
 def main() -> int:
     folder, job_id = os.environ[FOLDER_VARIABLE], os.environ["GPUQ_JOB_ID"]
     if driver_is_gone(folder):
-        sys.exit("gpuq: the program that made this call has ended, or its files are not on this host.")
+        print("gpuq: the program that made this call has ended, or its files are not on this host.", file=sys.stderr)
+        if os.path.isdir(folder):
+            # Its guard has not cancelled its calls yet, or went down with the machine.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.execv(sys.executable, guard_command(folder))
+        return 1
     # Lightning starts its other ranks by running this command again, and only the first one answers.
     answers = os.environ.get(_RUNNING_VARIABLE) != job_id
     os.environ[_RUNNING_VARIABLE] = job_id

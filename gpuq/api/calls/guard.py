@@ -1,4 +1,4 @@
-"""Cleans up after a driver that was killed: `python -m gpuq.api.calls.guard HOME FOLDER`."""
+"""Cleans up after a driver that was killed: `python -m gpuq.api.calls.guard FOLDER`."""
 
 import shutil
 import sys
@@ -36,4 +36,5 @@ def main(home: Home, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Home(Path(sys.argv[1])), Path(sys.argv[2]))
+    main(Home.find(), Path(sys.argv[1]))
+    sys.exit(1)  # a call's job can run this in place of the call, and has then not succeeded
