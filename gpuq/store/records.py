@@ -21,7 +21,6 @@ from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.estimator import RunStats
-from gpuq.store.accounting import TIERS as TIERS
 from gpuq.store.accounting import History, HistoryChanges
 from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
 from gpuq.store.search_index import SearchIndex
