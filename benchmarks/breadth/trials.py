@@ -59,6 +59,7 @@ class Trials:
             ("cancel", " ".join(map(str, [job, job + 1, job + 2, job + 10_003, job + 10_004])), plain),
             ("wait", ended, plain),
             ("logs", ended, plain),
+            ("history", "", ["rows", "--number", 30]),
             ("status", "", plain),
             ("status --all", "", ["rows", "--number", listed]),
             ("status --json", "", ["json", "--number", listed]),

@@ -10,8 +10,9 @@ from gpuq.daemon.state import SLEW, SteadyClock
 from gpuq.models.accounting import Report
 from gpuq.models.timeline import AllocationIntervals
 from gpuq.protocol import ReadIntervals, ReadReport
+from gpuq.store.accounting import TIERS
 from gpuq.store.attempt_queue import connect
-from gpuq.store.records import ENDED, SAVED_STATE, TIERS
+from gpuq.store.records import ENDED, SAVED_STATE
 from tests.box import until
 
 YEAR = 365 * 86400

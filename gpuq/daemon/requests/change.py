@@ -96,8 +96,11 @@ class JobChanges:
     def _signal(self, subjects: Sequence[Job | Sweep], number: int) -> Message:
         self.attempts.read_claims()
         name, reached = EarlySignal(number=number).name, [run.job for run in send_signal(self._runs(subjects), number)]
-        covered = {any_id for job in reached for any_id in (job.id, job.sweep)}
-        sentences = [f"Sent {name} to {_name(*reached)}."] if reached else []
+        # The cluster passes the request on for a sweep's jobs on other hosts, and drops their answers.
+        away = {stub.record.sweep for stub in self.job_table.stubs.values() if stub.state is State.RUNNING}
+        covered = away | {any_id for job in reached for any_id in (job.id, job.sweep)}
+        named = [*reached, *(subject for subject in subjects if subject.id in away)]
+        sentences = [f"Sent {name} to {_name(*named)}."] if named else []
         if others := [subject for subject in subjects if subject.id not in covered]:
             sentences.append(f"Nothing of {_name(*others)} is running here.")
         return Message(text=" ".join(sentences) or f"There is no job to send {name} to.")
