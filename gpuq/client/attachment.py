@@ -1,15 +1,17 @@
 """Holds a place on the GPUs for the calling process: `gpuq run` and `gpuq.reserve`."""
 
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 from gpuq.caps.peaks import framework_peak, last_error, read_all_reports
 from gpuq.client.connection import Client, Interrupted, NotRunning, ask
-from gpuq.client.waiting import RECONNECT_S, follow
+from gpuq.client.waiting import POLL_S, RECONNECT_S, follow
+from gpuq.containers.folder import LEFT_BEHIND, ContainerFolder
+from gpuq.containers.running import JobContainers
 from gpuq.errors import GpuqError, NoRoom, Refused
+from gpuq.execution import private_folder
 from gpuq.execution.environment import environment_for, own_port
 from gpuq.home import Home
 from gpuq.models.attempt_files import LaunchFile
@@ -21,6 +23,8 @@ from gpuq.text import printable
 
 # Long enough for a restart of the daemon, and short enough not to hold a terminal up.
 PATIENCE_S = 15
+# A container's watcher ends a moment after its client.
+WATCHER_ENDS_S = 2
 
 
 class Attachment:
@@ -64,11 +68,21 @@ class Attachment:
         reports = read_all_reports(folder)
         framework = framework_peak(reports, self._launch.context_mib)
         request = Detach(id=self.id, code=code, framework=framework, error=printable(last_error(reports))[:2000])
-        shutil.rmtree(folder, ignore_errors=True)
+        self._remove_folder()
         self._held.close()
         view = self._insist(request, Shown).job
         assert view
         return view
+
+    def _remove_folder(self) -> None:
+        """Unless a container still runs. The daemon knows it by that folder, which its watcher then removes."""
+        folder = ContainerFolder(self._launch.peaks_folder)
+        containers, deadline = JobContainers(folder.peaks, os.getuid()), time.monotonic() + WATCHER_ENDS_S
+        folder.mark(LEFT_BEHIND)
+        while not containers.running() and containers.watchers() and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        if not (containers.running() or containers.watchers()):
+            private_folder.remove(folder.peaks)
 
     def _insist[Reply: Record](self, request: Record, reply: type[Reply]) -> Reply:
         deadline = time.monotonic() + PATIENCE_S

@@ -1,7 +1,7 @@
 """Tells work that a job's command left in the background from idle helpers, such as TensorBoard."""
 
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from gpuq.host.processes import Process, ProcessId, bytes_moved
 
@@ -39,6 +39,10 @@ class Background:
         self._marks = marks
         has_worked = any(process.id.pid in self.working for process in members)
         return now_s < self._worked_at_s + (LONG_WATCH_S if has_worked else SHORT_WATCH_S)
+
+    def expect_work(self, names: Mapping[int, str]) -> None:
+        """Counts these processes, by pid, as seen to work. A container is started in the background on purpose."""
+        self.working |= names
 
     def note_exit(self, pid: int, code: int) -> None:
         if code and code not in _ASKED_TO_END and pid in self.working:

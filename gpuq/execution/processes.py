@@ -1,21 +1,31 @@
 """The processes of a running attempt, for each kind of attempt: how they are found, measured and signalled."""
 
+import math
 import signal
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from gpuq.containers.running import Container, JobContainers
 from gpuq.execution.cgroup import JobCgroup
+from gpuq.execution.exit_classification import out_of_ram
+from gpuq.host.exit_watch import ExitWatch
 from gpuq.host.processes import Process, ProcessId, ProcessTable, owner_of, ram_in_use_mib
+from gpuq.models.job import Stop
 
 # With no more RAM than this outside a job's largest process, as under a shell, the cheap sum is near enough.
 NEGLIGIBLE_MIB = 64
 # The exact count of RAM is slow for a large job, so it is taken no more often than keeps it to this share of a core.
 RAM_COUNT_CPU_SHARE = 0.01
+# For this long, SIGKILL spares what attends a container, which may be in the middle of starting.
+ATTENDANTS_GRACE_S = 10
 
 
 class JobProcesses:
-    """What a worker started. The worker is their `parent`, and collects their orphans for as long as it lives."""
+    """What a worker started. The worker is their `parent`, and collects their orphans for as long as it lives.
+
+    A container's processes descend from its engine instead. Every kind of attempt can have those too.
+    """
 
     def __init__(self, table: ProcessTable, parent: ProcessId | None = None, seen: Iterable[ProcessId] = ()) -> None:
         """`seen` are processes that are known to be the job's, such as those that an earlier daemon found."""
@@ -23,10 +33,14 @@ class JobProcesses:
         self.parent = parent
         self.leader: ProcessId | None = None  # the job's first process
         self.cgroup: JobCgroup | None = None
+        self.containers: JobContainers | None = None
         self.members: list[Process] = []  # as last found
+        self._running: list[Container] = []  # likewise
+        self._first_kill_at = math.inf
 
     def find(self, refresh: bool = True) -> list[Process]:
         """Without `refresh`, it goes by the process table as the caller last refreshed it."""
+        self._running = self.containers.running() if self.containers else []
         if refresh:
             self._table.refresh()
         roots = [process.pid for process in self._seen if self._table.has(process)]
@@ -35,7 +49,9 @@ class JobProcesses:
         else:
             roots += self.cgroup.pids() if self.cgroup else []
             roots += self._table.session(self.leader) if self.leader else []
-        self.members = [process for process in self._table.trees(roots) if self._belongs(process)]
+        own = [process for process in self._table.trees(roots) if self._belongs(process)]
+        contained = [process for container in self._running for process in container.find(self._table)]
+        self.members = list({process.id: process for process in (*own, *contained)}.values())
         self._seen = [process.id for process in self.members]
         return self.members
 
@@ -47,12 +63,54 @@ class JobProcesses:
     def keep_the_job_running(self) -> bool:
         return bool(self.find())
 
-    def signal(self, *numbers: int) -> None:
-        if self.cgroup and signal.SIGKILL in numbers:
-            self.cgroup.kill()
-        for process in self.find():
-            for number in numbers:
+    def exit_code(self) -> int | None:
+        """Of the first process, where neither a worker nor a client reports it. None if it cannot be known."""
+        return None
+
+    def has_containers(self) -> bool:
+        return bool(self.containers and self.containers.running())
+
+    def is_over_ram(self, limit_mib: int) -> bool:
+        """This waits for the exact count, which only a worker has the time for."""
+        if self.cgroup and self.cgroup.limits_ram and not self.has_containers():
+            return False  # the kernel sees to it
+        members = self.find()
+        return sum(process.rss_mib for process in members) > limit_mib and ram_in_use_mib(members) > limit_mib
+
+    def killed_for_ram(self, limit_mib: int | None) -> Stop | None:
+        if limit_mib and self.containers and self.containers.ran_out_of_ram:
+            return out_of_ram(limit_mib)
+        return self.cgroup.killed_for_ram(limit_mib) if self.cgroup else None
+
+    def recipients(self, number: int) -> list[Process]:
+        """The members that a signal for the whole job should reach."""
+        members = self.find()
+        if number == signal.SIGKILL:
+            self._first_kill_at = min(self._first_kill_at, time.monotonic())
+            if time.monotonic() > self._first_kill_at + ATTENDANTS_GRACE_S:
+                return members
+        if number == signal.SIGCONT or not self.containers:
+            return members
+        spared = self.containers.attendants(self._table, number)
+        return [process for process in members if process.id.pid not in spared]
+
+    def send(self, number: int, recipients: Iterable[Process]) -> None:
+        left = {process.id for process in recipients}
+        for container in self._running:
+            if inside := [process.id for process in container.members if process.id in left]:
+                left.difference_update(inside)
+                container.signal(number, inside)
+        # In the order of the search, so that a shell gets it before the command that it waits for.
+        for process in self.members:
+            if process.id in left:
                 process.id.signal(number)
+
+    def signal(self, *numbers: int) -> None:
+        for number in numbers:
+            recipients = self.recipients(number)
+            if self.cgroup and number == signal.SIGKILL and len(recipients) == len(self.members):
+                self.cgroup.kill()
+            self.send(number, recipients)
 
     def _belongs(self, process: Process) -> bool:
         return process.id != self.parent
@@ -83,9 +141,22 @@ class ClientItself(ClientsChildren):
         return owner_of(process.id.pid) == self._uid
 
 
-def is_over_ram(members: Sequence[Process], limit_mib: int) -> bool:
-    """This waits for the exact count, which only a worker has the time for."""
-    return sum(process.rss_mib for process in members) > limit_mib and ram_in_use_mib(members) > limit_mib
+class AdoptedProcess(ClientsChildren):
+    """A process that was already running when `gpuq adopt` made it a job, and all that it starts."""
+
+    def __init__(self, table: ProcessTable, client: ProcessId, uid: int, seen: Iterable[ProcessId] = ()) -> None:
+        super().__init__(table, client, uid, seen)
+        self._exit = ExitWatch(client)
+
+    def exit_code(self) -> int | None:
+        return self._exit.code()
+
+    def _belongs(self, process: Process) -> bool:
+        return owner_of(process.id.pid) == self._uid
+
+
+# By the command's `attached`.
+ATTACHED_KINDS = {"terminal": ClientsChildren, "process": ClientItself, "adopted": AdoptedProcess}
 
 
 class RamMeter:

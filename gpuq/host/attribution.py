@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpuq.host.accounts import user_name
+from gpuq.host.containers import container_of
 from gpuq.host.neighbours import Reservation
 from gpuq.host.processes import ProcessTable, owner_of, read_process
 from gpuq.host.reading import LOST, GpuProcess, GpuReading, Reading, renumber
@@ -180,8 +181,11 @@ def _identify(listed: GpuProcess) -> Outsider | None:
     process, uid = read_process(listed.pid), owner_of(listed.pid)
     if not process or uid is None:
         return None
-    name = printable(process.name)
-    return Outsider(user=user_name(uid), what=name, pid=listed.pid, mib=listed.mib or 0, graphics=listed.graphics)
+    container = container_of(listed.pid)
+    # A container's root says nothing of who started it.
+    user = None if container and uid == 0 else user_name(uid)
+    name = printable(f"container {container}" if container else process.name)
+    return Outsider(user=user, what=name, pid=listed.pid, mib=listed.mib or 0, graphics=listed.graphics)
 
 
 def with_neighbours(

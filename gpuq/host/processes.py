@@ -43,10 +43,16 @@ class ProcessId(NamedTuple):
         process = read_process(self.pid)
         return process is not None and process.id == self
 
-    def signal(self, number: int) -> None:
-        if self.alive:
-            with suppress(ProcessLookupError, PermissionError):
+    def signal(self, number: int) -> bool:
+        """False if it is someone else's, and the caller may not signal it."""
+        try:
+            if self.alive:
                 os.kill(self.pid, number)
+        except ProcessLookupError:
+            pass
+        except PermissionError:
+            return False
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,14 +93,15 @@ def read_process(pid: int) -> Process | None:
 
 def ram_in_use_mib(processes: Iterable[Process]) -> float:
     """Counts once the pages that forked loaders share. The kernel walks every page for this, so it is slow."""
-    total_mib = 0.0
+    total_mib = hidden_mib = 0.0
     for process in processes:
         try:
             lines = Path(f"/proc/{process.id.pid}/smaps_rollup").read_text().splitlines()
             total_mib += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
         except OSError:
-            total_mib += process.rss_mib if process.id.alive else 0
-    return total_mib
+            # Another account's, as in a container. Their sum would count a shared page once for each loader.
+            hidden_mib = max(hidden_mib, process.rss_mib if process.id.alive else 0)
+    return total_mib + hidden_mib
 
 
 def bytes_moved(pid: int) -> int:
@@ -110,6 +117,29 @@ def owner_of(pid: int) -> int | None:
         return os.stat(f"/proc/{pid}").st_uid
     except OSError:
         return None
+
+
+def has_mount(pid: int, mount_point: str) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/mountinfo", "rb") as mounts:
+        return any(line.split(b" ", 5)[4] == os.fsencode(mount_point) for line in mounts)
+    return False
+
+
+def _status(pid: int) -> dict[str, str]:
+    with suppress(OSError):
+        return dict(line.partition(":")[::2] for line in Path(f"/proc/{pid}/status").read_text("latin-1").split("\n"))
+    return {}
+
+
+def inner_pid(pid: int) -> int | None:
+    """The pid that the process itself sees."""
+    return next(map(int, _status(pid).get("NSpid", "").split()[-1:]), None)
+
+
+def prepared_for(pid: int, number: int) -> bool:
+    """Whether it catches, ignores or blocks the signal."""
+    status = _status(pid)
+    return any(int(status.get(mask, "0"), 16) >> (number - 1) & 1 for mask in ("SigCgt", "SigIgn", "SigBlk"))
 
 
 def resource_limits(pid: int) -> dict[int, tuple[int, int]] | None:
@@ -150,6 +180,9 @@ class ProcessTable:
     def has(self, process: ProcessId) -> bool:
         known = self._known.get(process.pid)
         return known is not None and known.id == process
+
+    def children(self, pid: int) -> list[int]:
+        return self._children.get(pid, [])
 
     def trees(self, roots: Iterable[int]) -> list[Process]:
         """These processes and all under them, freshly read."""

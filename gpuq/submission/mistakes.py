@@ -2,15 +2,17 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, dropwhile, islice, pairwise
 
 from gpuq.errors import Refused
-from gpuq.execution.code import CODE_SUFFIXES, MAX_LOOKUPS, named_files, read_small
+from gpuq.execution.code import CODE_SUFFIXES, MAX_LOOKUPS, SHELL_SUFFIXES, named_files, read_small
 from gpuq.models.request import ARRAY_PARAMETER, Command, Grid, sweep_variable
 from gpuq.submission.command import Draft, find_program
 from gpuq.submission.sweeps import filled_in
+lazy from gpuq.submission.containers import container_warnings
 
 _SIZE = r"[0-9.]+[mg](i?b)?"
 # Each interpreter's common options that take no value. After any other, the next word need not be the script.
@@ -25,6 +27,20 @@ def likely_mistakes(draft: Draft, command: Command, grid: Grid | None) -> Iterat
     yield from _odd_values(draft)
     yield from _unused_index(draft, command)
     yield from _possible_deadlock(draft)
+    yield from container_mistakes(draft, command)
+
+
+def container_mistakes(draft: Draft, command: Command) -> Iterator[str]:
+    commands = draft.commands[:MAX_LOOKUPS] or [draft.argv]
+    named = islice(chain.from_iterable(map(named_files, commands)), MAX_LOOKUPS)
+    scripts = {os.path.join(command.folder, name) for name in (*named, draft.argv[0])}
+    texts = [draft.script.text] if draft.script else []
+    for path in scripts:
+        if (text := read_small(path)) and (path.endswith(SHELL_SUFFIXES) or re.match(rb"#![^\n]*sh\b", text)):
+            texts.append(os.fsdecode(text))
+    texts += [shlex.join(argv) for argv in commands]
+    if any("docker" in text or "podman" in text for text in texts):
+        yield from container_warnings(texts, wants_gpus=draft.spec.gpus != 0)
 
 
 def _possible_deadlock(draft: Draft) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Makes the containers that a job starts part of that job."""

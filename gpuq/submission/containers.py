@@ -1,0 +1,52 @@
+"""Warns at submit of the ways to start a container that gpuq cannot make part of the job."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from gpuq.containers.command_line import CommandLine
+from gpuq.containers.gpu_request import asks_for_gpus
+
+# A command that calls an engine, from `sudo` if that comes before it, to the end of its arguments.
+_CALL = re.compile(
+    r"""(?P<sudo>(?<![\w-])sudo[ \t]+(?:-\S+[ \t]+){0,8})?(?<![^\s;&|(`"'])(?P<folder>/[\w./-]{0,200}/)?"""
+    r"(?P<engine>docker|podman)(?P<compose>-compose)?[ \t]+(?P<rest>[^;&|\n]{1,4000})"
+)
+_OUTSIDE = "gets none of the job's limits, and outlives a cancel"
+
+
+def container_warnings(texts: Iterable[str], wants_gpus: bool) -> Iterator[str]:
+    """`texts` are the command and its shell scripts. At most one warning of each kind."""
+    text = re.sub(r"(?m)^[ \t]*#.*", "", "\n".join(texts)).replace("\\\r\n", " ").replace("\\\n", " ")
+    calls = [(call, CommandLine.parse(_words(call["rest"]))) for call in _CALL.finditer(text)]
+    runs = [line for call, line in calls if line.verb in ("run", "create") and not call["compose"]]
+    warnings = {}
+    for call, line in calls:
+        engine = call["engine"]
+        words = {line.verb, *_words(call["rest"])}
+        composes = bool(call["compose"]) or line.verb == "compose"
+        if not (words & {"up", "run", "start"} if composes else line.verb in ("run", "create", "start", "exec")):
+            continue
+        if call["sudo"]:
+            way_out = f"leave out sudo, which takes a place in the docker group or a rootless {engine.title()}"
+            warnings["sudo"] = f"What `sudo {engine}` starts {_OUTSIDE}: {way_out}."
+        elif call["folder"]:
+            warnings["path"] = f"What {call['folder']}{engine} starts {_OUTSIDE}: write plain `{engine}`."
+        elif composes and not (engine == "docker" and not call["compose"] and not words & {"up", "start"}):
+            way_out = "use `docker compose run --rm SERVICE`" if engine == "docker" else "use `podman run`"
+            name = f"{engine}{call['compose'] or ' compose'} {min(words & {'up', 'run', 'start'})}"
+            warnings["compose"] = f"What `{name}` starts {_OUTSIDE}: {way_out}."
+        elif line.verb in ("exec", "start") and not runs:
+            what = f"What `{engine} {line.verb}` starts in a container from outside the job"
+            warnings["exec"] = f"{what} {_OUTSIDE}: use `{engine} run` with the container's image."
+    # An option in a shell variable cannot be seen from here.
+    if wants_gpus and runs and not any(asks_for_gpus(line) or "$" in "".join(line.operands[:1]) for line in runs):
+        warnings["gpus"] = "The container asks for no GPU: add --gpus all after `run`, and gpuq gives it the job's."
+    yield from warnings.values()
+
+
+def _words(text: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(text)
+    return text.split()
