@@ -225,6 +225,13 @@ class Detach(Record):
     error: Annotated[str, Field(max_length=4096)] = ""  # what its processes reported, since it has no log
 
 
+class Adopt(Record):
+    """Answered with a `Shown`."""
+
+    process: tuple[Annotated[int, Field(ge=1)], int]  # its pid and start time
+    job: Submit
+
+
 class Check(Record):
     resources: Resources
 

@@ -87,6 +87,8 @@ class Box:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GPUQ_", "CUDA_"))}
         self.environment = inherited | {"GPUQ_HOME": str(self.home.folder), "COLUMNS": "80", "LANG": "C.UTF-8"}
         self.environment["XDG_STATE_HOME"] = str(self.work / "state")
+        # So that nothing reaches the machine's own Docker engine.
+        self.environment["DOCKER_HOST"] = f"unix://{self.folder}/no-docker.sock"
         if cards != "real":
             subprocess.run(["cp", "-a", _built_machine(tuple(cards)), self.simgpu], check=True)
             self.environment["PATH"] = f"{self.simgpu}/bin:{os.environ['PATH']}"

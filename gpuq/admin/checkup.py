@@ -30,6 +30,7 @@ from gpuq.protocol import Look
 from gpuq.store.program import find_server
 from gpuq.text import count, name_gpus
 from gpuq.units import MIB, format_size
+lazy from gpuq.admin.container_checkup import examine_containers
 lazy from gpuq.admin.gpu_checkup import bug_report, examine_gpus, find_python
 
 ANSWER_TIMEOUT_S = 10
@@ -58,6 +59,7 @@ def examine(home: Home, pending_reading: PendingReading, gpu: bool = False, pyth
     report = None
     if gpu:
         trials = examine_gpus(home, find_python(python)) if reading.gpus else []
+        trials += examine_containers(home) if reading.gpus else ()
         findings, report = (*findings, *trials), bug_report(reading, findings, trials)
     healthy = all(finding.level is not Level.PROBLEM for finding in findings)
     return Checkup(home=str(home.folder), healthy=healthy, findings=findings, bug_report=report)

@@ -14,6 +14,7 @@ PANELS = {
     "Queue": {
         "submit": ("submit", "Queue a command, a sweep or a Slurm script."),
         "run": ("run", "Wait for a GPU, then run a command in this terminal."),
+        "adopt": ("adopt", "Make a job of a process that is already running."),
         "cancel": ("change", "Stop jobs, or take them out of the queue."),
         "hold": ("change", "Keep waiting jobs from starting."),
         "pause": ("pause", "Pause running jobs between two steps."),

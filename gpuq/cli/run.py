@@ -18,7 +18,8 @@ from gpuq.models.spec import JobSpec, Use
 from gpuq.models.states import Reason, State
 from gpuq.models.views import JobView
 from gpuq.protocol import Submit
-from gpuq.submission.command import capture, check_programs
+from gpuq.submission.command import Draft, capture, check_programs
+from gpuq.submission.mistakes import container_mistakes
 from gpuq.text import name_gpus
 from gpuq.ui import wording
 
@@ -42,6 +43,8 @@ def run(
     captured = capture(command, None, Home.find())
     watched = tuple(watch(captured.folder, named_files(command)))
     request = Submit.from_spec(spec, captured.but(attached="terminal", watched=watched), environment={})
+    for warning in container_mistakes(Draft(argv=tuple(command), spec=spec, environment={}), captured):
+        remark(f"gpuq: {warning}")
     return run_attached(request, command, not no_wait, quiet)
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuq.containers.running import JobContainers
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
@@ -17,7 +18,7 @@ from gpuq.errors import Refused
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, killed_after_grace
-from gpuq.execution.processes import ClientItself, ClientsChildren, JobProcesses
+from gpuq.execution.processes import ATTACHED_KINDS, JobProcesses
 from gpuq.execution.supervisor import Supervisor
 from gpuq.host.processes import ProcessId, ProcessTable, boot_id
 from gpuq.models import lifecycle
@@ -144,11 +145,12 @@ class Attempts:
 
     def _add(self, job: Job, claim: StageFile, control: ControlFile, launch: LaunchFile) -> RunningAttempt:
         seen = [ProcessId(*root) for root in control.processes]
-        if job.holder:
-            kind = ClientItself if job.command.attached == "process" else ClientsChildren
+        if job.holder and job.command.attached:
+            kind = ATTACHED_KINDS[job.command.attached]
             processes: JobProcesses = kind(self.table, ProcessId(*job.holder), job.account.uid, seen)
         else:
             processes = JobProcesses(self.table, seen=seen)
+        processes.containers = JobContainers(launch.peaks_folder, job.account.uid)
         run = self.by_job[job.id] = RunningAttempt(
             job=job,
             signature=signature(job),
@@ -317,6 +319,11 @@ class Attempts:
             result = Result(state=State.SUCCEEDED, exit_code=0)
         elif attached == "terminal" and attempt.result:
             result = attempt.result
+        elif attached == "adopted" and (code := run.processes.exit_code()) is not None:
+            exit = Exit(code=code, seconds=run.seconds, stop=attempt.stop)
+            result = classify_exit(run.job, exit, run.control, run.control.usage)
+        elif attached == "adopted" and not attempt.stop:
+            result = Result(state=State.SUCCEEDED, message="it was adopted, so its exit code is not known")
         elif attached:
             result = self._lost(run, "`gpuq run` ended without reporting an exit code").result
         else:

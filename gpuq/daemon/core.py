@@ -29,6 +29,7 @@ from gpuq.daemon.names import Names
 from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.pool import Pool
 from gpuq.daemon.requests.admit import Admission
+from gpuq.daemon.requests.adopt import Adoptions
 from gpuq.daemon.requests.attach import Attachments
 from gpuq.daemon.requests.book import Bookings
 from gpuq.daemon.requests.change import JobChanges
@@ -159,6 +160,7 @@ class Daemon:
             Book: bookings.book,
             ListBookings: bookings.list_all,
             CancelBooking: bookings.cancel,
+            protocol.Adopt: Adoptions(job_table, attempts, monitor, scheduler, submissions).adopt,
             protocol.Drain: operations.drain,
             protocol.Resume: operations.resume,
             protocol.Retire: operations.retire,

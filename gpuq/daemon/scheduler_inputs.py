@@ -46,7 +46,8 @@ def run_stats_of(job: Job) -> RunStats | None:
     """The measurements of the last attempt, if its command ran, together with those of the attempts that it resumed."""
     attempt, usage = job.attempt, job.attempt.usage
     assert attempt.result and attempt.ended_at
-    if attempt.result.exit_code is None or attempt.interrupted:
+    # An adopted job's beginning was not seen.
+    if attempt.result.exit_code is None or attempt.interrupted or job.command.attached == "adopted":
         return None
     resumed = [each for each in job.attempts if each.interrupted]
     fullest = max([attempt, *resumed], key=lambda each: each.usage.need_mib or 0)

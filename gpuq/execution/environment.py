@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from gpuq.caps.environment import CHANGES, job_environment, outside_job
 from gpuq.execution.code import search_path
+from gpuq.execution.container_shims import shim_variables
 from gpuq.execution.private_folder import scratch_folder
 from gpuq.models.attempt_files import LaunchFile
 from gpuq.models.job import Job
@@ -42,6 +43,7 @@ def environment_for(launch: LaunchFile, submitted: Mapping[str, str], port: int 
         if "PYTHONPATH" in own:
             added["PYTHONPATH"] = environment["PYTHONPATH"]
     added |= job.variables
+    added |= shim_variables(job, environment | added)
     # So that outside_job undoes these too, and a job submitted from this one gets its own.
     changes = json.loads(environment[CHANGES]) | {name: [before.get(name), value] for name, value in added.items()}
     identity = {"GPUQ_JOB_ID": str(job.id), "GPUQ_ATTEMPT": str(job.attempt_number)}

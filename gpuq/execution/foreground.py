@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,9 @@ def run_in_foreground(argv: Sequence[str], environment: Mapping[str, str]) -> in
     try:
         # Python ignores these two, and the command must not inherit that.
         restored = signal.SIGPIPE, signal.SIGXFSZ
-        child = os.posix_spawnp(argv[0], list(argv), environment, setsigmask=mask, setsigdef=restored)
+        # The job's PATH is not this process's, which posix_spawnp would search.
+        program = shutil.which(argv[0], path=environment.get("PATH")) or argv[0]
+        child = os.posix_spawnp(program, list(argv), environment, setsigmask=mask, setsigdef=restored)
         suspending = False
         while (code := _reap(child)) is None:
             # At Ctrl-Z, the shell takes the terminal back as soon as this process stops. An editor or a debugger

@@ -5,10 +5,11 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from gpuq.caps.peaks import framework_peak, last_error, read_all_reports
+from gpuq.containers.running import JobContainers
 from gpuq.execution import private_folder
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.background import POLL_S, Background
@@ -19,7 +20,7 @@ from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, k
 from gpuq.execution.launch import STOP_SIGNAL, NotStarted, OutOfReach, acting_as, launch, not_started
 from gpuq.execution.log import Log
 from gpuq.execution.notifications import tell_of_end, tell_of_idleness, wants_to_hear
-from gpuq.execution.processes import JobProcesses, is_over_ram
+from gpuq.execution.processes import JobProcesses
 from gpuq.execution.receipt import closing_lines, opening_lines, uncapped_notes
 from gpuq.execution.supervisor import AWAITED_SIGNALS, SHUTDOWN_SIGNALS, Supervisor
 from gpuq.host.processes import ProcessId, ProcessTable
@@ -142,8 +143,8 @@ class _Runner:
         job, command = self._job, self._job.command
         if submitted is None:
             raise NotStarted(f"its environment is no longer stored: run `gpuq rerun {job.id}`")
-        # A copy of the code is the user's own file, so it is looked up with the user's rights.
-        with self._as_user() if command.snapshot or command.script else nullcontext():
+        # A copy of the code, and the folders on PATH, are the user's own, so they are looked up with their rights.
+        with self._as_user():
             for copy in filter(None, (command.script.path if command.script else None, command.snapshot)):
                 if not os.path.exists(copy):
                     raise OutOfReach(f"the copy of its code, {copy}, is out of reach, or is gone: submit it again")
@@ -178,7 +179,9 @@ class _Runner:
             if exit.code:
                 exit = replace(exit, log_tail="\n".join(log.tail() for log in self._logs), error=last_error(reports))
         framework = framework_peak(reports, self._launch_file.context_mib)
-        usage = self._reread_control().usage.but(cpu_s=self._cpu_s).with_framework(framework)
+        usage = self._reread_control().usage
+        # A container's processes are not the worker's to reap, so only the daemon's samples have their time.
+        usage = usage.but(cpu_s=max(self._cpu_s, usage.cpu_s)).with_framework(framework)
         result = classify_exit(job, exit, self._control, usage)
         if (exit.code or usage.ran_out) and not exit.stop and job.attempt.gpus:
             self._record(ResultFile(ended_at=ended_at, result=result, usage=usage), Stage.FAILING)
@@ -194,10 +197,11 @@ class _Runner:
         began, cgroup = time.monotonic(), self._cgroup
         processes = JobProcesses(ProcessTable(), self._claim.worker)
         processes.leader, processes.cgroup = self._claim.leader, cgroup
-        polled = None if cgroup and cgroup.limits_ram else lambda limit_mib: is_over_ram(processes.find(), limit_mib)
-        supervisor = Supervisor(self._job, processes, self._launch_file.grace_s, self._peaks_folder, polled)
+        processes.containers = JobContainers(self._peaks_folder, self._job.account.uid)
+        grace_s = self._launch_file.grace_s
+        supervisor = Supervisor(self._job, processes, grace_s, self._peaks_folder, processes.is_over_ram)
         logs_due_s: float = LOG_CHECK_S
-        while self._reap(leader):
+        while self._reap(leader) or processes.has_containers():
             now_s = time.monotonic() - began
             if now_s >= logs_due_s:
                 logs_due_s = now_s + LOG_CHECK_S
@@ -211,7 +215,7 @@ class _Runner:
         # At shutdown the job can get its SIGTERM, and end, before the worker has looked at its own.
         self._handle(signal.sigtimedwait(SHUTDOWN_SIGNALS, 0), supervisor, time.monotonic() - began)
         assert self._code is not None
-        stop = supervisor.stop or (cgroup.killed_for_ram(self._job.resources.ram_mib) if cgroup else None)
+        stop = supervisor.stop or processes.killed_for_ram(self._job.resources.ram_mib)
         stop = stop or supervisor.warned
         self._outlived_grace = supervisor.outlived_grace
         name, code = (self._background and self._background.failure) or (None, self._code)
@@ -227,6 +231,7 @@ class _Runner:
         """Whether what the first process left running may still be doing the job's work."""
         background = self._background = self._background or Background(now_s)
         members, seen_at_work = processes.find(), bool(background.working)
+        background.expect_work(processes.containers.names() if processes.containers else {})
         if not background.is_at_work(members, self._reread_control().busy_on_gpu, now_s):
             for process in members:  # so that the way they take the SIGTERM does not fail the job
                 background.working.pop(process.id.pid, None)

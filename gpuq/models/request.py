@@ -69,8 +69,8 @@ class Command(Record):
     nice: Annotated[int, Field(ge=0, le=19)] = 0
     log_folder: str
     output: str | None = None  # --output, in place of a file in log_folder
-    # No worker runs these: the client starts the command in its own terminal, or is itself the job.
-    attached: Literal["terminal", "process"] | None = None
+    # No worker runs these: the client starts the command in its own terminal, is itself the job, or names a process.
+    attached: Literal["terminal", "process", "adopted"] | None = None
     script: ScriptCopy | None = None
     batch: Batch | None = None
     watched: Annotated[tuple[Watched, ...], Field(max_length=MAX_WATCHED)] = ()

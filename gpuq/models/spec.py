@@ -42,10 +42,11 @@ class Use(Flag):
     PYTHON = auto()  # gpuq.submit and gpuq.sweep
     RESERVE = auto()  # gpuq.reserve
     BOOK = auto()  # `gpuq book` and gpuq.book
+    ADOPT = auto()
 
     NEW_JOB = SUBMIT | SCRIPT | PYTHON
     QUEUED = NEW_JOB | RERUN | EDIT
-    ANY_JOB = QUEUED | RUN | RESERVE | EDIT_RUNNING
+    ANY_JOB = QUEUED | RUN | RESERVE | ADOPT | EDIT_RUNNING
     SWEEP = SUBMIT | SCRIPT | RERUN | EDIT  # gpuq.sweep has its own parameter, which gpuq.submit lacks
     ORDER = SUBMIT | PYTHON | RERUN | EDIT  # a script cannot know the ids
     PLACEMENT = QUEUED | RUN | RESERVE | CHECK
@@ -220,7 +221,7 @@ class JobSpec(JobOptions, ResourceOptions):
             "--mem",
             "SIZE",
             "GPU memory on each GPU, such as 8G; auto, to learn it; or whole.",
-            Use.PLACEMENT,
+            Use.PLACEMENT | Use.ADOPT,
             _parse_mem,
             RESOURCES,
         ),

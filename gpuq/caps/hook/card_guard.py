@@ -51,6 +51,11 @@ def visible_uuids() -> "list[str]":
     return [uuids.get(card, card) for card in _named_cards(os.environ.get("CUDA_VISIBLE_DEVICES", ""))]
 
 
+def own_cards_for(text: str) -> "list[str]":
+    """The job's GPUs that stand in for those which a list of numbers or UUIDs names."""
+    return _move_onto(_own_cards(), _named_cards(text))
+
+
 def _own_uuids() -> "list[str]":
     return [uuid for uuid in os.environ.get("GPUQ_JOB_UUIDS", "").split(",") if uuid]
 
