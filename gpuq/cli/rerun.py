@@ -20,6 +20,7 @@ from gpuq.submission.command import current_environment
 from gpuq.submission.submit import keep_snapshot
 lazy from gpuq.client.history import parse_criteria
 lazy from gpuq.client.search import find_jobs
+lazy from gpuq.models.found import FoundJob
 lazy from gpuq.models.views import Shown
 
 _UNSUCCESSFUL = (State.FAILED, State.CANCELLED)
@@ -114,8 +115,7 @@ def _failed_in_period(since: str, until: str | None) -> list[int]:
             is_latest = (origin := job.rerun_of or job.id) not in seen
             seen.add(origin)
             in_period = job.ended_at and job.ended_at <= (period.until or math.inf)
-            # One with no log ran in a terminal, where the queue cannot start it.
-            if is_latest and in_period and job.state is State.FAILED and job.log:
+            if is_latest and in_period and job.state is State.FAILED and _can_be_rerun(job):
                 by_sweep[job.sweep].append(job.id)
         ids = by_sweep.pop(None, [])
         for sweep_id, members in by_sweep.items():
@@ -123,3 +123,8 @@ def _failed_in_period(since: str, until: str | None) -> list[int]:
             assert sweep
             ids += [sweep.id] if len(members) == sum(sweep.counts.get(each, 0) for each in _UNSUCCESSFUL) else members
     return sorted(ids)
+
+
+def _can_be_rerun(job: FoundJob) -> bool:
+    """One with no log ran in a terminal, and the call of a function goes with its executor."""
+    return bool(job.log) and not any(word.endswith("/gpuq_call.py") for word in (job.argv or ())[:3])

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -74,14 +75,14 @@ class Future[Result](concurrent.futures.Future[Result]):
         return None, raised
 
     def _error(self, job: FoundJob | None, failure: str | None, problem: BaseException | None) -> JobFailed:
+        # A call is made again from Python, since its files go when its job ends.
+        message = re.sub(r"[:;] (try|run) `gpuq rerun [^`]*`", "", str(job and job.message))
         if job and job.reason in _MEMORY:
-            # The message's advice names a command, and a call is made again from Python.
-            cause = str(job.message).partition(": try `gpuq")[0]
-            return OutOfMemory(f"Job {job.id} {cause}.", job.id, job.reason)
+            return OutOfMemory(f"Job {job.id} {message}.", job.id, job.reason)
         if failure and (not job or job.reason is Reason.ERROR):
             cause = f"raised {failure.splitlines()[-1][:200]!r}, which cannot be pickled"
         elif job and job.state is State.FAILED:
-            cause = f"failed ({job.message})"
+            cause = f"failed ({message})"
         elif isinstance(problem, FileNotFoundError):
             cause = "ended without returning"
         else:
