@@ -63,7 +63,7 @@ def test_results_and_exceptions_come_back(box):
             expected = {
                 executor.submit(fail, lambda: KeyError("k")): (KeyError, "in fail"),
                 executor.submit(fail, lambda: Odd(1, 2)): (gpuq.JobFailed, "Odd: 1"),
-                executor.submit(fail, lambda: RuntimeError("CUDA out of memory")): (gpuq.OutOfMemory, "out of GPU memory"),
+                executor.submit(fail, lambda: RuntimeError("CUDA out of memory")): (gpuq.OutOfMemory, "ran out of"),
                 executor.submit(threading.Lock): (TypeError, "cannot pickle"),
                 executor.submit(os._exit, 0): (gpuq.JobFailed, "without returning"),
                 executor.submit(os.abort): (gpuq.JobFailed, "signal 6"),
