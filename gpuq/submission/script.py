@@ -51,6 +51,7 @@ _SAME_AS = {
     "signal": ("signal",),
     "ram": values.RAM_OPTIONS,
 }
+_OF_A_STEP = re.compile(r"SLURM_(NTASKS\w*|NPROCS|PROCID|LOCALID|STEP\w+|GPUS_PER_TASK|GPU_BIND)")
 # Tools write each script to a file with a random name, and remove it at once.
 _GENERATED = re.compile(r"\.submission_file_\w+\.sh|tmp\w{8}(\.\w+)?")
 
@@ -185,6 +186,8 @@ def _follow_sbatch(draft: Draft, directives: Directives, text: str, subject: str
     for name, directive in directives.items():
         if name in _IMPOSSIBLE:
             raise directive.refusal(_IMPOSSIBLE[name])
+    # Submitted from a step, here or under a real Slurm, the job would otherwise take its tasks for its own.
+    draft.environment = {name: value for name, value in draft.environment.items() if not _OF_A_STEP.fullmatch(name)}
     ignored = [f"--{name}" for name, directive in directives.items() if not _is_followed(directive)]
     found = values.allocate(directives, draft.spec.gpus)
     ignored += _follow_resources(draft, found, directives, subject)

@@ -52,6 +52,13 @@ def test_a_script_requeues_itself_under_its_id(box):
     assert re.findall("run . of .", box.log(array + 1)) == ["run 0 of 2", "run 1 of 2"]
 
 
+def test_scancel_sends_a_signal_and_leaves_the_job_to_act_on_it(box):
+    job = sbatch(with_slurm(box), "", "trap 'kill $!; exit 0' USR1; sleep 600 & echo ready; wait")
+    box.printed(job, "ready")
+    shell(box, f"scancel {job} --batch --signal SIGUSR1")
+    assert box.ended(job).state == "succeeded"
+
+
 def test_users_see_and_cancel_only_their_own(lab):
     theirs, own = (sbatch(with_slurm(lab), "--hold -J same", "true", user=user) for user in ("daemon", "nobody"))
     script = f"squeue -ho '%i %u %Z'; scontrol show job {theirs}; scancel -n same; sacct -nPo jobid; scancel {theirs}"
@@ -76,7 +83,7 @@ def test_users_see_and_cancel_only_their_own(lab):
         ("scancel --me --name=", "is empty"),
         ("scancel 1_x", "Invalid job id"),
         ("scancel 1.0", "whole job"),
-        ("scancel -s USR1 3", "gpuq requeue"),
+        ("scancel -s NOPE 3", "not a signal"),
         ("scontrol update JobId=3", "gpuq edit"),
         ("scontrol show hostnames a[1-999999]", "at most 100,000"),
         ("sinfo -R", "does not support -R"),

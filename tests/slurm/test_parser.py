@@ -97,6 +97,10 @@ def test_the_count_of_ranks_is_set_only_for_a_script_that_states_and_reads_it():
     assert ranks("-G 4", "echo $SLURM_NTASKS") is None
 
 
+def test_a_job_does_not_inherit_the_tasks_of_a_step():
+    assert read(script_with("-J x"), {"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "A": "b"}).environment == {"A": "b"}
+
+
 def test_the_command_line_of_sbatch_overrides_everything_and_adds_gpu_memory():
     draft = Draft(argv=("tmpab12cd34.sh",), spec=parse_spec({}), environment={"SBATCH_TIMELIMIT": "2"})
     text = script_with("-J fit -t 1 --gres=gpu:2", "#GPUQ --time 3m --mem 1G\ntrue")

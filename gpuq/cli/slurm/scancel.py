@@ -1,8 +1,9 @@
-"""Cancels jobs: scancel ID..., or yours that the options name."""
+"""Cancels jobs: scancel ID..., or yours that the options name. With --signal, only sends that."""
 
 from gpuq.client.connection import ask
 from gpuq.client.slurm_jobs import Selection, as_user_name, own_ids
 from gpuq.errors import Refused
+from gpuq.models.signals import signal_number
 from gpuq.protocol import Cancel, Message
 from gpuq.slurm.options import CommandLine, Dialect, names, pairs
 from gpuq.slurm.rows import OPEN, parse_references, parse_states
@@ -17,8 +18,9 @@ _DIALECT = Dialect(
 
 def scancel(arguments: list[str]) -> None:
     line = CommandLine(arguments, _DIALECT)
-    if line.value("signal", "KILL").upper().removeprefix("SIG") not in ("KILL", "9"):
-        raise Refused("gpuq sends no signal on request: `gpuq requeue ID` has a job save on its own --signal.")
+    number = signal_number(line.value("signal"))
+    if "signal" in line and not number:
+        raise Refused(f"--signal {line.value('signal')!r} is not a signal: write it like USR1.")
     references, user = parse_references(line.operands), as_user_name(line.value("user").strip())
     job_names, states = line.listed("name", "jobname"), parse_states(line.words("state"))
     # Otherwise `scancel --me -n "$UNSET"` would cancel everything.
@@ -40,6 +42,6 @@ def scancel(arguments: list[str]) -> None:
             states=states or OPEN,
         )
         request = Cancel(ids=tuple(job.id for job in selection.jobs() if not job.ended_at))
-    answer = ask(request, Message)
+    answer = ask(request.but(signal=number), Message)
     if "verbose" in line:
         print(answer.text)
