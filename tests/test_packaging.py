@@ -117,6 +117,16 @@ def test_an_installed_wheel_runs_a_job(research: Environment) -> None:
     run(research.bin / "python", "-c", "from gpuq import *; import gpuq.admin.installation", folder=research.folder)
 
 
+def test_slurms_commands_find_the_wheels_python_by_themselves(research: Environment) -> None:
+    sbatch = Path(research.gpuq("slurm-path").strip(), "sbatch")
+    options = ["--wait", "--output=slurm.out", "--wrap", "srun -n2 echo hello"]
+    try:
+        run(sbatch, *options, folder=research.folder, **research.variables | {"PATH": os.environ["PATH"]})
+    finally:
+        research.gpuq("daemon", "stop")
+    assert (research.folder / "slurm.out").read_text().startswith("hello\nhello\n")
+
+
 def test_status_can_be_watched_without_extras(research: Environment) -> None:
     with research.in_terminal("status", "--watch") as process:
         until(lambda: select([process.terminal], [], [], 0)[0] and b"Ctrl-C" in os.read(process.terminal, 65536))
