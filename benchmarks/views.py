@@ -1,6 +1,7 @@
-"""Measures what live views cost, on four simulated GPUs, with 10,000 waiting and 100,000 ended jobs.
+"""Measures what views cost, on four simulated GPUs. It queues jobs as twenty users, which takes root.
 
-Usage: python -m benchmarks.views [PATH_OF_NVITOP]    it queues jobs as twenty users, which takes root
+Usage: python -m benchmarks.views [PATH_OF_NVITOP]    live views, with 10,000 waiting and 100,000 ended jobs
+       python -m benchmarks.views pages [JOBS]        each page, with JOBS waiting and as many ended; by default 100,000
 """
 
 import compileall
@@ -17,7 +18,10 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.costs import STAMP, new_box, report, stamps
-from benchmarks.history import fill_queue, fill_store
+from benchmarks.history import FIRST_UID, fill_queue, fill_store
+from gpuq.ui.web.job_list import PAGE
+from gpuq.ui.web.server import LIVE_S
+from gpuq.ui.web.timeline import LONGEST_S
 from tests.box import GPUQ, ROOT, simjob
 from tests.views.past import write_month_of_samples
 from tests.views.viewers import Dashboard, Terminal
@@ -88,8 +92,35 @@ def hand_over(box, dashboard, rounds=12, seconds=2):
             alone_ms = alone_ms or ms
 
 
-def main(nvitop):
-    compileall.compile_dir(ROOT / "gpuq", quiet=1)  # as in an installed copy
+def pages(jobs=100_000, rounds=5):
+    """The median of requests that the dashboard's cache cannot answer."""
+    with new_box(lab=True, history={"keep_jobs": 2 * jobs}) as box:
+        sampled = fill_store(box, jobs, waiting=jobs)
+        write_month_of_samples(box.home, sampled, every_s=60)
+        last = box.start().queue(["true"])
+        dashboard, long_ago = Dashboard(box), time.strftime("%F", time.localtime(time.time() - 200 * 86400))
+        paths = [
+            *("/", "/metrics", "/people?last=year", f"/jobs/{sampled}", f"/jobs/{last - 1}"),
+            *(f"/timeline?{query}" for query in ("last=hour", "last=day", "last=week", f"day={long_ago}")),
+            f"/timeline?last={LONGEST_S}",
+            *(f"/jobs?{query}" for query in ("", "state=waiting", "state=succeeded", f"user={FIRST_UID}")),
+            *(f"/jobs?{query}" for query in ("name=run-77", f"until={long_ago}", f"page={jobs // PAGE}")),
+        ]
+        took = {path: [] for path in paths}
+        for _ in range(rounds):
+            time.sleep(LIVE_S)
+            for path in paths:
+                started = time.perf_counter()
+                status, page = dashboard.get(path)
+                took[path].append(1000 * (time.perf_counter() - started))
+                assert status == 200, page
+                if path == "/":
+                    time.sleep(LIVE_S)  # the metrics would reuse its status
+        for path, times in took.items():
+            report(f"GET {path}", statistics.median(times), "ms")
+
+
+def live(nvitop):
     with new_box(lab=True, history={"keep_jobs": 2 * ENDED}) as box:
         size = write_month_of_samples(box.home, fill_store(box, ENDED), every_s=1)
         report("A 30-day job's samples, at their largest", size / 1000, "kB")
@@ -102,4 +133,8 @@ def main(nvitop):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if sys.argv[1:] else shutil.which("nvitop"))
+    compileall.compile_dir(ROOT / "gpuq", quiet=1)  # as in an installed copy
+    if sys.argv[1:2] == ["pages"]:
+        pages(*map(int, sys.argv[2:3]))
+    else:
+        live(sys.argv[1] if sys.argv[1:] else shutil.which("nvitop"))

@@ -66,6 +66,33 @@ class Browser:
     def value(self, expression):
         return self.call("Runtime.evaluate", expression=expression, returnByValue=True)["result"].get("value")
 
+    def boxes(self, selector):
+        """Where the matching elements are in the window."""
+        return self.value(
+            f"[...document.querySelectorAll({json.dumps(selector)})].map(e => e.getBoundingClientRect().toJSON())"
+        )
+
+    def texts(self, selector):
+        return self.value(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => e.textContent.trim())")
+
+    def mouse(self, action, selector, place=0):
+        """Presses or releases the button over the middle of that element."""
+        self.value(f"document.querySelectorAll({json.dumps(selector)})[{place}].scrollIntoView({{block: 'center'}})")
+        box = self.boxes(selector)[place]
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        self.call("Input.dispatchMouseEvent", type=action, button="left", clickCount=1, **middle)
+
+    def follow(self, selector, place=0):
+        """Clicks as a person would, and returns the path and query of the page that opens."""
+        self.value("window.left = true")
+        for action in ("mousePressed", "mouseReleased"):
+            self.mouse(action, selector, place)
+        return self.arrival()
+
+    def arrival(self):
+        until(lambda: self.value("!window.left && document.readyState == 'complete'"), "the next page")
+        return self.value("location.pathname + location.search")
+
     def happened(self, method):
         return [event["params"] for event in self.events if event.get("method") == method]
 

@@ -102,7 +102,7 @@ def test_pages_in_chromium_are_inert_local_narrow_enough_and_live(box):
         assert HOSTILE[0] in words and HOSTILE[1] in words and "{{7*7}}" in words
         assert browser.happened("Log.entryAdded") == browser.happened("Runtime.exceptionThrown") == []
         fetched = {event["request"]["url"] for event in browser.happened("Network.requestWillBeSent")}
-        assert fetched and all(url.startswith(dashboard.url) for url in fetched)
+        assert fetched and all(url.startswith((dashboard.url, "data:")) for url in fetched)  # a date field's icon
 
         for width, rows in ((650, 2), (900, 2), (1090, 2), (1150, 1), (1200, 1)):
             browser.open(dashboard.url + "/", width)

@@ -71,7 +71,8 @@ class Period(NamedTuple):
         def zoomed(new_s: float) -> str:
             return Period.around(middle if self.until else now, new_s, now).address
 
-        later = Period(length_s, None if until < now <= until + length_s else int(until) + length_s)
+        reaches_now = until < now <= until + length_s * (1 + 1 / SLOTS)
+        later = Period(length_s, None if reaches_now else int(until) + length_s)
         return {
             "← Earlier": Period(length_s, int(until) - length_s).address,
             "Later →": later.address if until < horizon else None,
