@@ -254,7 +254,7 @@ def report_notes(report: Report) -> list[str]:
         "Outside: held outside the queue, or by a job on a card that it was not given.",
     ]
     total = report.total
-    if total.preemptible_gpu_hours:
+    if total.preemptible_gpu_hours >= 0.005:  # less would be printed as none
         hours = _hours(total.preemptible_gpu_hours)
         lines.append(f"Of Reserved, {hours} GPU-hours were preemptible, which count for less in fair share.")
     if total.unmeasured_gpu_hours > NOTABLE_UNMEASURED_SHARE * total.reserved_gpu_hours:

@@ -23,6 +23,7 @@ LATEST = 2**33
 TICKS_S = (10, 30, 60, 120, 300, 600, 1800, *(hours * HOUR_S for hours in (1, 2, 4, 12, 24, 48, 120, 240)))
 MAX_TICKS = 7
 LETTERS = 150  # about as many as fit across a desktop's page
+NARROW = 0.15  # a box below this width has room for no more than an id and a short name
 MAX_NAMED = 3
 _KINDS = {STRAY: ", on a card that it was not given", PAUSED: ", paused"}
 BOOKED = "booked"
@@ -94,6 +95,10 @@ class Bar(NamedTuple):
     words: str
     address: str | None
 
+    @property
+    def narrow(self) -> bool:
+        return self.width < NARROW
+
 
 @dataclass
 class Row:
@@ -154,7 +159,8 @@ def _bar(interval: AllocationInterval, found: AllocationIntervals, pruned: bool)
         attempt = f", attempt {interval.attempt}" if interval.attempt else ""
         more = f" and {count(interval.jobs - 1, 'other')}" if interval.jobs > 1 else ""
         note = _KINDS.get(interval.kind, "") + ", no longer in the history" * pruned
-        label, what = f"{job} {name}{attempt}{more}{note}", f"job {job}, {interval.name}{attempt}{more}{note}"
+        number = f" ({interval.attempt})" if interval.attempt else ""
+        label, what = f"{job}{number} {name}{more}{note}", f"job {job}, {interval.name}{attempt}{more}{note}"
     else:
         label, what = f"{name}, outside", f"{interval.name}, outside the queue"
     return Bar(
@@ -163,7 +169,7 @@ def _bar(interval: AllocationInterval, found: AllocationIntervals, pruned: bool)
         line=(left, true_width),
         user=interval.user,
         kind=interval.kind or ("used" if job else "outside"),
-        label=f"{label} · {interval.user}" if interval.kind != BOOKED else label,
+        label=f"{label} · {interval.user}" if interval.kind != BOOKED and width >= NARROW else label,
         words=f"{interval.user}: {what}; {_when(interval.start, interval.end)}",
         address=f"/jobs/{job}" if job and not pruned else None,
     )
