@@ -4,6 +4,7 @@ import gc
 import time
 from contextlib import suppress
 from json import dumps
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Annotated
 
 from typer import Option
@@ -64,12 +65,13 @@ def _as_json(status: Status, more: list[Alike]) -> str:
     jobs = (
         *(members(job) for job in status.jobs if job.state is State.RUNNING),
         *(
-            f'"id": {job_id}, "name": {dumps(name)}, "submitted_at": {at}, "place": {place or "null"}, {rest}'
+            f'"id": {job_id}, "name": {quoted(name)}, "submitted_at": {at}, "place": {place or "null"}, {rest}'
             for place, job_id, name, at, rest in waiting
         ),
         *(members(job) for job in status.jobs if job.state.ended),
     )
-    return f'{{{members(status, "jobs")}, "jobs": [{", ".join(f"{{{job}}}" for job in jobs)}]}}'
+    listed = "}, {".join(jobs)
+    return f'{{{members(status, "jobs")}, "jobs": [{f"{{{listed}}}" if jobs else ""}]}}'
 
 
 def _watch(user: str | None) -> None:

@@ -135,7 +135,7 @@ class Accounting:
             stored += (each for each in running if (each.first_job, each.start) not in ended)
             found = AllocationIntervals.bundled(stored, counted, since, until)
             ids = {each.first_job for each in found.intervals if each.first_job}
-            return found.but(pruned=tuple(ids - store.in_history(list(ids))))
+            return found.model_copy(update={"pruned": tuple(ids - store.in_history(list(ids)))})
 
         return await self._journal.read(read)
 

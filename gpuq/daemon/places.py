@@ -18,6 +18,9 @@ from gpuq.scheduler.backlog import SortKey
 from gpuq.scheduler.order import first_in_order
 from gpuq.scheduler.snapshot import Snapshot
 
+# To find the first places, the scheduler weighs as many of each user's jobs as there are such places.
+FEWEST_FIRST, MOST_WEIGHED = 10, 240
+
 
 @dataclass
 class _Rest:
@@ -49,8 +52,9 @@ class Places:
 
     def __init__(self, snapshot: Snapshot, now: float, job_table: JobTable) -> None:
         self._backlog, self._job_table = snapshot.backlog, job_table
-        # The scheduler sees only this many of a sweep's jobs. A fixed number also keeps all views alike.
-        self.first = {job.id: place for place, job in enumerate(first_in_order(snapshot, now, WINDOW), 1)}
+        # The scheduler sees only a window of a sweep's jobs. The number must not depend on the view that asks.
+        number = min(WINDOW, max(FEWEST_FIRST, MOST_WEIGHED // max(1, len(self._backlog.users()))))
+        self.first = {job.id: place for place, job in enumerate(first_in_order(snapshot, now, number), 1)}
 
     def of(self, job_id: int, sweep_id: int | None = None) -> int | None:
         """None for a job that is not free to start."""

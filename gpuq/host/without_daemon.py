@@ -39,7 +39,7 @@ def _gpu_view(
             job=job.id,
             user=job.user,
             used_mib=None if not gpu or (job.id, card.index) in untold else job.used_mib.get(card.index, 0),
-            reserved_mib=held_mib(job, card),
+            reserved_mib=max(held_mib(job, card), job.used_mib.get(card.index, 0)),
             stray=card.index not in job.gpus,
             paused=bool(job.pause and job.pause.held_mib),
         )

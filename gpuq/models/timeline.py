@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from gpuq.models.base import Record
+from gpuq.models.bookings import BookingView
 
 GPU_SAMPLE_EVERY_S = 2
 KEPT_GPU_SAMPLES = 300
@@ -62,6 +63,9 @@ class AllocationIntervals(Record):
     bundles: tuple[Bundle, ...] = ()
     traces: tuple[Trace, ...] = ()
     pruned: tuple[int, ...] = ()  # those of the intervals' jobs that have left the history
+    gpus: tuple[int, ...] = ()  # all of this host's, used or not
+    host: str | None = None  # in a lab with several hosts
+    bookings: tuple[BookingView, ...] = ()
 
     @classmethod
     def bundled(

@@ -5,7 +5,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 from redis.client import Pipeline
@@ -23,6 +23,8 @@ LENGTHS_S = (30, 600, 6 * 3600, math.inf)
 MAX_ON_SHELF = 50_000
 # A timeline reads at most about this many intervals, and only counts the rest.
 MAX_READ = 4000
+# One long reply, since redis-py takes longer over each member than all the rest of a timeline does.
+_JOINED_RANGE = "return table.concat(redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], ARGV[2]), ',')"
 
 
 class _Shelf(NamedTuple):
@@ -117,7 +119,7 @@ class History:
             for total, (_, shelf) in zip(accumulate(size for size, _ in sizes), sizes, strict=True):
                 # An interval that may span the whole period cannot be counted in a slot, and few of those fit.
                 if total <= MAX_READ or shelf.longest_s > SLOTS * slot_s:
-                    pipeline.zrangebyscore(shelf.key, since, until + shelf.longest_s)
+                    pipeline.eval(_JOINED_RANGE, 1, shelf.key, since, until + shelf.longest_s)
                     read += 1
                 else:
                     starts = (since + slot * slot_s for slot in range(SLOTS))
@@ -126,7 +128,7 @@ class History:
             for key, slot in zip(counted, slots, strict=True):
                 pipeline.zcount(key, f"({slot.start}", slot.end)
             answers = pipeline.execute()
-        intervals = [each for each in _decode(chain.from_iterable(answers[:read])) if each.start < until]
+        intervals = [each for each in _decode(filter(None, answers[:read])) if each.start < until]
         counts = zip(slots, answers[read:], strict=True)
         return intervals, [slot._replace(intervals=number) for slot, number in counts if number]
 

@@ -16,7 +16,7 @@ def test_top_opens_holds_cancels_and_reruns_jobs(make_box):
     running, waiting = box.queue(["sh", "-c", noisy], name="[red]first"), box.queue(simjob(100), name="second")
     with Terminal(box, GPUQ, "top") as top:
         top.shows(r"\[red\]first .* GPU 0")
-        top.shows("second .* queued +needs a whole GPU")
+        top.shows("second .* queued #1 needs a whole GPU")
         assert b"waiting" in top.written.partition(b"quit")[0], "the first frame is a whole one"
         top.type(ENTER)
         top.shows(r"GPU 0 memory  peak 2G")
@@ -89,7 +89,7 @@ def test_a_narrow_top_marks_what_it_cuts_and_still_says_how_to_quit(make_box):
     box.queue(simjob(500))
     box.queue(["true"], name="second")
     with Terminal(box, GPUQ, "top", columns=50) as top:
-        top.shows(r"(?m)second .* queued +needs .*…$")
+        top.shows(r"(?m)second .* queued #1 needs .*…$")
         top.shows("enter open .*q quit")
 
 

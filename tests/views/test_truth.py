@@ -5,15 +5,20 @@ import io
 import json
 import re
 import time
+from itertools import pairwise
 
 import pytest
 
 from benchmarks.history import fill_queue
+from gpuq.execution.receipt import advice_for
 from gpuq.models.accounting import Report
 from gpuq.models.timeline import AllocationIntervals
+from gpuq.models.usage import GpuUsage, Sample, Usage
 from gpuq.protocol import Cancel, Hold, Message, ReadIntervals, ReadReport
+from gpuq.store.samples import thin
 from gpuq.units import MIB
 from tests.box import CAPACITY_MIB, GPUQ, simjob, until
+from tests.views.past import ended_job
 from tests.views.viewers import Dashboard, Terminal
 
 MEMORY = ("taken", "used", "outside", "free")
@@ -140,7 +145,7 @@ def test_each_stray_and_outsider_is_on_the_timeline_and_in_the_report(make_box):
     assert "(unknown): unknown, outside the queue" in Dashboard(box).words("/timeline?last=hour")
 
 
-def test_figures_are_by_attempt_and_advice_holds_for_all_of_them(make_box):
+def test_figures_are_by_attempt(make_box):
     box = make_box([11264], host={"sample_every": "0.1s"}).start()
     first, second = (" ".join(simjob(mib, 1, spike_mib=0)) for mib in (5000, 2048))
     script = f"if [ -e again ]; then {second}; else touch again; {first}; exit 1; fi"
@@ -220,3 +225,34 @@ def test_bad_filters_and_times_get_a_sentence(box):
     for query in ("last=0", "last=1e9", "until=-5", f"until={10**30}", "day=0001-01-01", "day=9999-12-31", "day=x"):
         assert dashboard.get(f"/timeline?{query}")[0] == 404, query
     assert "2020-02-29 00:00 to 2020-03-01 00:00" in dashboard.words("/timeline?day=2020-02-29")
+
+
+def test_a_size_is_advised_only_if_every_attempt_was_watched_and_would_have_fitted():
+    job = ended_job(1, "root", 0, 100)
+
+    def attempt(mib, **fields):
+        usage = Usage(gpus={0: GpuUsage(peak_mib=mib)}, watched_s=100, **fields)
+        return job.attempt.but(usage=usage, reserved_mib=8192)
+
+    def advice(*attempts):
+        return advice_for(job.but(attempts=attempts), attempts[-1], 100)
+
+    assert "--mem 3G" in advice(attempt(2048)) and "--mem 3G" in advice(attempt(1024), attempt(2048))
+    assert advice(attempt(5000), attempt(2048)) is None
+    assert advice(attempt(2048, missed_reading=True)) is None
+    assert advice(attempt(2048, next_reading_by_s=50)) is None  # the daemon was down when it ended
+
+
+def test_thinning_keeps_a_gap_where_it_was():
+    rows = [Sample(at, 1, 0, 100, 100, 1000, 5, 5, 5) for at in (*range(1, 1011), *range(1100, 2000))]
+    thinned = thin(rows, 20)
+    assert [(a.at, b.at - b.seconds) for a, b in pairwise(thinned) if b.at - b.seconds > a.at] == [(1010, 1099)]
+
+
+def test_a_booked_card_is_not_free_and_is_on_the_timeline(box):
+    box.gpuq("book", "--gpu-ids", 2, "--time", "2h")
+    dashboard, user = Dashboard(box), box.status().bookings[0].user
+    for view in (box.gpuq("status").stdout, dashboard.words("/")):
+        assert f"booked by {user}" in view and f"Booking 1: {user} has GPU 2" in view
+    assert [memory_metrics(dashboard, gpu)["free"] for gpu in (1, 2)] == [CAPACITY_MIB, 0]
+    assert re.search(rf"GPU 2 .*{user}: booking 1; 2h .*GPU 3", dashboard.words("/timeline"))

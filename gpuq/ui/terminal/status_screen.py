@@ -1,7 +1,9 @@
 """Draws `gpuq status`."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.text import Text
 
@@ -9,7 +11,7 @@ from gpuq.models.states import State
 from gpuq.models.views import Alike, GpuView, HostView, JobLine, Status, SweepView, in_order
 from gpuq.ui import wording
 from gpuq.ui.memory_map import Kind, memory_map
-from gpuq.ui.terminal.tables import GAP, STATE_STYLES, Cell, Line, Row, Screen, cut, table, table_lines, text, wrap
+from gpuq.ui.terminal.tables import GAP, STATE_STYLES, Cell, Line, Row, Screen, column_lines, cut, table, text, wrap
 from gpuq.units import format_duration
 
 BAR_WIDTH, NARROWEST_BAR = 22, 12
@@ -55,7 +57,7 @@ def _sections(
         yield [line for notice in status.notices for line in wrap(text(notice, "bold yellow"), width)]
     if bookings := wording.bookings(status, len(status.bookings) if everything else MAX_BOOKINGS):
         yield [line for booking in bookings for line in wrap(text(booking), width)]
-    running, waiting, sweeps, ended = by_state(status)
+    running, _, sweeps, ended = by_state(status)
     name_width = max(12, width - 64 - _host_width(status))
 
     def start(job: Entry) -> list[Cell]:
@@ -66,13 +68,10 @@ def _sections(
         rows = [[*start(job), *_running(job, status.now)] for job in shown]
         headings = [">Running", "User", "Name", "Host:GPU" if status.hosts else "GPU", ">Memory", ">Busy", ">Time", ""]
         yield [*table(headings, rows, width), *_more(len(running) - len(shown), "running")]
-    if waiting or more:
-        rows = [
-            [job_id, place or "-", user, cut(name, name_width), asks, format_duration(status.now - submitted_at), why]
-            for place, job_id, name, submitted_at, (user, asks, why) in in_order(more, status, _waiting)
-        ]
+    if listed := in_order(more, status, _waiting):
         headings = [">Waiting", ">Place", "User", "Name", ">Asks", ">For", "Why"]
-        yield [*table_lines(headings, rows, width), *_more(status.waiting_singly - len(rows), "waiting")]
+        lines = column_lines(headings, _waiting_columns(listed, status.now, name_width), width)
+        yield [*lines, *_more(status.waiting_singly - len(listed), "waiting")]
     if sweeps:
         rows = [
             [
@@ -119,6 +118,20 @@ def _waiting(job: JobLine) -> tuple[str, str, str]:
         wording.request(job.resources),
         "; ".join(filter(None, [wording.why(job), wording.preemptible(job)])),
     )
+
+
+def _waiting_columns(listed: Sequence[tuple[Any, ...]], now: float, name_width: int) -> list[Sequence[Cell]]:
+    """A column at a time, which takes half as long as a row at a time for 100,000 jobs."""
+    places, ids, names, times, shared = ([row[field] for row in listed] for field in range(5))
+    users, asks, whys = ([each[field] for each in shared] for field in range(3))
+    if max(map(len, names), default=0) > name_width or not (
+        (joined := "".join(names)).isascii() and joined.isprintable()
+    ):
+        names = [cut(name, name_width) for name in names]
+    # From an hour on, seconds are not shown.
+    seconds = (age if (age := round(now - at)) < 3600 else age - age % 60 for at in times)
+    ages = list(map(functools.cache(format_duration), seconds))
+    return [ids, [place or "-" for place in places], users, names, asks, ages, whys]
 
 
 def _more(number: int, what: str) -> list[Text]:

@@ -5,8 +5,9 @@ rich's own tables pad each line with spaces, and take seconds over ten thousand 
 
 import functools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -95,7 +96,12 @@ def table(headings: Sequence[str], rows: Iterable[Row], width: int | None = None
 
 def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Line]:
     """Like `table`, but a line with no style may stay a string, which halves the time for a long list."""
-    *columns, lasts = zip((heading.removeprefix(">") for heading in headings), *rows, strict=True)
+    return column_lines(headings, list(zip(*rows, strict=True)) or [()] * len(headings), width)
+
+
+def column_lines(headings: Sequence[str], cells: Sequence[Row], width: int | None = None) -> list[Line]:
+    """Like `table_lines`, from the cells of each column."""
+    *columns, lasts = ((heading.removeprefix(">"), *column) for heading, column in zip(headings, cells, strict=True))
     padded = [_pad(column, heading.startswith(">")) for column, heading in zip(columns, headings, strict=False)]
     if headings[-1].startswith(">"):
         lasts, width = tuple(_pad(lasts, to_right=True)), None
@@ -113,11 +119,12 @@ def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None 
 
     # A long list has no styles and repeats a few reasons, so it is joined as strings and its last cells are cached.
     plain = not any(Text in map(type, column) for column in padded)
-    endings = map(ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending), lasts)
+    lay_out: Callable[[Any], list[Line]] = ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending)
+    endings = map(lay_out, lasts)
     lines, gap = list[Line](), " " * GAP
     for row, (last, *under) in zip(zip(*padded, strict=True), endings, strict=True):
         if plain and isinstance(last, str):
-            lines.append(gap.join((*row, last)).rstrip())
+            lines.append(f"{gap.join(row)}{gap}{last}".rstrip())
         else:
             lines.append(line := Text.assemble(*(part for cell in row for part in (cell, gap)), last))
             line.rstrip()

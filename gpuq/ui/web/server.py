@@ -27,7 +27,7 @@ from gpuq.home import Home
 from gpuq.models.accounting import Report, Totals
 from gpuq.models.found import Found
 from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, STEPS, AllocationIntervals
-from gpuq.models.views import Shown, Status
+from gpuq.models.views import Shown
 from gpuq.protocol import Look, ReadIntervals, ReadReport, ReadTotals, Show
 from gpuq.ui import wording
 from gpuq.ui.curves import Detail, JobFeed, Values, charts, gap_spans, outline
@@ -83,11 +83,6 @@ class Source:
     def live_view(self) -> LiveView:
         look = Look(waiting=LISTED_WAITING, ended=LISTED_ENDED, everyone=True, public=True)
         return self._live_views.get(None, 0.5, lambda: self._feed.read(look))
-
-    def cards(self) -> Status:
-        """With no jobs, which saves the daemon explaining them."""
-        with connect(self.home) as client:
-            return client.call(Look(waiting=0, ended=0, public=True), Status)
 
     def detail(self, any_id: int) -> Detail:
         return self._jobs.get(any_id, 3600, lambda: JobFeed(self.home, any_id, public=True)).read()
@@ -204,21 +199,17 @@ def _now(source: Source) -> str:
 def _timeline(source: Source, period: timeline.Period) -> str:
     with connect(source.home) as client:
         found = client.call(ReadIntervals(last_s=period.length_s, until=period.until), AllocationIntervals)
-    status, now = source.cards(), time.time()
-    bookings = [each for each in status.bookings if not status.here or each.host == status.here.name]
-    cards = timeline.rows_by_card(timeline.with_bookings(found, bookings), now)
-    for gpu in status.gpus_of(status.here):
-        cards.setdefault(gpu.index, [])
+    now = time.time()
+    cards = timeline.rows_by_card(found, now)
     return render_template(
         "timeline.html",
         period=period,
         found=found,
         now=now,
-        here=status.here,
         cards=sorted(cards.items()),
         people=timeline.people(cards.values()),
         ticks=list(timeline.ticks(found.since, found.until)),
-        moves=period.moves(now, max([now, *(each.ends_at for each in bookings)])),
+        moves=period.moves(now, max([now, *(each.ends_at for each in found.bookings)])),
         spans=timeline.SPANS,
         steps=STEPS,
     )

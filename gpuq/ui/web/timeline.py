@@ -9,7 +9,6 @@ from datetime import date, datetime, timedelta
 from typing import NamedTuple, Self
 
 from gpuq.errors import Refused
-from gpuq.models.bookings import BookingView
 from gpuq.models.timeline import PAUSED, SLOTS, STRAY, AllocationInterval, AllocationIntervals, Bundle, Trace
 from gpuq.text import count
 from gpuq.ui.terminal.tables import cut
@@ -107,14 +106,13 @@ class Row:
     outside: bool = False
 
 
-def with_bookings(found: AllocationIntervals, bookings: Iterable[BookingView]) -> AllocationIntervals:
-    booked = [
+def _booked(found: AllocationIntervals) -> list[AllocationInterval]:
+    return [
         AllocationInterval(gpu, each.user, each.begins_at, each.ends_at, 0, None, f"booking {each.id}", kind=BOOKED)
-        for each in bookings
+        for each in found.bookings
         if each.begins_at < found.until and each.ends_at > found.since
         for gpu in each.gpus
     ]
-    return found.but(intervals=(*found.intervals, *booked)) if booked else found
 
 
 def rows_by_card(found: AllocationIntervals, now: float) -> dict[int, list[Row]]:
@@ -124,9 +122,9 @@ def rows_by_card(found: AllocationIntervals, now: float) -> dict[int, list[Row]]
         bundled[bundle.gpu, bundle.outside].bars.append(_bundle_bar(bundle, found, now))
     for trace in found.traces:
         bundled[trace.gpu, trace.outside].traces.append((trace.user, _path(trace)))
-    cards = defaultdict[int, list[Row]](list)
+    cards = defaultdict[int, list[Row]](list, {gpu: [] for gpu in found.gpus})
     pruned = set(found.pruned)
-    for interval in sorted(found.intervals, key=lambda interval: interval.start):
+    for interval in sorted([*found.intervals, *_booked(found)], key=lambda interval: interval.start):
         bar = _bar(interval, found, interval.first_job in pruned)
         rows = cards[interval.gpu]
         row = next((row for row in rows if row.bars[-1].left + row.bars[-1].width <= bar.left + 1e-9), None)
