@@ -1,7 +1,7 @@
 """What clients are shown, and what --json prints. Times are seconds since the epoch."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from itertools import chain, filterfalse, repeat
 from math import inf
 from operator import itemgetter
 
@@ -242,8 +242,8 @@ def in_order[Shared](
     for job in listed.jobs:
         if not job.state.waiting:
             rows.pop(job.id, None)
-    placed = sorted((row for row in rows.values() if row[0]), key=itemgetter(0))
-    return placed + sorted((row for row in rows.values() if not row[0]), key=itemgetter(1))
+    placed = sorted(filter(itemgetter(0), rows.values()), key=itemgetter(0))
+    return placed + sorted(filterfalse(itemgetter(0), rows.values()), key=itemgetter(1))
 
 
 class Lines(Record):

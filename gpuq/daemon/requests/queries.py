@@ -140,7 +140,14 @@ class Queries:
     async def read_intervals(self, caller: Caller, request: ReadIntervals) -> AllocationIntervals:
         until = request.until or time.time()
         found = await self.accounting.intervals(self.attempts.all, until - request.last_s, until)
-        return found.but(pruned=tuple(job_id for job_id in found.pruned if not self.lookup.job_table.record(job_id)))
+        viewer = self.viewer_for(caller)
+        cards, host = viewer.snapshot.cards, viewer.cluster.name
+        return found.but(
+            pruned=tuple(job_id for job_id in found.pruned if not viewer.job_table.record(job_id)),
+            gpus=tuple(card.index for card in cards),
+            host=host,
+            bookings=tuple(self.state.booking_views(cards, host)),
+        )
 
     async def read_gpu_samples(self, caller: Caller, request: ReadGpuSamples) -> GpuSamples:
         later = tuple(sample for sample in self.accounting.gpu_samples if sample.at > request.after)
