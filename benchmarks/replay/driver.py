@@ -107,6 +107,7 @@ class Gpuq:
             recent_use=self.recent.use,
             recent_short_use=self.recent.short_use,
             last_starts=self.recent.last_starts,
+            last_short_starts=self.recent.last_short_starts,
             rules=self.settings.scheduling,
             cores=16,
             ram_mib=128 * 1024,

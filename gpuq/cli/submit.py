@@ -118,7 +118,8 @@ def _describe(submitted: Submitted) -> str:
             where = f"{where} of {submitted.host}" if submitted.gpus else f"on {submitted.host}, {where}"
         return f"{subject} started {where}. Follow it with `gpuq logs -f {submitted.id}`."
     if submitted.state is State.QUEUED:
-        return f"{subject} is queued: {submitted.message}."
+        sooner = f" If it needs no longer, `gpuq edit {submitted.id} {submitted.instead}` starts it now."
+        return f"{subject} is queued: {submitted.message}.{sooner if submitted.instead else ''}"
     if submitted.state is State.HELD:
         return f"{subject} is held until `gpuq release {submitted.id}`."
     if submitted.state is State.CANCELLED:

@@ -171,6 +171,7 @@ class Scheduler:
             estimator=self._estimator,
             recent_use=use,
             last_starts=self._state.recent_use.last_starts,
+            last_short_starts=self._state.recent_use.last_short_starts,
             recent_short_use=self._state.recent_use.short_use,
             cards_elsewhere=self._cluster.cards_elsewhere(),
             rules=self._configuration.settings.scheduling,

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
 
 from gpuq.models.settings import Scheduling
 from gpuq.scheduler.capacity import held_mib
@@ -13,7 +12,7 @@ from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
 # What a user holds now counts as if they had already had it for this long.
 AHEAD_S = 3600
 FORGOTTEN_GPU_S = 1e-3
-# Anyone's short jobs go first until they have used this many times `short` of a card, however little others have used.
+# Jobs pause for anyone's short jobs until those have used this many times `short` of a card, whatever others have used.
 SHORT_ALLOWANCE = 4
 
 
@@ -41,14 +40,20 @@ def _lends(job: RunningJob) -> bool:
     return job.pause is not None and job.pause.held_mib is not None and job.pause.for_job is not None
 
 
-def has_short_allowance(user: str, snapshot: Snapshot) -> bool:
-    """Whether the user's short jobs go first. That ends at the mean use of everyone who has a job, so that chopping
-    work into short jobs wins no more than a fair share."""
-    use = snapshot.recent_short_use.get(user, 0)
-    if use < SHORT_ALLOWANCE * snapshot.rules.short_s:
+def is_within_share(user: str, snapshot: Snapshot) -> bool:
+    """Whether the user's short jobs alone have had no more than the mean use of everyone who has a job.
+
+    Only then do they go first, so chopping work into short jobs wins no more than a fair share.
+    """
+    if not (use := snapshot.recent_short_use.get(user)):
         return True
     people = {user, *snapshot.backlog.users(), *(job.user for job in snapshot.running)}
-    return use < fmean(snapshot.recent_use.get(person, 0) for person in people)
+    return use * len(people) < sum(snapshot.recent_use.get(person, 0) for person in people)
+
+
+def has_short_allowance(user: str, snapshot: Snapshot) -> bool:
+    little = snapshot.recent_short_use.get(user, 0) < SHORT_ALLOWANCE * snapshot.rules.short_s
+    return little or is_within_share(user, snapshot)
 
 
 def standings(snapshot: Snapshot) -> defaultdict[str, float]:
@@ -66,12 +71,15 @@ class RecentUse:
         self.use = dict(use)
         self.short_use: dict[str, float] = {}  # the part of it by jobs that went first for being short
         self.last_starts: dict[tuple[int, float], float] = {}  # see `Snapshot`
+        self.last_short_starts: dict[str, float] = {}
         self.at = at
 
     def advance(self, cards: Sequence[Card], running: Sequence[RunningJob], now: float, rules: Scheduling) -> None:
         """Charge for the time since the last call, as if `running` had run throughout it."""
         for job in running:
-            if not (job.short or job.resources.preemptible):
+            if job.short:
+                self.last_short_starts[job.user] = max(job.started_at, self.last_short_starts.get(job.user, 0))
+            elif not job.resources.preemptible:
                 size = len(job.gpus), job.reserved_mib // 1024 * 1024 if job.reserved_mib else math.inf
                 self.last_starts[size] = max(job.started_at, self.last_starts.get(size, 0))
         elapsed, self.at = now - self.at, now

@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpuq.scheduler.fairshare import AHEAD_S, has_short_allowance, standings
-from gpuq.scheduler.predictions import Duration, duration, is_short
+from gpuq.scheduler.fairshare import AHEAD_S, is_within_share, standings
+from gpuq.scheduler.predictions import Duration, duration, is_short, limit_s
 from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 
 # How many different requests are tried in order: of all users together, and at most of one.
@@ -25,20 +25,28 @@ Rank = tuple[bool, bool, bool, bool, float, float, int, LineKey]
 
 
 class Candidate(NamedTuple):
-    """A waiting job, as a tuple that sorts one user's jobs. Ids differ, so the last two fields are never compared."""
+    """A waiting job, as a tuple that sorts one user's jobs. Ids differ, so the last three fields are never compared."""
 
     not_front: bool
     preemptible: bool
     minus_priority: int
-    not_short: bool
+    not_test: bool
     due: float  # when it became free to start, plus the delay for a long job
     minus_mib: int  # within a batch; otherwise 0
     id: int
     job: WaitingJob
     duration: Duration
+    short: bool
 
     def overdue(self, now: float) -> bool:
         return now >= self.due + OVERDUE_S
+
+
+def _is_alone(job: WaitingJob, snapshot: Snapshot) -> bool:
+    """Whether it came after its owner's last short job started, and no job of its program runs."""
+    if job.since <= snapshot.last_short_starts.get(job.user, -1):
+        return False
+    return all(other.signature.program != job.signature.program for other in snapshot.running)
 
 
 def candidate_for(job: WaitingJob, snapshot: Snapshot) -> Candidate:
@@ -48,7 +56,10 @@ def candidate_for(job: WaitingJob, snapshot: Snapshot) -> Candidate:
         due += min(MAX_DELAY_S, LONG_JOB_DELAY * (expected.seconds - LONG_S) * job.resources.gpus)
     preemptible = bool(job.resources.preemptible)
     short = not preemptible and is_short(job, snapshot)
-    return Candidate(not job.front, preemptible, -job.priority, not short, due, 0, job.id, job, expected)
+    # Of many that are only guessed to be short, one goes first: otherwise any sweep would pass everyone.
+    said = limit_s(job, snapshot) <= snapshot.rules.short_s
+    test = short and (said or _is_alone(job, snapshot)) and is_within_share(job.user, snapshot)
+    return Candidate(not job.front, preemptible, -job.priority, not test, due, 0, job.id, job, expected, short)
 
 
 def line_of(job: WaitingJob | RunningJob) -> LineKey:
@@ -59,9 +70,10 @@ class _Lines:
     """A heap of candidates for each line. Fair share picks the line that goes next."""
 
     def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self._snapshot, self._now = snapshot, now
+        self._now = now
         self._heaps: defaultdict[LineKey, list[Candidate]] = defaultdict(list)
         self._unranked: list[LineKey] = []
+        self._served: set[LineKey] = set()  # in this round
         self._batches: dict[Hashable, float] = {}
         # Jobs without GPUs compete for other things, so their lines go by how many of them run now.
         self._standing: defaultdict[LineKey, float] = defaultdict(float)
@@ -74,6 +86,8 @@ class _Lines:
         key = line_of(candidate.job)
         if not self._heaps[key]:
             self._unranked.append(key)
+        if self._now >= candidate.due + STARVED_S:  # so that its owner's short jobs do not pass it for ever
+            candidate = candidate._replace(not_test=False)
         heapq.heappush(self._heaps[key], self._batched(candidate))
 
     def _batched(self, candidate: Candidate) -> Candidate:
@@ -90,6 +104,8 @@ class _Lines:
         )
 
     def note_running(self, job: WaitingJob | RunningJob, gpu_share: float) -> None:
+        if isinstance(job, WaitingJob):
+            self._served.add(line_of(job))
         self._standing[line_of(job)] += AHEAD_S * (gpu_share if job.resources.gpus else 1)
         self._earliest_running[job.user] = min(job.id, self._earliest_running.get(job.user, job.id))
 
@@ -115,7 +131,7 @@ class _Lines:
             candidate.not_front,
             candidate.preemptible,
             not starved,
-            candidate.not_short or not has_short_allowance(candidate.job.user, self._snapshot),
+            candidate.not_test or not candidate.short or (key in self._served and not candidate.job.resources.time_s),
             0 if starved else self._standing[key],
             candidate.job.since,
             candidate.id,

@@ -220,10 +220,10 @@ class Round:
         job, gpus = candidate.job, tuple(sorted(capacity.card.index for capacity in capacities))
         for reservation in self._binding(job, candidate.duration.seconds):
             reservation.use_spare(job, gpus, mib)
-        self.node.start(job, gpus, mib, short=not candidate.not_short)
+        self.node.start(job, gpus, mib, short=candidate.short)
         if need.why:
             why += f"; given {format_size(mib) if mib else 'whole GPUs'} because {need.why}"
-        return Start(job=job.id, gpus=gpus, reserved_mib=mib, why=why, short=not candidate.not_short)
+        return Start(job=job.id, gpus=gpus, reserved_mib=mib, why=why, short=candidate.short)
 
     def _why(self, candidate: Candidate, need: Need, placement: Placement, open_gpus: list[GpuCapacity]) -> str:
         chosen = {capacity.card.index for capacity in placement.capacities}

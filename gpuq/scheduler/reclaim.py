@@ -45,7 +45,7 @@ class Reclaimer:
     def _may_pause(self, other: RunningJob) -> bool:
         job, snapshot, now = self._job, self._node.snapshot, self._node.now
         rules = snapshot.rules
-        if self._candidate.not_short or other.resources.preemptible or other.stopping:
+        if not self._candidate.short or other.resources.preemptible or other.stopping:
             return False
         if other.pause and not other.pause.for_job:
             return other.pause.for_job is None and other.pause.held_mib is not None

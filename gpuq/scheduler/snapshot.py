@@ -104,6 +104,7 @@ class Snapshot:
     recent_short_use: Mapping[str, float] = field(default_factory=dict)  # the part of that use by short jobs
     # When a long job of each size last started. A size is a number of GPUs, and the MiB on each, rounded down.
     last_starts: Mapping[tuple[int, float], float] = field(default_factory=dict)
+    last_short_starts: Mapping[str, float] = field(default_factory=dict)  # by user
     cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # by user: cards in use on other hosts
     paused: str | None = None  # why no job at all may start
     bookings: Sequence[Booking] = ()  # those that have not ended

@@ -63,6 +63,7 @@ class Lab:
             recent_use=self.recent.use,
             recent_short_use=self.recent.short_use,
             last_starts=self.recent.last_starts,
+            last_short_starts=self.recent.last_short_starts,
             bookings=self.bookings,
             rules=self.rules,
             cores=2,
@@ -98,6 +99,7 @@ class Lab:
             job = self.backlog[job_id]
             self.running[job_id] = as_running(job, start.gpus, start.reserved_mib, self.now, start.short)
             self.backlog.remove(job_id)
+        self.wait(0)
         return starts
 
     def settle(self) -> dict[int, Start]:

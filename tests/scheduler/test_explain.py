@@ -14,7 +14,7 @@ from .lab import HOUR, MINUTE, G, Lab, card, outsider
         ({"gpu_ids": (0,)}, "needs a whole GPU; none is free", "--mem 2.5G"),
         ({"gpus": 2}, "needs 2 whole GPUs; 1 is free", "--mem 4.5G"),
         ({"gpus": 3, "mem_mib": 4 * G}, "needs 4G on 3 GPUs; 2 have it", "--mem 2.5G"),
-        ({"auto_mem": True, "gpu_ids": (0,)}, "needs a whole GPU until its size is known", "--mem 2.5G"),
+        ({"auto_mem": True, "gpu_ids": (0,)}, "needs 5.5G; the most free is 2.9G", "--mem 2.5G"),
         ({"ram_mib": 32 * G}, "needs 32G of RAM; 24G is free", "--ram 24G"),
         ({"gpus": 4, "mem_mib": G}, "GPU 3: drained: new fan", "--gpus 3"),
         ({"gpus": 0}, "limit of 1 CPU job at once", None),

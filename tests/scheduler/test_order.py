@@ -58,10 +58,10 @@ def test_a_job_moved_to_the_front_passes_everyone() -> None:
     assert list(lab.step()) == [moved]
 
 
-@pytest.mark.parametrize(("use", "winner"), [(1500, 2), (2500, 1)])
-def test_a_short_job_passes_a_user_with_a_little_less_use(use: int, winner: int) -> None:
+@pytest.mark.parametrize(("short_use", "winner"), [(2000, 2), (4000, 1)])
+def test_short_jobs_go_first_until_they_alone_have_had_a_fair_share(short_use: int, winner: int) -> None:
     lab = Lab(gpus=1)
-    lab.recent.use = {"ann": 1000, "bob": use}
+    lab.recent.use, lab.recent.short_use = {"ann": 1000, "bob": 5000}, {"bob": short_use}
     lab.submit("ann")
     lab.submit("bob", time_s=5 * MINUTE)
     assert list(lab.step()) == [winner]

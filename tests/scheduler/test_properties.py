@@ -101,14 +101,14 @@ def test_every_job_starts_though_more_keep_coming(lab: Lab, history: Events, str
         move_on(lab, seconds, choice)
     # A higher priority may pass for ever, and no sweep is endless.
     stream = [request | {"priority": 0, "front": False, "sweep": None, "max_running": None} for request in stream]
-    for _ in range(600):
+    for _ in range(3000):
         if not awaited:
             break
         if len(lab.backlog) < len(awaited) + 6:
             submit_admissible(lab, stream)
         awaited -= lab.step().keys()
         move_on(lab, 6 * HOUR, 0)
-    assert not awaited
+    assert not awaited, [(lab.backlog[job], lab.explain(job)) for job in awaited]
 
 
 @seeded

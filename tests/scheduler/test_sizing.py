@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
 from gpuq.scheduler.estimator import program_name, signature_of
 
-from .lab import G, Lab, card
+from .lab import CAPACITY, DAY, G, Lab, card
 
 
 def size(lab: Lab, command: str, user: str = "ann", **fields: int) -> int | None:
@@ -23,7 +25,7 @@ def test_the_same_arguments_outweigh_similar_ones() -> None:
     lab.remember("train.py --batch 256", need_mib=7000)
     start = lab.start(command="train.py --batch 32", auto_mem=True)
     assert start.reserved_mib == 2200
-    assert start.why.endswith("given 2.1G because the same command peaked at 2G")
+    assert start.why.endswith("given 2.1G because the same command needed 2G")
 
 
 def test_the_margin_narrows_as_similar_runs_agree() -> None:
@@ -43,14 +45,59 @@ def test_the_most_similar_runs_are_heeded() -> None:
     assert size(lab, "train.py --model small --seed 99") == pytest.approx(2260, abs=5)
 
 
-def test_a_running_sibling_teaches_once_it_is_warm() -> None:
+def test_a_first_run_takes_ample_room_but_prefers_an_empty_card() -> None:
+    lab = Lab(gpus=2)
+    lab.occupy(0, mem_mib=3 * G)
+    assert size(lab, "a.py") is None
+    assert size(lab, "b.py") == CAPACITY - 3 * G
+
+
+def settle(lab: Lab, job: int, mib: int) -> None:
+    lab.observe(job, used_mib={0: mib}, need_mib=mib, early_need_mib=mib, warm=True)
+
+
+def test_room_is_lent_only_on_the_evidence_of_a_whole_run() -> None:
     lab = Lab(gpus=1)
     first = lab.start(command="train.py --seed 1", auto_mem=True).job
-    second = lab.submit(command="train.py --seed 2", auto_mem=True)
-    lab.observe(first, used_mib={0: 2000})
+    neighbour = lab.submit("bob", mem_mib=4 * G)
+    settle(lab, first, 2000)
+    lab.wait(DAY)
     assert not lab.step()
-    lab.observe(first, warm_peak_mib=2000)
-    assert lab.step()[second].reserved_mib == 2700
+    # That run tripled its memory at its first validation.
+    lab.remember("train.py --seed 0", need_mib=4500, early_need_mib=1500)
+    assert list(lab.step()) == [neighbour]
+    assert lab.running[first].reserved_mib == 6600
+
+
+def test_a_size_that_has_served_never_grows() -> None:
+    lab = Lab()
+    lab.remember("train.py", need_mib=3900, reserved_mib=4000)
+    assert size(lab, "train.py") == 4000
+
+
+def test_failures_erase_nothing() -> None:
+    lab = Lab()
+    lab.remember("train.py", need_mib=2000)
+    for _ in range(100):
+        lab.remember("train.py", need_mib=450, succeeded=False, seconds=1)
+    assert size(lab, "train.py") == 2200
+
+
+def test_siblings_learn_of_a_shortage_until_its_command_has_run() -> None:
+    lab = Lab()
+    lab.remember("train.py --seed 0", need_mib=2000)
+    lab.remember("train.py --seed 1", succeeded=False, out_of_memory_at_mib=2700)
+    assert size(lab, "train.py --seed 2") == 5400
+    lab.remember("train.py --seed 1", need_mib=3000)
+    assert size(lab, "train.py --seed 1") == 3300
+
+
+def test_edited_code_is_trusted_less() -> None:
+    lab = Lab()
+    lab.remember("train.py", need_mib=2000)
+    job = lab.backlog[lab.submit(command="train.py", auto_mem=True)]
+    lab.backlog.add(replace(job, signature=replace(job.signature, version="edited")))
+    assert lab.step()[job.id].reserved_mib == 2700
 
 
 @pytest.mark.parametrize(("failed_at", "restarts", "mib"), [(2200, 1, 4400), (5000, 1, None), (1000, 3, None)])

@@ -35,7 +35,7 @@ class JobChanges:
     attempts: Attempts
     admission: Admission
 
-    async def _own(self, caller: Caller, ids: Sequence[int]) -> list[Job | Sweep]:
+    async def find_own(self, caller: Caller, ids: Sequence[int]) -> list[Job | Sweep]:
         """Finds all of them, and refuses unless the caller may change every one."""
         subjects: dict[int, Job | Sweep] = {}
         for start in range(0, len(ids), CHUNK):
@@ -75,7 +75,7 @@ class JobChanges:
         if request.all_mine or request.all_of:
             jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
             ids += [job.id for job in jobs if not job.sweep and caller.clears(request, job)]
-        subjects = await self._own(caller, ids)
+        subjects = await self.find_own(caller, ids)
         if request.signal and request.signal != signal.SIGKILL:
             return self._signal(subjects, request.signal)
         cancelled = [subject for subject in subjects if not subject.ended_at]
@@ -84,9 +84,9 @@ class JobChanges:
         await self._change_each(in_order, lambda any_id: self.end(any_id, f"cancelled by {caller.account.name}"))
         for run in self._runs(cancelled) if request.signal else ():
             run.processes.signal(signal.SIGKILL)
-        sentences = [f"Cancelled {_name(*cancelled)}."] if cancelled else []
+        sentences = [f"Cancelled {name_jobs(*cancelled)}."] if cancelled else []
         if ended := [subject for subject in subjects if subject.ended_at]:
-            sentences.append(f"{_name(*ended).capitalize()} had already ended.")
+            sentences.append(f"{name_jobs(*ended).capitalize()} had already ended.")
         return Message(text=" ".join(sentences) or NOTHING_TO_CANCEL)
 
     def _runs(self, subjects: Sequence[Job | Sweep]) -> list[RunningAttempt]:
@@ -100,9 +100,9 @@ class JobChanges:
         away = {stub.record.sweep for stub in self.job_table.stubs.values() if stub.state is State.RUNNING}
         covered = away | {any_id for job in reached for any_id in (job.id, job.sweep)}
         named = [*reached, *(subject for subject in subjects if subject.id in away)]
-        sentences = [f"Sent {name} to {_name(*named)}."] if named else []
+        sentences = [f"Sent {name} to {name_jobs(*named)}."] if named else []
         if others := [subject for subject in subjects if subject.id not in covered]:
-            sentences.append(f"Nothing of {_name(*others)} is running here.")
+            sentences.append(f"Nothing of {name_jobs(*others)} is running here.")
         return Message(text=" ".join(sentences) or f"There is no job to send {name} to.")
 
     async def hold(self, caller: Caller, request: Hold) -> Message:
@@ -113,13 +113,13 @@ class JobChanges:
 
     async def _set_state(self, caller: Caller, ids: Sequence[int], state: State) -> str:
         job_table, now = self.job_table, time.time()
-        subjects = await self._own(caller, ids)
+        subjects = await self.find_own(caller, ids)
         for subject in subjects:
             if subject.ended_at or not job_of(subject).state.waiting:
                 running = not subject.ended_at and job_of(subject).state is State.RUNNING
                 way_out = "`gpuq cancel` stops it" if running else "`gpuq rerun` queues it"
                 raise Refused(
-                    f"{_name(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}."
+                    f"{name_jobs(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}."
                 )
 
         # An administrator's hold on their own job is an ordinary one.
@@ -130,7 +130,7 @@ class JobChanges:
             # A member that was queued again is held because its sweep is.
             held = [job_of(subject), *members, *([sweep.template] if sweep and job_of(subject).attempts else [])]
             if admin := next((job.held_by for job in held if job.held_by), None):
-                raise Refused(f"{_name(subject).capitalize()} is held by {admin}: ask an administrator to release it.")
+                raise Refused(f"{name_jobs(subject).capitalize()} is held by {admin}: ask an administrator to release it.")
 
         def moved(job: Job) -> Job:
             queued_at = job.queued_at if job.state is state else now
@@ -143,7 +143,7 @@ class JobChanges:
                 job_table.put(moved(job))
 
         await self._change_each(subjects, move)
-        return _name(*subjects)
+        return name_jobs(*subjects)
 
     async def edit(self, caller: Caller, request: Edit) -> Message:
         amendment, job_table = request.amendment, self.job_table
@@ -153,7 +153,7 @@ class JobChanges:
         subject = found[request.id]
         caller.must_own(job_of(subject))
         if subject.ended_at:
-            raise Refused(f"{_name(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
+            raise Refused(f"{name_jobs(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
         if amendment.max_running and isinstance(subject, Job):
             raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
         if needs and subject.id not in self.attempts.by_job:
@@ -183,7 +183,7 @@ class JobChanges:
             self._add_dependencies(subject, job)
             job_table.put(job)
         await self.job_table.flush()
-        return Message(text=f"Changed {_name(subject)}.")
+        return Message(text=f"Changed {name_jobs(subject)}.")
 
     def _check_order(self, subject: Job | Sweep, amendment: Amendment, found: Mapping[int, Job | Sweep]) -> None:
         """Refuses new dependencies that could never be met, or that this host could not keep."""
@@ -222,7 +222,7 @@ class JobChanges:
             job_table.counters.count_bytes(old, -1)
 
 
-def _name(*subjects: Job | Sweep) -> str:
+def name_jobs(*subjects: Job | Sweep) -> str:
     parts = []
     for kind in (Job, Sweep):
         noun, ids = kind.__name__.lower(), [str(subject.id) for subject in subjects if isinstance(subject, kind)]

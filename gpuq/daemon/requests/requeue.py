@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.job_table import JobTable
-from gpuq.daemon.requests.change import JobChanges, _name
+from gpuq.daemon.requests.change import JobChanges, name_jobs
 from gpuq.daemon.run import RunningAttempt
 from gpuq.errors import Refused
 from gpuq.models.job import Stop, Stub
@@ -20,12 +20,12 @@ class Requeues:
     changes: JobChanges
 
     async def requeue(self, caller: Caller, request: Requeue) -> Message:
-        subjects = await self.changes._own(caller, request.ids)
+        subjects = await self.changes.find_own(caller, request.ids)
         runs: dict[int, RunningAttempt] = {}
         waiting, elsewhere = [], []
         for subject in subjects:
             if subject.ended_at:
-                name = _name(subject).capitalize()
+                name = name_jobs(subject).capitalize()
                 raise Refused(f"{name} has ended: `gpuq rerun {subject.id}` queues it again, under a new id.")
             ids = self.job_table.members.get(subject.id, [subject.id])
             found = {run.job.id: run for run in map(self.attempts.by_job.get, sorted(ids)) if run}
@@ -45,9 +45,11 @@ class Requeues:
                 self.attempts.tell(run, saved=True)
         await self.job_table.flush()
         requeued = sorted([*(run.job for run in runs.values()), *elsewhere], key=lambda job: job.id)
-        sentences = [f"Requeued {_name(*requeued)}."] if requeued else []
+        sentences = [f"Requeued {name_jobs(*requeued)}."] if requeued else []
         if waiting:
-            sentences.append(f"{_name(*waiting).capitalize()} {'are' if len(waiting) > 1 else 'is'} already waiting.")
+            sentences.append(
+                f"{name_jobs(*waiting).capitalize()} {'are' if len(waiting) > 1 else 'is'} already waiting."
+            )
         return Message(text=" ".join(sentences) or "There is no job to requeue.")
 
 
