@@ -130,7 +130,9 @@ class JobChanges:
             # A member that was queued again is held because its sweep is.
             held = [job_of(subject), *members, *([sweep.template] if sweep and job_of(subject).attempts else [])]
             if admin := next((job.held_by for job in held if job.held_by), None):
-                raise Refused(f"{name_jobs(subject).capitalize()} is held by {admin}: ask an administrator to release it.")
+                raise Refused(
+                    f"{name_jobs(subject).capitalize()} is held by {admin}: ask an administrator to release it."
+                )
 
         def moved(job: Job) -> Job:
             queued_at = job.queued_at if job.state is state else now
@@ -153,7 +155,9 @@ class JobChanges:
         subject = found[request.id]
         caller.must_own(job_of(subject))
         if subject.ended_at:
-            raise Refused(f"{name_jobs(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options.")
+            raise Refused(
+                f"{name_jobs(subject).capitalize()} has ended: `gpuq rerun {subject.id}` takes the same options."
+            )
         if amendment.max_running and isinstance(subject, Job):
             raise Refused(f"Job {subject.id} is not a sweep: leave out --max-running, or give the sweep's id.")
         if needs and subject.id not in self.attempts.by_job:
