@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuq.caps.hook.allowance import FILE_BYTES
-from gpuq.caps.peaks import read_all_reports
+from gpuq.caps.peaks import Report, read_all_reports, read_reports
 from gpuq.daemon.run import RunningAttempt
 from gpuq.scheduler.capacity import as_running
 from gpuq.scheduler.growth import allowances
@@ -94,8 +94,8 @@ class Allowances:
             self._lowered_at.setdefault(job_id, now)
         if job_id not in self._lowered_at:
             return set()
-        live = [report for report in read_all_reports(run.launch.peaks_folder) if now - report.last_s < PATIENCE_S]
-        over = {uuid for report in live for uuid, mib in wanted.items() if report.allowance.get(uuid, 0) > mib * MIB}
+        obeyed = [report.allowance for report in _live_reports(run)]
+        over = {uuid for sizes in obeyed for uuid, mib in wanted.items() if sizes.get(uuid, 0) > mib * MIB}
         if not over:
             del self._lowered_at[job_id]
             run.keeps_cache = False
@@ -124,3 +124,10 @@ class Allowances:
             self._written[job_id] = sizes
         except OSError as error:
             log.warning("Job %d keeps the GPU memory limit that it has: %s", job_id, error)
+
+
+def _live_reports(run: RunningAttempt) -> list[Report]:
+    """A new process is in no sample yet, and a stopped one writes nothing."""
+    folder, now = run.launch.peaks_folder, time.monotonic()
+    sampled = read_reports(folder, run.job.account.uid, {pid for share in run.shares.values() for pid in share.pids})
+    return [*(sampled or {}).values(), *(each for each in read_all_reports(folder) if now - each.last_s < PATIENCE_S)]

@@ -163,3 +163,18 @@ def test_a_job_that_is_not_restarted_unasked_is_held_and_its_owner_told(make_box
     assert " held on " in told["title"] and release in told["message"]
     box.gpuq("release", job)
     assert (box.ended(job).state, box.show(job).attempt) == ("succeeded", 5)
+
+
+def test_a_sweep_with_a_late_peak_starts_each_job_once(make_box):
+    box = make_box([11264] * 2, jobs={"warm_after": "0.2s"}).start()
+    sweep = box.submit("--mem", "auto", "--array", "1-6", "--wait", *simjob(2000, 2, late_mib=4500, tag="{index}"))
+    assert [box.show(sweep + member).attempt for member in range(1, 7)] == [1] * 6
+
+
+def test_another_users_job_can_read_its_allowance_but_not_change_it(lab):
+    (lab.work / "step").write_text(shlex.join(simjob(1000, 0.1)))
+    command = "--wait", "--mem", "auto", "sh", "-c", '[ ! -w "$GPUQ_JOB_ALLOWANCE" ] && . ./step'
+    lab.submit(*command, user="nobody")
+    (lab.work / "step").write_text(shlex.join(simjob(9000, 0.1)))
+    view = lab.show(lab.submit(*command, user="nobody"))
+    assert (view.attempt, view.reserved_mib) == (1, 1100)

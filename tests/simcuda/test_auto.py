@@ -59,7 +59,13 @@ def test_a_running_job_gives_its_cache_to_a_new_neighbour_and_trains_on(cuda_box
     job = box.submit("--mem", "auto", *script(box, train.format(10**6)))
     rest_mib = CAPACITY_MIB - box.show(job).reserved_mib
     until(lambda: (box.show(job).mem_mib or 0) > 4300, "its cache to pass its reservation", timeout_s=100)
-    neighbour = box.ended(box.queue(simjob(rest_mib, 4), rest_mib))
+    # While it is stopped it cannot give its cache back, so the neighbour has to wait.
+    (process,) = box.worker_of(job).children()
+    process.suspend()
+    waiting = box.queue(simjob(rest_mib, 4), rest_mib)
+    box.when(waiting, lambda view: "needs" in (view.message or ""), "to find too little room")
+    process.resume()
+    neighbour = box.ended(waiting)
     assert (neighbour.state, neighbour.attempt) == ("succeeded", 1)
     assert (box.show(job).state, box.show(job).attempt) == ("running", 1), box.log(job)
 
