@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpuq.models.usage import LARGEST_CONTEXT_MIB
-from gpuq.models.usage import TOLERANCE_MIB as TOLERANCE_MIB
+from gpuq.models.usage import LARGEST_CONTEXT_MIB, TOLERANCE_MIB
 from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.snapshot import Card, Outsider, RunningJob
 from gpuq.text import count
