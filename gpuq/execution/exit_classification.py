@@ -4,8 +4,7 @@ import math
 import signal
 from dataclasses import dataclass
 
-from gpuq.caps.diagnosis import diagnose as diagnose
-from gpuq.caps.diagnosis import tried_bytes
+from gpuq.caps.diagnosis import diagnose, tried_bytes
 from gpuq.execution.out_of_memory import NEAR_CAP, could_have_more, explain
 from gpuq.models.attempt_files import ControlFile
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stop
