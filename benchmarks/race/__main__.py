@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.race import tools
 from benchmarks.race.chart import chart
-from benchmarks.race.heats import race_costs, race_workloads
+from benchmarks.race.heats import race_arrivals, race_costs, race_workloads
 from benchmarks.race.queues import CONTENDERS
 from benchmarks.race.tables import tables
 from benchmarks.race.workloads import WORKLOADS
@@ -23,7 +23,8 @@ from benchmarks.race.workloads import WORKLOADS
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.race", description=__doc__)
     option = parser.add_argument
-    option("--workloads", nargs="*", choices=WORKLOADS, default=WORKLOADS, help="name none to measure only costs")
+    every = (*WORKLOADS, "arrivals")
+    option("--workloads", nargs="*", choices=every, default=every, help="name none to measure only costs")
     option("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5], metavar="N", help="default: 1 to 5")
     option("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="C", help=" ".join(CONTENDERS))
     option("--seconds", type=float, default=8, metavar="S", help="a job's mean work when alone (default: 8)")
@@ -58,13 +59,16 @@ def race(arguments: argparse.Namespace) -> dict:
         "versions": {queue: tools.version_of(queue, commit) for queue in queues},
         "job_seconds": arguments.seconds,
         "heats": [],
+        "arrivals": [],
         "cost_rounds": [],
     }
+    workloads = [name for name in arguments.workloads if name in WORKLOADS]
     ledgers = arguments.output / "ledgers"
     parts = {
         "heats": race_workloads(
-            prefixes, arguments.workloads, arguments.seeds, arguments.seconds, arguments.heats_at_once, ledgers
+            prefixes, workloads, arguments.seeds, arguments.seconds, arguments.heats_at_once, ledgers
         ),
+        "arrivals": race_arrivals(prefixes, arguments.seeds * ("arrivals" in arguments.workloads), arguments.seconds),
         "cost_rounds": race_costs(prefixes, arguments.cost_rounds),
     }
     for part, records in parts.items():

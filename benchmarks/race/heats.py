@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.race import scoring
 from benchmarks.race.lane import run_together
+from benchmarks.race.queues import PREEMPT_MODES
 
 CARDS = 4
 COST_TRIALS = {
@@ -37,6 +38,21 @@ def race_workloads(
             yield future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def race_arrivals(prefixes: dict[str, Path], seeds: list[int], seconds: float) -> Iterator[dict]:
+    """Every queue gives out whole GPUs, and Slurm also runs with each way that it has to take one back."""
+    field = {contender: prefix for contender, prefix in prefixes.items() if contender.endswith(":whole")}
+    if "slurm:whole" in field:
+        field |= {f"slurm:{mode}": field["slurm:whole"] for mode in PREEMPT_MODES}
+
+    def heat(seed: int) -> dict:
+        seen = run_together(field, "arrivals", CARDS, seed=seed, seconds=seconds)
+        print(f"Raced arrivals, seed {seed}", file=sys.stderr)
+        scores = {contender: scoring.score_arrivals(**each) for contender, each in seen.items()}
+        return {"seed": seed, "load": _load(), "scores": scores}
+
+    yield from map(heat, seeds if field else ())
 
 
 def race_costs(prefixes: dict[str, Path], rounds: int) -> Iterator[dict]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.race.tools import ROOT, RaceError, output_of
 
 CARD_MIB = 11264
+OFFERED_MIB = 11172  # the driver keeps the rest
 
 
 def until(condition, what: str, timeout_s: float = 90) -> None:

@@ -13,10 +13,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.race.machine import CARD_MIB, Machine, until
+from benchmarks.race.machine import OFFERED_MIB, Machine, until
 
 CLIENTS = Path(__file__).with_name("clients")
 SHARD_MIB = 256
+# Slurm with whole GPUs, and a partition whose short jobs take them from long ones.
+PREEMPT_MODES = {"suspend": "SUSPEND,GANG", "requeue": "REQUEUE"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Request:
     mem_mib: int | None = None  # None asks for whole GPUs
     gpus: int = 1
     uses_gpu: bool = True  # if not, it is spared the wrappers that tell a job its GPU
+    short: bool = False  # it says that it takes at most a minute
 
 
 class Queue(ABC):
@@ -64,7 +67,8 @@ class Gpuq(Queue):
         self.machine.run("gpuq", "daemon", "start")
 
     def submit_command(self, request):
-        return ["gpuq", "submit", "--quiet", "--gpus", request.gpus, "--mem", self._mem(request), *request.argv]
+        options = ["--gpus", request.gpus, "--mem", self._mem(request), *["--time", "1m"] * request.short]
+        return ["gpuq", "submit", "--quiet", *options, *request.argv]
 
     def fill(self, requests):
         jobs = [(request.argv, self._mem(request)) for request in requests]
@@ -87,7 +91,7 @@ class Slurm(Queue):
         resources = {"gpu": machine.cards}
         devices = [f"Name=gpu File={folder}/gpu{gpu}\n" for gpu in range(machine.cards)]
         if self.mode == "declared":
-            resources["shard"] = machine.cards * CARD_MIB // SHARD_MIB
+            resources["shard"] = machine.cards * (OFFERED_MIB // SHARD_MIB)
             devices.append(f"Name=shard Count={resources['shard']}\n")
         Path("gres.conf").write_text("".join(devices))
         for name in ("state", "spool", "no-cgroup"):
@@ -96,6 +100,8 @@ class Slurm(Queue):
         template = (CLIENTS / "slurm.conf").read_text()
         gres = ",".join(f"{name}:{count}" for name, count in resources.items())
         host = socket.gethostname().partition(".")[0]
+        if self.mode in PREEMPT_MODES:
+            template += (CLIENTS / "slurm-preempt.conf").read_text().format(mode=PREEMPT_MODES[self.mode])
         Path("slurm.conf").write_text(template.format(folder=folder, host=host, types=",".join(resources), gres=gres))
         machine.environment["SLURM_CONF"] = f"{folder}/slurm.conf"
 
@@ -110,7 +116,8 @@ class Slurm(Queue):
 
     def submit_command(self, request):
         gres = f"shard:{math.ceil(request.mem_mib / SHARD_MIB)}" if request.mem_mib else f"gpu:{request.gpus}"
-        return ["sbatch", f"--gres={gres}", "--wrap", f"exec {shlex.join(request.argv)}"]
+        short = ["--time=1", *["--partition=short"] * (self.mode in PREEMPT_MODES)] * request.short
+        return ["sbatch", f"--gres={gres}", *short, "--wrap", f"exec {shlex.join(request.argv)}"]
 
 
 class HyperQueue(Queue):
@@ -130,7 +137,7 @@ class HyperQueue(Queue):
 
     def _command(self, requests):
         # It counts in ten-thousandths.
-        cards = [each.mem_mib * 10_000 // CARD_MIB / 10_000 if each.mem_mib else each.gpus for each in requests]
+        cards = [each.mem_mib * 10_000 // OFFERED_MIB / 10_000 if each.mem_mib else each.gpus for each in requests]
         commands = [_on_gpu_named_by("HQ_CPUS", request) for request in requests]
         return ["python", CLIENTS / "submit_hyperqueue.py", json.dumps(list(zip(commands, cards, strict=True)))]
 

@@ -15,6 +15,12 @@ def score_workload(jobs: int, opened_at: float, ledger: list[dict]) -> dict:
     }
 
 
+def score_arrivals(submits: dict[str, float], ledger: list[dict], **workload) -> dict:
+    starts = _times(ledger, "start")
+    waits = [starts[tag] - at for tag, at in submits.items() if tag in starts]
+    return score_workload(ledger=ledger, **workload) | {"wait_s": round(fmean(waits), 2) if waits else None}
+
+
 def score_lone_submits(submits: dict[str, list[float]], ledger: list[dict]) -> dict:
     starts = _times(ledger, "start")
     return {

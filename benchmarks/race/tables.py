@@ -1,5 +1,8 @@
 """The results as Markdown tables."""
 
+import math
+from statistics import fmean
+
 from benchmarks.race.queues import QUEUES
 from benchmarks.race.standings import Match, Standing, costs, matches, standings
 
@@ -18,6 +21,7 @@ def tables(results: dict) -> list[str]:
     return [
         *([_leads(heats)] if matches(heats) else []),
         *([_times(heats, results["versions"])] if heats else []),
+        *([_arrivals(arrivals)] if (arrivals := results.get("arrivals")) else []),
         *([_costs(rounds)] if rounds else []),
     ]
 
@@ -46,6 +50,22 @@ def _times(heats: list[dict], versions: dict[str, str]) -> str:
         for own in zip(*by_workload.values(), strict=True)
     ]
     return _markdown(["Queue", "Memory", *(f"`{workload}`, s" for workload in by_workload)], rows)
+
+
+def _arrivals(heats: list[dict]) -> str:
+    def mean(contender: str, figure: str) -> float:
+        return fmean(heat["scores"][contender][figure] or math.nan for heat in heats)
+
+    def row(contender: str) -> list[str]:
+        queue, mode = contender.split(":")
+        label = QUEUES[queue].label + ("" if mode == "whole" else f", {mode}")
+        jobs, done = (sum(heat["scores"][contender][figure] for heat in heats) for figure in ("jobs", "done"))
+        ratio = mean(contender, "wait_s") / mean("gpuq:whole", "wait_s") if "gpuq:whole" in heats[0]["scores"] else None
+        last_end = f"{mean(contender, 'last_end_s'):.1f}" if done == jobs else f"loses {jobs - done} of {jobs}"
+        return [label, f"{mean(contender, 'wait_s'):.1f}", NOTHING if queue == "gpuq" else _ratio(ratio), last_end]
+
+    headings = ["Queue", "Mean wait of short jobs, s", "gpuq's lead", "Last job ends, s"]
+    return _markdown(headings, [row(contender) for contender in heats[0]["scores"]])
 
 
 def _costs(rounds: list[dict]) -> str:

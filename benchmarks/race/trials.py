@@ -1,13 +1,15 @@
 """What is done to one queue. A trial prepares, calls `at_the_line`, and returns times for scoring.py to read."""
 
 import fcntl
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.race.machine import until
-from benchmarks.race.queues import Queue, Request
-from benchmarks.race.workloads import OUTSIDER_MIB, jobs_of, simjob
+from benchmarks.race.queues import CLIENTS, Queue, Request
+from benchmarks.race.tools import ROOT
+from benchmarks.race.workloads import OUTSIDER_MIB, arrival_times, jobs_of, simjob
 
 SETTLE_S = 1.5  # longer than any queue's poll
 RETRY_S = 3  # for a queue to restart a job that died
@@ -15,6 +17,7 @@ LONE_SUBMITS = 8
 HAND_OVERS, HAND_OVER_JOB_S = 20, 0.1
 NO_OPS = 200
 PATIENCE_S = 4
+LONG_FACTOR, SHORT_MIB = 8, 6000
 
 
 @contextmanager
@@ -37,7 +40,7 @@ def workload(queue: Queue, at_the_line, name: str, seed: int, seconds: float) ->
     machine, jobs = queue.machine, jobs_of(name, seed, seconds)
     requests = [
         Request(
-            simjob(tag, job.mem_mib, job.util, job.duration_s, job.warmup_s),
+            simjob(tag, job.mem_mib, job.util, job.duration_s, job.warmup_s, job.late_mib),
             job.declared_mib if queue.mode == "declared" else None,
         )
         for tag, job in enumerate(jobs)
@@ -57,6 +60,28 @@ def workload(queue: Queue, at_the_line, name: str, seed: int, seconds: float) ->
         all_over = len(latest) == len(jobs) and "start" not in latest.values()
         if time.time() - (events[-1]["t"] if events else opened_at) > (RETRY_S if all_over else stalled_s):
             return {"jobs": len(jobs), "opened_at": opened_at, "ledger": events}
+
+
+def arrivals(queue: Queue, at_the_line, seed: int, seconds: float) -> dict:
+    """Short jobs arrive while every card has a long one."""
+    machine, long_s = queue.machine, LONG_FACTOR * seconds
+    at_the_line()
+    machine.environment["PYTHONPATH"] = str(ROOT / "tests/pausing/stand_in")
+    for card in range(machine.cards):
+        queue.submit(Request([sys.executable, str(CLIENTS / "long_job.py"), f"long{card}", str(long_s)]))
+    del machine.environment["PYTHONPATH"]
+    until(lambda: len(machine.ledger()) == machine.cards, "the long jobs to start")
+    opened_at, submits = time.time(), {}
+    for number, at in enumerate(arrival_times(seed, long_s)):
+        time.sleep(max(0, opened_at + at - time.time()))
+        submits[f"short{number}"] = time.time()
+        queue.submit(Request(simjob(f"short{number}", SHORT_MIB, 50, seconds / 4), short=True))
+    jobs = machine.cards + len(submits)
+    while sum(event["event"] in ("end", "oom") for event in machine.ledger()) < jobs:
+        if time.time() > opened_at + 3 * long_s:
+            break
+        time.sleep(1)
+    return {"jobs": jobs, "opened_at": opened_at, "submits": submits, "ledger": machine.ledger()}
 
 
 def lone_submits(queue: Queue, at_the_line) -> dict:
@@ -102,4 +127,4 @@ def _wait_for_ends(count: int) -> bool:
     return False
 
 
-TRIALS = {trial.__name__: trial for trial in (workload, lone_submits, hand_overs, no_ops)}
+TRIALS = {trial.__name__: trial for trial in (workload, arrivals, lone_submits, hand_overs, no_ops)}

@@ -12,7 +12,8 @@ from gpuq.units import format_size
 
 MARGIN = 0.10
 EXTRA_MARGIN = 0.25  # extra margin if only runs of other commands are known, divided by their number
-GROWTH = 2  # the factor by which a size grows after a run has run out of memory
+# After a run has run out of memory, the size grows by the first factor, and by up to the second if there is room.
+LEAST_GROWTH, GROWTH = 1.5, 2
 WHOLE_FROM_RESTART = 3
 AMPLE = 0.5  # of a card: a program's first run does not wait for more room than this
 # Room smaller than this share of a card would be of no use to anyone else.
@@ -40,7 +41,7 @@ def need_of(job: WaitingJob, snapshot: Snapshot) -> Need:
     assert need.mib is not None
     least, most, why = need.mib, need.most_mib, need.why
     if job.failed_at_mib:
-        least, most = max(least, job.failed_at_mib * GROWTH), max(most, job.failed_at_mib * GROWTH)
+        least, most = max(least, round(job.failed_at_mib * LEAST_GROWTH)), max(most, job.failed_at_mib * GROWTH)
         why = f"it ran out of memory at {format_size(job.failed_at_mib)}"
         if job.restarts >= WHOLE_FROM_RESTART:
             least = largest
@@ -60,7 +61,8 @@ def _learned(job: WaitingJob, snapshot: Snapshot) -> Need | None:
         most = round(least * (1 + MARGIN + EXTRA_MARGIN / len(runs)))
         why = f"{count(len(runs), 'similar run')} needed up to {format_size(least)}"
     if (short_mib := _shortage_mib(runs)) and short_mib * GROWTH > most:
-        return Need(short_mib * GROWTH, why=f"a run like it ran out of memory at {format_size(short_mib)}")
+        why = f"a run like it ran out of memory at {format_size(short_mib)}"
+        return Need(max(least, round(short_mib * LEAST_GROWTH)), short_mib * GROWTH, why=why)
     return Need(most if same else least, most, why=why)
 
 
