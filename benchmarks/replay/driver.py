@@ -54,7 +54,7 @@ class Gpuq:
             self._queue(replace(request, may_guess=False))
             return
         seconds = now - run.started_at - run.paused_s
-        failed_at_mib = max(run.reserved_mib or CAPACITY_MIB, run.need_mib) if end is End.OUT_OF_MEMORY else None
+        failed_at_mib = max(run.reserved_mib or CAPACITY_MIB, run.wanted_mib) if end is End.OUT_OF_MEMORY else None
         self.estimator.learn(
             RunStats(
                 signature=request.signature,

@@ -18,7 +18,8 @@ SHARED_SPEED = 0.96
 # A policy may change its mind as time passes, with no job arriving or ending.
 TICK_S = 1800
 # After this much work a job has been seen to work steadily, and to have safe points for a pause.
-SEEN_S = 2
+SEEN_S = 1.5
+WARM_S = 120
 TEST_S = 600
 
 
@@ -34,7 +35,7 @@ class RunningAttempt:
     gpus: tuple[int, ...]
     reserved_mib: int | None
     started_at: float
-    grows: bool = False  # it is not capped at its reservation, but may use room that is promised to nobody
+    grows: bool = False  # it is not capped at its reservation, but may use its share of the unpromised room
     short: bool = False
     need_mib: int = 0  # 0 until it touches its cards
     done_s: float = 0  # of its solo duration
@@ -46,6 +47,11 @@ class RunningAttempt:
     @property
     def resting_mib(self) -> int:
         return round(CONTEXT_MIB + RESTING_SHARE * max(0, self.need_mib - CONTEXT_MIB))
+
+    @property
+    def wanted_mib(self) -> int:
+        """What this part of its work needs."""
+        return self.job.peak_mib if self.done_s >= LATE_FROM * self.job.duration_s else self.job.mem_mib
 
     @property
     def used_mib(self) -> int:
@@ -124,7 +130,7 @@ def _next_event(run: RunningAttempt, now: float) -> tuple[float, float]:
         return now, run.done_s
     if not run.need_mib:
         return run.started_at + job.warmup_s, 0
-    marks = [SEEN_S, *([SEEN_S * 60] if run.grows else []), *([LATE_FROM * job.duration_s] if job.late_mib else [])]
+    marks = [SEEN_S, *([WARM_S] if run.grows else []), *([LATE_FROM * job.duration_s] if job.late_mib else [])]
     done_s = min([job.duration_s, *(mark for mark in marks if mark > run.done_s)])
     return now + max(0, done_s - run.done_s) / run.speed if run.speed else math.inf, done_s
 
@@ -135,7 +141,7 @@ def _reach(run: RunningAttempt, done_s: float, runs: Sequence[RunningAttempt], o
         return End.PREEMPTED
     if run.need_mib and done_s >= job.duration_s:
         return End.DONE
-    need_mib = job.peak_mib if done_s >= LATE_FROM * job.duration_s else job.mem_mib
+    need_mib = run.wanted_mib
     if need_mib > run.need_mib and need_mib > _limit_mib(run, runs, outside_mib):
         return End.OUT_OF_MEMORY
     run.need_mib = need_mib
@@ -156,7 +162,8 @@ def _limit_mib(run: RunningAttempt, runs: Sequence[RunningAttempt], outside_mib:
             (other, max(other.used_mib, 0 if other.paused_for is not None else other.reserved_mib or CAPACITY_MIB))
             for other in runs
         ]
-        cap_mib = max(cap_mib, room(promised))
+        sharing = max(sum(gpu in other.gpus for other in runs) for gpu in run.gpus)
+        cap_mib += max(0, room(promised) - cap_mib) // sharing
     return min(cap_mib, room((other, other.used_mib) for other in runs))
 
 

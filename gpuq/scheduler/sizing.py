@@ -86,13 +86,15 @@ def smaller_size(job: RunningJob, snapshot: Snapshot) -> int | None:
         return None
     runs = snapshot.estimator.program(job.signature).runs_near(job.signature)
     whole = [run for run in runs if run.succeeded and run.representative and run.need_mib]
-    if not whole or _shortage_mib(runs):
-        return None
-    if not job.warm and job.steady_s < SETTLED * max(run.seconds for run in whole):
-        return None
     growths = [run.need_mib / run.early_need_mib for run in whole if run.need_mib and run.early_need_mib]
-    if not growths:
+    if not growths or not (job.warm or job.steady_s >= SETTLED * max(run.seconds for run in whole)):
         return None
+    # A run that ran out before it worked steadily says nothing of later growth.
+    growths += [
+        LEAST_GROWTH * run.out_of_memory_at_mib / run.early_need_mib
+        for run in runs
+        if run.out_of_memory_at_mib and run.early_need_mib
+    ]
     mib = round(max(job.need_mib, job.early_need_mib * max(growths)) * (1 + MARGIN))
     if runs[0].signature.command == job.signature.command:
         mib = max(mib, _enough_mib(runs))
