@@ -178,7 +178,9 @@ def _full_name(given: str, dialect: Dialect) -> str:
     if len(longer) == 1:
         return longer[0]
     # A misspelt --gres must not pass for one of a site's own options.
-    if likely := longer or difflib.get_close_matches(given.lower(), known, n=1, cutoff=0.75):
+    # The listing commands lack some of Slurm's options, and a near name there means something else.
+    near = difflib.get_close_matches(given.lower(), known, n=1, cutoff=0.75) if "gpus" in known else []
+    if likely := longer or near:
         raise Refused(f"There is no option --{given}: write {' or '.join(f'--{name}' for name in likely)}.")
     if not dialect.has_site_options:
         raise _unsupported(f"--{given}", dialect)

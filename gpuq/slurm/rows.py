@@ -49,6 +49,7 @@ _WAIT_REASONS = {
     "held": "JobHeldUser",
     "after": "Dependency",
     "begins in": "BeginTime",
+    "its sweep is at": "JobArrayTaskLimit",
     "later in sweep": "Priority",
 }
 _NUMBER = "[0-9]{1,15}"

@@ -96,6 +96,10 @@ def within_ram[Answer](draft: Draft, send: Callable[[], Answer]) -> Answer:
     try:
         return send()
     except Refused as error:
+        if error.option == "mem" and "gpumem" in draft.lines:
+            # The daemon's advice names gpuq's --mem, which to sbatch is host RAM.
+            text = re.sub("--mem (?=[0-9])", "--gres=gpumem:", str(error)).replace("--mem", "gpumem")
+            raise Directive("gres", "", draft.lines["gpumem"]).refusal(text) from None
         if error.option != "ram" or not draft.ram_as_written:
             raise
     place = draft.lines.pop("ram", "")
@@ -231,7 +235,7 @@ def _follow_resources(draft: Draft, found: values.Allocation, directives: Direct
     if found.gpus_from:
         _set_default(draft, "gpus", found.gpus_from, gpus=found.gpus)
     if found.gpu_memory and draft.spec.gpus != 0:
-        _set_default(draft, "mem", directives["gres"], mem=found.gpu_memory)
+        draft.set_default("gpumem", directives["gres"].place, mem=found.gpu_memory)
     spec = draft.spec
     if spec.gpus is None and not (spec.mem or spec.gpu_type or spec.gpu_ids):
         draft.spec = spec.but(gpus=0)

@@ -71,6 +71,7 @@ def test_users_see_and_cancel_only_their_own(lab):
 @pytest.mark.parametrize(
     ("words", "problem"),
     [
+        ("squeue --start", "does not support --start"),
         ("squeue --json", "does not support --json"),
         ("squeue -s", "does not support -s"),
         ("squeue -o %w", "field %w is not supported"),

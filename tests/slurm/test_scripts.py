@@ -131,6 +131,9 @@ def test_a_value_for_a_gpuq_flag_is_refused(box):
 def test_what_the_machine_lacks_is_refused_with_its_line(box):
     (box.work / "job.sh").write_text(script_with("-J big\n--gpus-per-node=8"))
     assert box.refusal("submit", "job.sh").startswith("gpuq: job.sh, line 3: --gpus 8 can never fit")
+    (box.work / "job.sh").write_text(script_with("--gres=gpumem:40G"))
+    refusal = box.refusal("submit", "job.sh")
+    assert refusal.startswith("gpuq: job.sh, line 2: --gres=gpumem:40G can never fit") and "--mem" not in refusal
     assert "skips the directives" in box.gpuq("submit", "--dry-run", "bash", "job.sh").stderr
 
 
