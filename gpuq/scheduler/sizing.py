@@ -62,7 +62,7 @@ def _learned(job: WaitingJob, snapshot: Snapshot) -> Need | None:
         why = f"{count(len(runs), 'similar run')} needed up to {format_size(least)}"
     if (short_mib := _shortage_mib(runs)) and short_mib * GROWTH > most:
         why = f"a run like it ran out of memory at {format_size(short_mib)}"
-        return Need(max(least, round(short_mib * LEAST_GROWTH)), short_mib * GROWTH, why=why)
+        return Need(max(least, round(short_mib * (1 + MARGIN))), short_mib * GROWTH, why=why)
     return Need(most if same else least, most, why=why)
 
 
