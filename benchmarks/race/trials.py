@@ -8,7 +8,6 @@ from pathlib import Path
 
 from benchmarks.race.machine import until
 from benchmarks.race.queues import CLIENTS, Queue, Request
-from benchmarks.race.tools import ROOT
 from benchmarks.race.workloads import OUTSIDER_MIB, arrival_times, jobs_of, simjob
 
 SETTLE_S = 1.5  # longer than any queue's poll
@@ -66,10 +65,8 @@ def arrivals(queue: Queue, at_the_line, seed: int, seconds: float) -> dict:
     """Short jobs arrive while every card has a long one."""
     machine, long_s = queue.machine, LONG_FACTOR * seconds
     at_the_line()
-    machine.environment["PYTHONPATH"] = str(ROOT / "tests/pausing/stand_in")
     for card in range(machine.cards):
         queue.submit(Request([sys.executable, str(CLIENTS / "long_job.py"), f"long{card}", str(long_s)]))
-    del machine.environment["PYTHONPATH"]
     until(lambda: len(machine.ledger()) == machine.cards, "the long jobs to start")
     opened_at, submits = time.time(), {}
     for number, at in enumerate(arrival_times(seed, long_s)):

@@ -64,6 +64,7 @@ class Gpuq:
                 need_mib=run.need_mib or None,
                 early_need_mib=job.mem_mib if run.done_s >= SEEN_S else None,
                 reserved_mib=run.reserved_mib,
+                pausable=job.id % self.pausable == 0,
                 said_short=bool(request.resources.time_s),
                 util=job.util * run.done_s / seconds if seconds else None,
                 out_of_memory_at_mib=failed_at_mib,

@@ -45,7 +45,7 @@ def hold(jobs: options.JobIds) -> None:
 
 
 def release(jobs: options.JobIds) -> None:
-    """Let held jobs start."""
+    """Let held jobs start, and paused jobs go on."""
     say(ask(Release(ids=resolve_ids(jobs, [State.HELD])), Message).text)
 
 

@@ -38,7 +38,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
         max_running=sweep.max_running if sweep else None,
         failed_at_mib=max(filter(None, map(outgrown_mib, job.attempts)), default=None),
         restarts=times_again(job, "restart"),
-        may_guess=not job.holder and not any(attempt.short and attempt.interrupted for attempt in job.attempts),
+        may_guess=job.may_restart and not any(attempt.short and attempt.interrupted for attempt in job.attempts),
     )
 
 
@@ -60,6 +60,7 @@ def run_stats_of(job: Job) -> RunStats | None:
         need_mib=None if usage.ran_out or fullest.peak_is_partial(attempt.ended_at) else fullest.usage.need_mib,
         early_need_mib=usage.early_need_mib,
         reserved_mib=attempt.reserved_mib,
+        pausable=usage.framework is not None and usage.framework.framework == "PyTorch",
         said_short=(job.resources.time_s or math.inf) <= SAID_SHORT_S,
         context_mib=usage.framework.context_mib if usage.framework else None,
         util=max([attempt, *resumed], key=lambda each: each.seconds(0)).usage.mean_util,

@@ -120,7 +120,7 @@ def _failure(job: Job, reason: Reason, message: str, seconds: float) -> Result:
     blameless = outgrown or reason in (Reason.CROWDED_OUT, Reason.GPU_FAULT)
     restarts = times_again(job, "restart")
     resumes = job.retries or job.continuations or job.resources.preemptible
-    if blameless and restarts < MAX_RESTARTS and (seconds < RESTART_WITHIN_S or resumes):
+    if blameless and job.may_restart and restarts < MAX_RESTARTS and (seconds < RESTART_WITHIN_S or resumes):
         return result.but(again="restart")
     if reason in _RETRIABLE and times_again(job, "retry") < job.retries:
         return result.but(again="retry")

@@ -41,7 +41,7 @@ class Log:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 # Later attempts add to the log.
                 if len(job.attempts) == 1 and not (batch and batch.append) and self._lock(fcntl.LOCK_EX) and self._size:
-                    self._start_afresh(path)
+                    self._start_afresh(job, path)
                 self._lock(fcntl.LOCK_SH)
         except OSError:
             self.close()
@@ -57,14 +57,15 @@ class Log:
             return not isinstance(error, BlockingIOError)
         return True
 
-    def _start_afresh(self, path: str) -> None:
-        """An earlier job's output is moved aside. If that cannot be done, this job adds to it."""
-        if not (receipt := _RECEIPT.search(self.tail())):
+    def _start_afresh(self, job: Job, path: str) -> None:
+        """What the file holds is moved aside. If that cannot be done, this job adds to it."""
+        receipt = _RECEIPT.search(self.tail())
+        if job.command.batch and not receipt:  # as Slurm does
             os.ftruncate(self.descriptor, 0)
             return
         path, mode = os.path.realpath(path), stat.S_IMODE(os.fstat(self.descriptor).st_mode)
         with suppress(OSError):
-            if not os.path.lexists(aside := f"{path}.job-{receipt[1]}"):
+            if not os.path.lexists(aside := f"{path}.job-{receipt[1]}" if receipt else f"{path}.before-{job.id}"):
                 os.rename(path, aside)
                 earlier, self.descriptor = self.descriptor, os.open(path, _FLAGS, mode)
                 os.close(earlier)

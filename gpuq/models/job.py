@@ -180,6 +180,11 @@ class Job(JobOptions):
         return path.replace("{id}", str(self.id))
 
     @property
+    def may_restart(self) -> bool:
+        """Whether gpuq may run it again unasked. Only its client can start an attached job."""
+        return not self.holder and not (self.command.batch and self.command.batch.no_requeue)
+
+    @property
     def needs_host(self) -> bool:
         """Whether it goes through the shared queue, and no host has taken it yet."""
         return self.route is not None and not self.route.taken

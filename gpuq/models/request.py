@@ -55,6 +55,7 @@ class Batch(Record):
 
     error: str | None = None
     append: bool = False
+    no_requeue: bool = False  # gpuq never restarts it unasked
     signal: EarlySignal | None = None
     variables: dict[str, str] = Field(default_factory=dict, max_length=32)  # the SLURM_* known at submit
 

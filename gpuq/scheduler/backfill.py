@@ -13,6 +13,7 @@ from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, promised_mib, ram_held_mib
 from gpuq.scheduler.order import Candidate
 from gpuq.scheduler.predictions import age_s, end_is_known, end_is_likely, time_left
+from gpuq.scheduler.reclaim import WHOLE_BESIDE
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
 
@@ -65,6 +66,13 @@ class BackfillReservation:
         self.job = candidate.job
         self.at_quota = at_quota  # then it waits only for its owner's jobs, and no cards are reserved
         self._candidate, self._need, self._node, self._now = candidate, need, node, now
+
+    @property
+    def can_pause_others(self) -> bool:
+        """Whether it is a short job that will have room enough beside paused ones."""
+        largest_mib = max((card.capacity_mib for card in self._node.snapshot.cards), default=0)
+        fits = (self._need.mib or 0) <= largest_mib * (1 - WHOLE_BESIDE)
+        return self._candidate.short and fits and not (self.at_quota or self.job.resources.ram_mib)
 
     @cached_property
     def cards(self) -> dict[int, Vacancy]:

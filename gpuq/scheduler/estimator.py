@@ -131,6 +131,7 @@ class RunStats(Record):
     need_mib: Annotated[int | None, Field(alias="peak_mib")] = None  # on one card
     early_need_mib: int | None = None  # when it first worked steadily
     reserved_mib: int | None = None
+    pausable: bool = False  # its framework can be paused
     said_short: bool = False  # it had a --time of up to SAID_SHORT_S
     context_mib: int | None = None  # of one process, if it was measured
     util: float | None = None  # its own mean share of a card

@@ -10,6 +10,7 @@ from gpuq.scheduler.backfill import BackfillReservation, worth_reserving_for
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity
 from gpuq.scheduler.order import Candidate, LineKey, Order, candidate_for, line_of
 from gpuq.scheduler.placement import Placement
+from gpuq.scheduler.predictions import will_pause
 from gpuq.scheduler.reclaim import Reclaimer, can_reclaim, outstaying, resumable
 from gpuq.scheduler.sizing import Need, need_of, smaller_size
 from gpuq.scheduler.snapshot import Plan, RunningJob, Snapshot, Start, WaitingJob
@@ -178,7 +179,8 @@ class Round:
         """The reservations whose jobs this one could delay."""
         if job.resources.preemptible:
             return []
-        return [each for each in self.reservations if seconds >= each.window_s and each.job.id != job.id]
+        binding = [each for each in self.reservations if seconds >= each.window_s and each.job.id != job.id]
+        return [each for each in binding if not (each.can_pause_others and will_pause(job, self.snapshot))]
 
     def _reserve(self, candidate: Candidate, need: Need, at_quota: bool) -> None:
         job = candidate.job

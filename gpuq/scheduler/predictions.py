@@ -52,6 +52,12 @@ def is_still_short(job: RunningJob, snapshot: Snapshot, now: float) -> bool:
     return age_s(job, now) <= (_guessed_short_s(job, snapshot) or -1)
 
 
+def will_pause(job: WaitingJob, snapshot: Snapshot) -> bool:
+    """Whether it can be expected to pause for a short job, once it runs."""
+    runs = [run for run in snapshot.estimator.program(job.signature).past_runs if run.representative]
+    return bool(runs and snapshot.rules.pause_percent) and not job.resources.no_pause and runs[-1].pausable
+
+
 def duration(job: WaitingJob, snapshot: Snapshot) -> Duration:
     runs, reliable = _runs_like(job, snapshot)
     limit = limit_s(job, snapshot)

@@ -32,7 +32,7 @@ PREEMPTIBLE = "preemptible"  # as a --qos or a --partition
 _FOLLOWED = {
     *values.ALLOCATION_OPTIONS,
     *("job-name", "time", "array", "dependency", "output", "error", "open-mode", "chdir", "signal", "export"),
-    *("hold", "wait", "begin", "requeue", "gpu-bind", "parsable"),
+    *("hold", "wait", "begin", "requeue", "no-requeue", "gpu-bind", "parsable"),
 }
 # These are refused, because ignoring them would run something other than what the user meant.
 _IMPOSSIBLE = {
@@ -334,7 +334,8 @@ def _batch(draft: Draft, directives: Directives) -> Batch:
     mode = directives.get("open-mode")
     if mode and mode.value.lower() not in ("append", "truncate"):
         raise mode.refusal(f"--open-mode {mode.value!r} is not known: write append or truncate.")
-    return Batch(error=error, append=bool(mode and mode.value.lower() == "append"), signal=signal)
+    append = bool(mode and mode.value.lower() == "append")
+    return Batch(error=error, append=append, signal=signal, no_requeue="no-requeue" in directives)
 
 
 def _check_log_path(pattern: str) -> str:

@@ -25,6 +25,7 @@ MAX_DEPTH = 32
 DATA_FOLDER_ENTRIES = 2000  # a folder with more is a data set
 KEEP_S = 7 * 86400
 KEEP_UNUSED = 10
+KEEP_ALL_S = 3 * 86400  # so that what failed over a weekend can be run again
 # A snapshot is marked with its job's id only after the submit, so a new one is kept this long without a mark.
 UNMARKED_S = 600
 _SAME_MOMENT_S = 0.05
@@ -166,7 +167,7 @@ def clean_up(store: Path, has_not_ended: Callable[[int], bool]) -> None:
         for rank, (used_at, entry) in enumerate(entries):
             age_s = time.time() - used_at
             jobs = [int(mark.name.removeprefix("job-")) for mark in entry.glob("job-[0-9]*")]
-            stale = age_s > KEEP_S or (rank >= KEEP_UNUSED and (jobs or age_s > UNMARKED_S))
+            stale = age_s > KEEP_S or (rank >= KEEP_UNUSED and age_s > KEEP_ALL_S)
             with suppress(Unavailable):  # its job may still run on a host that is away
                 if stale and not any(map(has_not_ended, jobs)):
                     _remove(entry)

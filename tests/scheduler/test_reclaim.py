@@ -141,6 +141,16 @@ def test_a_forgotten_notebook_keeps_no_card_idle_and_its_owner_is_told() -> None
     assert not blocking_notices(lab.snapshot(), lab.now, "cat")
 
 
+@pytest.mark.parametrize("pausable", [True, False])
+def test_cards_kept_for_a_short_job_are_filled_with_what_can_pause(pausable: bool) -> None:
+    lab = Lab(gpus=2)
+    lab.remember("train.py", "cat", seconds=DAY, pausable=pausable)
+    lab.occupy(0, time_s=5 * HOUR)
+    lab.submit(gpus=2, time_s=MINUTE)
+    lab.submit("cat", "train.py")
+    assert bool(lab.step()) is pausable
+
+
 def test_check_does_not_call_kept_cards_free() -> None:
     lab = Lab()
     lab.occupy(0, time_s=MINUTE)

@@ -8,13 +8,15 @@ from benchmarks.replay.machine import replay
 from benchmarks.replay.streams import burst, lab
 
 
-def test_a_month_of_a_lab_beats_whole_gpus_and_keeps_up_with_plain_packing() -> None:
+def test_a_month_of_a_lab_beats_whole_gpus_and_plain_packing() -> None:
     jobs = lab(seed=1)
     ours = replay(jobs, Gpuq())
     packed = replay(jobs, Baseline("fair share", "most room"))
     assert ours.mean_completion_s <= replay(jobs, Baseline("fair share", "whole")).mean_completion_s / 2
-    assert ours.mean_completion_s <= 1.15 * packed.mean_completion_s
-    assert ours.worst_wait_s <= 1.15 * packed.worst_wait_s
+    assert ours.mean_completion_s <= packed.mean_completion_s / 1.5
+    assert ours.test_wait_s <= packed.test_wait_s / 10
+    assert ours.last_end_s <= 1.03 * packed.last_end_s
+    assert ours.long_completion_s <= 1.15 * packed.long_completion_s
 
 
 @pytest.mark.parametrize(("name", "gain"), [("sweep", 2), ("mixed", 1.2)])

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).parents[3] / "tests/pausing/stand_in"))
 import torch
 
 STEP_S = 0.2
