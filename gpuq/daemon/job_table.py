@@ -6,18 +6,21 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Container, Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import cache
 from itertools import islice
 
 from gpuq.daemon.journal import Journal
-from gpuq.daemon.scheduler_inputs import as_waiting
+from gpuq.daemon.scheduler_inputs import as_waiting, code_version
 from gpuq.errors import Unavailable
 from gpuq.host.accounts import group_names
 from gpuq.models.job import Job, Result, Stub, job_or_stub
+from gpuq.models.packed import PackedJob, PackedJobs
 from gpuq.models.request import Account, Grid
 from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
-from gpuq.scheduler.backlog import Backlog
+from gpuq.scheduler.backlog import Backlog, WaitingJob
+from gpuq.scheduler.estimator import signature_of
 from gpuq.store.records import RECENT_JOBS, Saved
 
 
@@ -71,7 +74,11 @@ def job_bytes(job: Job, grid: Grid | None = None) -> int:
         lists += [[batch.error or ""], batch.variables.keys(), batch.variables.values()]
     if grid:
         lists += [*grid.parameters.values(), *grid.commands]
-    return sum(len(word) + 8 for words in lists for word in words) + 8 * len(job.needs)
+    return sum(map(_words_bytes, lists)) + 8 * len(job.needs)
+
+
+def _words_bytes(words: Collection[str]) -> int:
+    return sum(map(len, words)) + 8 * len(words)
 
 
 class QueueCounters:
@@ -99,6 +106,13 @@ class QueueCounters:
             size += int(job.environment.rpartition("-")[2])
         self.bytes[job.account.name] += change * size
 
+    def count_alike(self, like: Job, jobs: Collection[PackedJob]) -> None:
+        """Does `count` and `count_bytes` for each, once `like` itself is counted."""
+        self.count(like, len(jobs))
+        self.environments[like.environment] += len(jobs)
+        shared_bytes = job_bytes(like) - _words_bytes(like.command.argv)
+        self.bytes[like.account.name] += sum(shared_bytes + _words_bytes(job.argv) for job in jobs)
+
     def waiting(self, user: str) -> int:
         return self.states[user, State.QUEUED] + self.states[user, State.HELD] + self._stubs[user]
 
@@ -118,9 +132,8 @@ class JobTable:
     def __init__(self, journal: Journal, saved: Saved, on_change: Callable[[int], None]) -> None:
         self._journal = journal
         self._on_change = on_change
-        entries = list(map(job_or_stub, saved.jobs))
-        self.jobs = {job.id: job for job in entries if isinstance(job, Job)}  # those on this host
-        self.stubs = {stub.id: stub for stub in entries if isinstance(stub, Stub)}
+        self.jobs = PackedJobs()  # those on this host
+        self.stubs: dict[int, Stub] = {}
         self.sweeps = {sweep.id: sweep for sweep, _ in saved.sweeps}
         self.grids = {sweep.id: grid for sweep, grid in saved.sweeps}
         self.members: dict[int, set[int]] = defaultdict(set)  # of each sweep: those in `jobs` or `stubs`
@@ -138,12 +151,53 @@ class JobTable:
         self.counters = QueueCounters()
         self.dependencies = Dependencies()
         self._ended: deque[tuple[int, State]] = deque()
+        self._load(saved)
+        self.groups_at_load = {account: group_names(account) for account in self.accounts}
+
+    def _load(self, saved: Saved) -> None:
+        # Every id must be known first, since a job can wait for a later one.
+        for job in saved.jobs:
+            entry = job if isinstance(job, PackedJob) else job_or_stub(job)
+            if isinstance(entry, Stub):
+                self.stubs[job.id] = entry
+            else:
+                self.jobs.entries[job.id] = entry
         for sweep, grid in saved.sweeps:
             self._open(sweep.id, sweep.template, grid)
             self.counters.count(sweep.template, sweep.unmade)
-        for job, entry in zip(saved.jobs, entries, strict=True):
+        # By the id of the job that they are like, if that waits for nothing but room or a release.
+        alike: dict[int, tuple[Job, dict[int, None], list[PackedJob]]] = {}
+        for job in saved.jobs:
+            if isinstance(job, PackedJob):
+                if group := alike.get(job.like.id):
+                    _, singles, members = group
+                    singles[job.id] = None
+                    members.append(job)
+                    continue
+                job = job.unpack()
             self._open(job.id, job)
-            self._index(entry)
+            self._index(job_or_stub(job))
+            if not (job.needs or job.singleton or job.begin_at):
+                alike[job.id] = job, self.singles[job.account.name], []
+        for like, _, members in alike.values():
+            if members:
+                self._index_alike(like, members)
+
+    def _index_alike(self, like: Job, jobs: list[PackedJob]) -> None:
+        """Does for a group what `_open` and `_index` do for each job, several times faster."""
+        self.counters.count_alike(like, jobs)
+        self.accounts[like.account] += len(jobs)
+        if not (first := self.backlog.get(like.id)):
+            return
+        values = {field.name: getattr(first, field.name) for field in fields(first)}
+        user, folder = like.account.name, like.command.folder
+        # Code with no checksum, as in a rerun, goes by the date of each job.
+        version = None if any(file.checksum is None for file in like.command.watched) else code_version(like)
+        for job in jobs:
+            own_version = code_version(job.unpack()) if version is None else version
+            values["id"], values["since"] = job.id, job.queued_at
+            values["signature"] = signature_of(user, folder, job.argv, own_version)
+            self.backlog.add(WaitingJob(**values))
 
     def is_open(self, any_id: int) -> bool:
         return any_id in self.jobs or any_id in self.stubs or any_id in self.sweeps
@@ -155,6 +209,10 @@ class JobTable:
 
     def records(self) -> list[Job]:
         return [*self.jobs.values(), *(stub.record for stub in self.stubs.values())]
+
+    def running(self) -> list[Job]:
+        whole = (job for job in self.jobs.entries.values() if not isinstance(job, PackedJob))
+        return [job for job in whole if job.state is State.RUNNING]
 
     def _entry(self, job_id: int) -> Job | Stub | None:
         return self.jobs.get(job_id) or self.stubs.get(job_id)
@@ -299,9 +357,10 @@ class JobTable:
 
     def regroup(self, uids: Container[int]) -> None:
         """The names of these users' groups may have changed, and the backlog holds copies of them."""
-        for job in self.jobs.values():
+        groups_of = cache(group_names)
+        for job in self.jobs.entries.values():
             waiting = self.backlog.get(job.id) if job.account.uid in uids else None
-            if waiting and waiting.groups != (groups := group_names(job.account)):
+            if waiting and waiting.groups != (groups := groups_of(job.account)):
                 self.backlog.add(replace(waiting, groups=groups))
 
     def store_again(self) -> None:
@@ -326,7 +385,8 @@ class JobTable:
         if not job.singleton or job.attempts:
             return False
         own = sweep.template if (sweep := self.sweeps.get(job.sweep or 0)) else job
-        others = (*self.records(), *(sweep.template for sweep in self.sweeps.values()))
+        others: list[Job | PackedJob] = [*self.jobs.entries.values(), *(stub.record for stub in self.stubs.values())]
+        others += (sweep.template for sweep in self.sweeps.values())
         named = (other for other in others if other.name == own.name and other.account.uid == own.account.uid)
         if latest := max((other.id for other in named if other.id < own.id and not other.sweep), default=None):
             self.dependencies.add_one(job.id, latest)
@@ -339,7 +399,7 @@ class JobTable:
             self.jobs.pop(job.id, None)
             self.stubs[job.id] = job
             return
-        self.jobs[job.id] = job
+        job = self.jobs.add(job)
         if job.state.waiting and not job.sweep:
             self.singles[job.account.name][job.id] = None
         if job.state.waiting and job.holder:

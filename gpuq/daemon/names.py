@@ -24,7 +24,7 @@ class Names:
         accounts.users, accounts.groups = directory.users, directory.groups
         self._file = home.private / "names.json"
         self._saved = _Known(users={}, groups={})
-        self._groups: dict[Account, tuple[str, ...]] = {}
+        self._groups: dict[Account, tuple[str, ...]] | None = None  # as the backlog has them
         # Without these, a restart during an outage would lift the quotas.
         with suppress(OSError, ValueError):
             self._saved = _Known.decode(self._file.read_bytes())
@@ -32,7 +32,7 @@ class Names:
         directory.groups.values |= self._saved.groups
 
     def update_jobs(self, job_table: JobTable, attempts: Attempts, host: str | None) -> None:
-        before = self._groups
+        before = self._groups if self._groups is not None else job_table.groups_at_load
         self._groups = {account: group_names(account) for account in +job_table.accounts}
         if changed := {account.uid for account, names in self._groups.items() if names != before.get(account)}:
             job_table.regroup(changed)

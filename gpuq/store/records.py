@@ -4,7 +4,7 @@ import logging
 import math
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,13 @@ from gpuq.errors import Unavailable
 from gpuq.models.base import FORMAT, Record
 from gpuq.models.bookings import BookingRecord
 from gpuq.models.job import Job
+from gpuq.models.packed import PackedJob
 from gpuq.models.request import Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.estimator import RunStats
 from gpuq.store.accounting import History, HistoryChanges
+from gpuq.store.alike import AlikeDecoder
 from gpuq.store.attempt_queue import ENVIRONMENTS, RunQueue, read_environment
 from gpuq.store.search_index import SearchIndex
 
@@ -88,7 +90,7 @@ class Saved:
     """What a daemon loads as it starts."""
 
     saved_state: SavedState
-    jobs: list[Job]
+    jobs: list[Job | PackedJob]  # oldest first
     sweeps: list[tuple[Sweep, Grid]]
     recent: list[Job]  # oldest first
     recent_sweeps: list[Sweep]
@@ -138,8 +140,9 @@ class Store:
         ]
         recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
         ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
-        jobs = self.jobs(sorted(map(int, self._redis.smembers(OPEN))))
-        self._run_queue.upgrade([attempt_id for job in jobs if (attempt_id := _attempt_in_rq(job))])
+        jobs = list(self._read(JOBS, AlikeDecoder().decode, sorted(map(int, self._redis.smembers(OPEN)))))
+        whole = (job for job in jobs if not isinstance(job, PackedJob))
+        self._run_queue.upgrade(list(filter(None, map(_attempt_in_rq, whole))))
         return Saved(
             saved_state=saved_state,
             jobs=jobs,
@@ -188,12 +191,15 @@ class Store:
         return read_environment(self._redis, digest)
 
     def _fetch[Stored: Record](self, key: str, kind: type[Stored], ids: Sequence[int]) -> Iterator[Stored]:
+        return self._read(key, kind.decode, ids)
+
+    def _read[Stored](self, key: str, decode: Callable[[bytes], Stored], ids: Sequence[int]) -> Iterator[Stored]:
         for start in range(0, len(ids), CHUNK):
             chunk = list(ids[start : start + CHUNK])
             for any_id, text in zip(chunk, self._redis.hmget(key, chunk), strict=True):
                 try:
                     if text:
-                        yield kind.decode(text)
+                        yield decode(text)
                 except ValueError as error:  # one bad record must not keep the daemon from starting
                     log.error("Record %d of %s cannot be read, and is left as it is: %s", int(any_id), key, error)
 
