@@ -1,6 +1,9 @@
-"""Sets this checkout's own costs against those of an earlier commit, taking turns, with the same libraries.
+"""Sets this checkout's own costs against those of an earlier commit, with the same libraries.
 
 Usage: python -m benchmarks.versus COMMIT [ROUNDS]
+
+Both daemons run throughout. The two versions take turns call by call, and swap who goes first, so that other load on
+the machine touches them alike. A ratio is the median over those pairs of calls.
 """
 
 import compileall
@@ -10,50 +13,50 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
 
 from tests.box import ROOT
 
-# Run in each tree, so it uses only names that both have.
-ROUND = """
-import json, statistics, time
-from benchmarks.costs import ONE_GPU, hand_over_ms, jobs_a_second, new_box
-
-def command_ms(box, *words):
-    times = []
-    for _ in range(15):
-        began = time.perf_counter()
-        box.gpuq(*words)
-        times.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times)
-
-figures = {}
-with new_box(ONE_GPU) as box:
-    figures["Job end to next start, ms"] = hand_over_ms(box.start())
-with new_box() as box:
-    figures["No-op jobs a second"] = jobs_a_second(box.start())
-    box.gpuq("drain")
-    figures["gpuq submit, ms"] = command_ms(box, "submit", "--mem", "1G", "true")
-    figures["gpuq status, ms"] = command_ms(box, "status")
-print(json.dumps(figures))
-"""
+# The trials of versus_trials.py, and how often each is run in a round.
+ROUND = {"hand_over": 1, "no_op_jobs": 1, "python_start": 1, "submit": 3, "status": 3}
 
 
-def measure(tree):
-    environment = os.environ | {"PYTHONPATH": str(tree)}
-    return json.loads(subprocess.check_output([sys.executable, "-c", ROUND], cwd=tree, env=environment))
+class Version:
+    def __init__(self, tree, stack):
+        compileall.compile_dir(f"{tree}/gpuq", quiet=1)  # as in an installed copy
+        command = [sys.executable, "-P", ROOT / "benchmarks/versus_trials.py"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        process = subprocess.Popen(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, **pipes)
+        self._process = stack.enter_context(process)
+        self.figures = defaultdict(list)
+
+    def run(self, trial):
+        print(trial, file=self._process.stdin)
+        for name, value in json.loads(self._process.stdout.readline()).items():
+            self.figures[name].append(value)
 
 
-def main(commit, rounds="3"):
-    with tempfile.TemporaryDirectory() as earlier:
+def main(commit, rounds="15"):
+    with ExitStack() as stack:
+        earlier = stack.enter_context(tempfile.TemporaryDirectory())
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
         subprocess.run(["tar", "--extract", "--directory", earlier], input=archive, check=True)
-        for tree in (earlier, ROOT):
-            compileall.compile_dir(f"{tree}/gpuq", quiet=1)
-        pairs = [(measure(earlier), measure(ROOT)) for _ in range(int(rounds))]
-    print(f"{'':<28}{commit:>10}{'now':>10}")
-    for name in pairs[0][0]:
-        then, now = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
-        print(f"{name:<28}{then:10.1f}{now:10.1f}{now / then:8.2f}x")
+        then, now = versions = [Version(tree, stack) for tree in (earlier, ROOT)]
+        for trial in ("start", "idle"):
+            for version in versions:
+                version.run(trial)
+        for trial, calls in ROUND.items():
+            for _ in range(calls * int(rounds)):
+                versions.reverse()
+                for version in versions:
+                    version.run(trial)
+    print(f"| | {commit} | Now | Ratio |\n|---|---|---|---|")
+    for name, before in then.figures.items():
+        ratio = statistics.median(new / old for old, new in zip(before, now.figures[name], strict=True))
+        print(
+            f"| {name} | {statistics.median(before):.1f} | {statistics.median(now.figures[name]):.1f} | {ratio:.2f}x |"
+        )
 
 
 if __name__ == "__main__":
