@@ -83,7 +83,7 @@ class Attempts:
         for claim in claims.values():
             if claim.stage is not Stage.OFFERED and (launch := self._files.read_launch(claim.id)):
                 self._restore(launch.job, last_stored_id)
-        for job in [job for job in self._job_table.jobs.values() if job.state is State.RUNNING]:
+        for job in self._job_table.running():
             # With no file at all, it is settled as one that ended and left no result.
             claim = claims.pop(job.attempt_id, StageFile(job.attempt_id, Stage.ENDED))
             control = self._files.read_control(job.attempt_id) or ControlFile()

@@ -5,7 +5,7 @@ import re
 from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Annotated
 
@@ -60,7 +60,7 @@ def _program_at(argv: Sequence[str], at: int = 0) -> int:
 
 
 def _inner(argv: Sequence[str], at: int) -> int | None:
-    name = posixpath.basename(argv[at])
+    name = argv[at].rpartition("/")[2]
     rest = range(at + 1, min(len(argv), MAX_WORDS))
     if name == "gpuq_call.py":  # gpuq.Executor names the function next
         return next(iter(rest), None)
@@ -99,26 +99,38 @@ def _digest(text: str, size: int) -> str:
     return blake2b(text.encode(errors="backslashreplace"), digest_size=size).hexdigest()
 
 
+def _with_option(before: str, word: str) -> str:
+    """A value means something only with its option: --batch 64 and --width 64 are not alike."""
+    return f"{before} {word}" if before.startswith("-") else word
+
+
+# These two are cached because a daemon starts by signing every waiting job, and most of their words are the same.
+@lru_cache(256)
+def _word_digest(before: str, word: str) -> str:
+    return _digest(_with_option(before, word), 4)
+
+
+@lru_cache(256)
+def _program(folder: str, word: str) -> tuple[str, str, bool]:
+    """Its path, its digest, and whether it is an interpreter."""
+    path = posixpath.normpath(posixpath.join(folder, word))
+    return path, _digest(f"{folder}\0{path}", 8), bool(_INTERPRETER.fullmatch(posixpath.basename(word)))
+
+
 def signature_of(user: str, folder: str, argv: Sequence[str], version: str = "") -> Signature:
     at = _program_at(argv)
-    program = posixpath.normpath(posixpath.join(folder, argv[at]))
+    program, digest, is_interpreter = _program(folder, argv[at])
     arguments = [*argv[:at], *argv[at + 1 :]]
-    if at + 1 < len(argv) and _INTERPRETER.fullmatch(posixpath.basename(argv[at])):
+    if at + 1 < len(argv) and is_interpreter:
         # Inline code (`python -c`) has no file name, so the code itself identifies the program.
         program += "\0".join(arguments)
-    # A value means something only with its option: --batch 64 and --width 64 are not alike.
-    words = [
-        f"{before} {word}" if before.startswith("-") else word
-        for before, word in zip(["", *arguments], arguments, strict=False)
-    ]
-    if len(words) > MAX_WORDS:
-        words[MAX_WORDS - 1 :] = ["\0".join(words[MAX_WORDS - 1 :])]
-    return Signature(
-        user=user,
-        program=_digest(f"{folder}\0{program}", 8),
-        words=tuple(_digest(word, 4) for word in words),
-        version=version,
-    )
+        digest = _digest(f"{folder}\0{program}", 8)
+    befores = ["", *arguments]
+    words = tuple(map(_word_digest, befores, arguments[:MAX_WORDS], strict=False))
+    if len(arguments) > MAX_WORDS:
+        rest = map(_with_option, befores[MAX_WORDS - 1 :], arguments[MAX_WORDS - 1 :], strict=False)
+        words = *words[:-1], _digest("\0".join(rest), 4)
+    return Signature(user=user, program=digest, words=words, version=version)
 
 
 class RunStats(Record):
