@@ -9,7 +9,6 @@ import shutil
 import signal
 import struct
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -23,9 +22,10 @@ from gpuq.models.request import Resources
 from gpuq.models.views import Shown, Status
 from gpuq.protocol import Look, Show, Submit, Submitted
 from gpuq.submission.command import capture
+from tests import fork_server
 
 ROOT = Path(__file__).resolve().parent.parent
-GPUQ = str(Path(sys.executable).with_name("gpuq"))
+GPUQ = fork_server.GPUQ
 CAPACITY_MIB = 11172
 CONTEXT_MIB = 450
 SPIKE_S = 0.1
@@ -35,10 +35,12 @@ FOREVER = 600
 
 def until(condition, what="the condition", timeout_s=DEADLINE_S):
     """Polls, and returns the first true value."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout_s, f"timed out waiting for {what}"
+        # Each look costs the daemon too, so a long wait looks less often.
+        time.sleep(min(0.02 + waited / 10, 0.1))
     return value
 
 
@@ -74,6 +76,9 @@ def _built_machine(cards):
 
 class Box:
     """`cards` are sizes in MiB; "real" leaves the machine's own driver in place."""
+
+    # Set only under pytest: a benchmark must time the real executables.
+    forks = None
 
     def __init__(self, cards=(), lab=False, **settings):
         # Not pytest's folder, which other users cannot enter.
@@ -116,7 +121,7 @@ class Box:
         self.gpuq("daemon", "start", *["--lab"] * self.lab)
         return self
 
-    def popen(self, *argv, user=None, groups=(), env=None, **options):
+    def popen(self, *argv, user=None, groups=(), env=None, start=subprocess.Popen, **options):
         """Any program, in the box's environment, and ended with the box."""
         environment = self.environment | (env or {})
         if user:
@@ -125,12 +130,14 @@ class Box:
             environment |= {"XDG_STATE_HOME": str(self.work / f"state-{user}"), "HOME": str(self.work), "USER": user}
         piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         defaults = piped | {"cwd": self.work, "encoding": "utf-8", "errors": "surrogateescape"}
-        self._children.append(subprocess.Popen(list(map(str, argv)), env=environment, **(defaults | options)))
+        self._children.append(start(list(map(str, argv)), env=environment, **(defaults | options)))
         return self._children[-1]
 
     def gpuq(self, *arguments, code=0, input=None, **options):
         """Runs the command, and checks its exit code unless `code` is None."""
-        child = self.popen(GPUQ, *arguments, **({"stdin": subprocess.PIPE} if input is not None else {}), **options)
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        child = self.popen(GPUQ, *arguments, start=self.forks.popen if self.forks else subprocess.Popen, **options)
         stdout, stderr = child.communicate(input, timeout=90)
         self._children.remove(child)
         assert "Traceback" not in (stderr or ""), stderr
@@ -253,7 +260,7 @@ def _part(process):
         return "redis"
     if "gpuq.worker" in words:
         parent = process.parent()
-        return "template" if parent and "gpuq.daemon" in parent.cmdline() else "worker"
+        return "template" if parent and {"gpuq.daemon", fork_server.__file__} & {*parent.cmdline()} else "worker"
     return "daemon" if "gpuq.daemon" in words else "sampler" if "gpuq.host.sampler_process" in words else None
 
 

@@ -5,7 +5,31 @@ import pytest
 
 pytest.register_assert_rewrite("tests.box")
 
+from tests import fork_server  # noqa: E402
 from tests.box import Box  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Each of its hosts is a daemon that must meet the others over a network.
+        if "site" in item.fixturenames and not item.get_closest_marker("slow"):
+            item.add_marker("extended")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forks():
+    if os.environ.get("FORK_SERVER") == "off":
+        yield
+        return
+    with fork_server.serving(os.environ | {"LANG": "C.UTF-8"}) as Box.forks:
+        yield
+
+
+@pytest.fixture
+def real_executables(monkeypatch):
+    """For tests of what a program loads or inherits as it starts. Name it before any box."""
+    monkeypatch.setattr(Box, "forks", None)
 
 
 @pytest.fixture
