@@ -23,6 +23,7 @@ def test_a_wrong_name_type_or_value_is_refused(changes):
         Resources(**changes)
 
 
+@pytest.mark.extended
 def test_mypy_knows_the_fields_of_a_copy(tmp_path):
     code = "from gpuq.models.request import Resources\nResources().but(ram_mb=5)\nResources().but(gpus='two')"
     (tmp_path / "copies.py").write_text(code + "\nResources().but(gpus=2)")

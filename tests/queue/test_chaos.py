@@ -89,7 +89,11 @@ def most_held_mib(ledger):
 
 
 @pytest.mark.parametrize(
-    ("jobs", "blows"), [(120, 30), pytest.param(1000, 200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])]
+    ("jobs", "blows"),
+    [
+        pytest.param(120, 30, marks=pytest.mark.extended),
+        pytest.param(1000, 200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)]),
+    ],
 )
 def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
     seed = int(os.environ.get("CHAOS_SEED", "1"))

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from gpuq.containers.shims import ENGINES, SHIMS
 from tests.box import GPUQ, ROOT, alive, simjob, until
 
 REPORT = (
@@ -45,6 +46,8 @@ def test_argv_folder_environment_and_umask_arrive_unchanged(box):
     given = {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     wanted = box.environment | variables | given | {"GPUQ_JOB_ID": str(job), "GPUQ_ATTEMPT": "1"}
     wanted.pop("PYTHONPATH", None)
+    shims = [f"{SHIMS}/{engine}" for engine in ENGINES if shutil.which(engine, path=wanted["PATH"])]
+    wanted["PATH"] = ":".join([*shims, wanted["PATH"]])
     assert {name: environment.get(name) for name in wanted} == wanted
 
 
@@ -197,6 +200,7 @@ def test_a_module_in_the_current_folder_does_not_replace_one_of_gpuqs(make_box):
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.extended
 def test_the_demo_runs_the_main_job(make_box):
     if not (ROOT / ".venv").exists():
         pytest.skip("the demo uses the environment that scripts/setup makes")
