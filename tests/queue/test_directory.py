@@ -4,10 +4,11 @@ import grp
 import json
 import os
 import pwd
-import time
+import sys
 
 import pytest
 
+from gpuq.daemon.directory import FIRST_WAIT_S
 from tests.box import GPUQ, simjob, until
 from tests.directory import ABSENT, HANG, REAL, Directory
 
@@ -17,6 +18,18 @@ ONE, OTHER = "daemon", "nobody"
 STAFF = grp.getgrnam("staff").gr_gid
 ONES_NAME, OTHERS_NAME = (f"getpwuid {pwd.getpwnam(user).pw_uid}" for user in (ONE, OTHER))
 STAFFS_NAME = f"getgrgid {STAFF}"
+# Without the start of Python, which on a busy machine takes longer than the wait for a name.
+TIME_A_REQUEST = """
+import time
+from gpuq.client.connection import ask
+from gpuq.models.views import Status
+from gpuq.protocol import Look
+look = Look()
+Status.model_rebuild()
+began = time.monotonic()
+ask(look, Status)
+print(time.monotonic() - began)
+"""
 
 
 def waits_for_quota(box, job):
@@ -33,9 +46,7 @@ def test_a_look_up_that_hangs_holds_up_only_its_own_user_and_only_once(make_box)
     until(lambda: directory.asked(ONES_NAME), "the look-up")
     assert box.ended(box.queue(["true"])).state == "succeeded"
     assert box.ended(int(submit.communicate()[0])).user == str(pwd.getpwnam(ONE).pw_uid)
-    began = time.monotonic()
-    box.gpuq("status", user=ONE)
-    assert time.monotonic() - began < 3  # the wait for a name
+    assert float(box.popen(sys.executable, "-c", TIME_A_REQUEST, user=ONE).communicate()[0]) < FIRST_WAIT_S
     assert directory.asked(ONES_NAME) == directory.asked(OTHERS_NAME) == 1
 
     def reported():
