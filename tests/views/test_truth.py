@@ -18,6 +18,8 @@ from gpuq.protocol import Cancel, Hold, Message, ReadIntervals, ReadReport
 from gpuq.store.samples import thin
 from gpuq.units import MIB
 from tests.box import CAPACITY_MIB, GPUQ, simjob, until
+from tests.pausing.jobs import goes_on, training
+from tests.pausing.test_by_hand import pause
 from tests.views.past import ended_job
 from tests.views.viewers import Dashboard, Terminal
 
@@ -256,3 +258,32 @@ def test_a_booked_card_is_not_free_and_is_on_the_timeline(box):
         assert f"booked by {user}" in view and f"Booking 1: {user} has GPU 2" in view
     assert [memory_metrics(dashboard, gpu)["free"] for gpu in (1, 2)] == [CAPACITY_MIB, 0]
     assert re.search(rf"GPU 2 .*{user}: booking 1; 2h .*GPU 3", dashboard.words("/timeline"))
+
+
+def test_a_paused_job_says_so_and_is_not_charged(make_box):
+    box = make_box([11264]).start()
+    job = box.submit(*training("a"))
+    goes_on(box, "a")
+    pause(box, job)
+    dashboard = Dashboard(box)
+    assert "paused by its owner" in box.gpuq("status").stdout and "1 of them paused" in dashboard.words("/")
+    assert dashboard.metrics()["gpuq_jobs_paused",] == 1
+
+    def paused_s():
+        return sum(each.end - each.start for each in timeline(box) if each.kind == "paused")
+
+    until(lambda: paused_s() > 4, "the pause to be on the timeline")
+    total = box.ask(ReadReport(last_s=600), Report).total
+    assert total.reserved_gpu_hours * 3600 < (time.time() - box.show(job).started_at - 2)
+    assert total.idle_gpu_hours <= total.reserved_gpu_hours
+
+
+def test_status_tells_its_user_what_of_theirs_is_in_the_way(make_box):
+    box = make_box([11264]).start()
+    outsider = box.outsider(0, simjob(5000))
+    job = box.queue(simjob(1000), 4096)
+    box.on_gpu(job)
+    blocked = box.queue(["true"], 4096)
+    notices = " ".join(box.status().notices)
+    assert f"`gpuq adopt {outsider.pid} --mem 6G` makes it a job" in notices
+    assert f"Your job {job} has no time limit" in notices and f"job {blocked} waiting" in notices

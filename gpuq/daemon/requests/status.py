@@ -28,6 +28,7 @@ from gpuq.models.sweep import Sweep
 from gpuq.models.views import Alike, GpuView, Lines, Status
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
 from gpuq.scheduler.deadlock import deadlocked
+from gpuq.scheduler.explain import blocking_notices
 from gpuq.scheduler.snapshot import Card, Snapshot
 from gpuq.text import name_gpus
 from gpuq.units import format_room, format_size
@@ -127,6 +128,7 @@ class StatusQueries:
             yield "The stored state was repaired: `gpuq status` says how." if public else repair
         if snapshot.backlog:
             yield from _own_outsiders(caller, snapshot)
+            yield from blocking_notices(snapshot, time.time(), caller.account.name)
 
     def _deadlock(self, snapshot: Snapshot) -> Iterator[str]:
         job_table, waits = self.job_table, defaultdict[int, set[int]](set)
