@@ -117,3 +117,27 @@ def test_live_views_refuse_a_pipe(make_box):
     box = make_box()
     assert "needs a terminal" in box.refusal("top")
     assert "needs a terminal" in box.refusal("status", "--watch")
+
+
+def test_the_keys_and_the_mouse_move_the_highlight_and_a_second_click_opens_the_job(box):
+    box.gpuq("drain")
+    for number in range(1, 31):
+        box.queue(["true"], name=f"run-{number}")
+    with Terminal(box, GPUQ, "top") as top:
+
+        def highlighted():
+            top.drain()
+            rows = [y for y in range(1, 24) if all(top.screen.buffer[y][x].reverse for x in range(80))]
+            return [top.screen.display[y].split()[2] for y in rows]
+
+        def click(name):
+            y = next(y for y, line in enumerate(top.text.splitlines(), 1) if f" {name} " in line)
+            top.type(f"\x1b[<0;20;{y}M\x1b[<0;20;{y}m")
+
+        until(lambda: highlighted() == ["run-1"], "the first row to be chosen")
+        top.type("j" * 20)
+        until(lambda: highlighted() == ["run-21"], "the list to scroll with the highlight")
+        click("run-19")
+        until(lambda: highlighted() == ["run-19"], "the click to choose its row")
+        click("run-19")
+        top.shows("Job 19 +run-19")

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
-from textual.coordinate import Coordinate
+from textual.strip import Strip
 from textual.widgets import DataTable, Static
 
 from gpuq.config import read_settings
@@ -46,8 +47,8 @@ class Lines(Static):
             self.update(Segments(segments), layout=False)
 
 
-class JobList(DataTable[Text]):
-    """The jobs and sweeps. Each row is a single cell, which is much cheaper to redraw than a cell for each column."""
+class JobList(DataTable[str]):
+    """The jobs and sweeps. The table moves the cursor and scrolls. It draws no cells, which took half of top's time."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         ("j", "cursor_down"),
@@ -57,28 +58,38 @@ class JobList(DataTable[Text]):
         ("enter,right", "app.open"),
     ]
     entries: Sequence[Entry] = ()
+    lines: Sequence[Text] = ()  # the heading, then one for each entry
 
     @property
     def selected(self) -> Entry | None:
         return self.entries[self.cursor_row] if self.entries else None
 
+    def render_line(self, y: int) -> Strip:
+        row = y - 1 + self.scroll_offset.y if y else -1
+        if row + 1 >= len(self.lines):
+            return Strip.blank(self.size.width)
+        line, style = self.lines[row + 1], Style(meta={"row": row, "column": 0})  # which tells a click its row
+        if row == self.cursor_row:
+            return Strip([Segment(line.plain, style + Style(reverse=True))])
+        return Strip(Segment.apply_style(line.render(self.app.console), style))
+
     def on_resize(self) -> None:
         self.move_cursor(row=self.cursor_row)  # scrolls it back into view
 
     def show(self, entries: Sequence[Entry], now: float, width: int) -> None:
-        """Changes only the rows that differ, and keeps the cursor on the same job if that is still listed."""
+        """Keeps the cursor on the same job if that is still listed."""
         selected = self.selected and self.selected.id
         row = next((place for place, entry in enumerate(entries) if entry.id == selected), self.cursor_row)
-        heading, *lines = (fit(line, width) for line in draw_jobs(entries, now, width))
-        if [column.label for column in self.ordered_columns] != [heading]:
-            self.clear(columns=True).add_column(heading, width=width)
-        for place, line in enumerate(lines):
-            if place >= self.row_count:
-                self.add_row(line, key=str(place))
-            elif line != self.get_cell_at(cell := Coordinate(place, 0)):
-                self.update_cell_at(cell, line)
-        while self.row_count > len(lines):
+        lines = [fit(line, width) for line in draw_jobs(entries, now, width)]
+        if [column.width for column in self.ordered_columns] != [width]:
+            self.clear(columns=True).add_column("", width=width)
+        for place in range(self.row_count, len(entries)):
+            self.add_row("", key=str(place))
+        while self.row_count > len(entries):
             self.remove_row(str(self.row_count - 1))
+        if lines != self.lines:
+            self.lines = lines
+            self.refresh()
         self.entries = entries
         if row != self.cursor_row:
             self.move_cursor(row=row)
@@ -90,14 +101,12 @@ class Top(App[None]):
     CSS = """
     Screen { overflow: hidden; }
     #footer { dock: bottom; }
-    JobList { height: 1fr; scrollbar-size: 0 0; }
-    JobList, JobList > .datatable--header, JobList > .datatable--hover, JobList > .datatable--header-hover,
-    JobList > .datatable--cursor {
-        color: ansi_default !important;
+    JobList {
+        height: 1fr;
+        scrollbar-size: 0 0;
         background: ansi_default !important;
         background-tint: transparent !important;
     }
-    JobList > .datatable--cursor { text-style: reverse !important; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("ctrl+c", "quit", priority=True),
