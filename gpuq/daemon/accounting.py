@@ -10,6 +10,7 @@ from gpuq.daemon.directory import is_placeholder
 from gpuq.daemon.inspection import watched_s
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.run import CLOCK_TOLERANCE_S, RunningAttempt
+from gpuq.execution.attempt_files import Stage
 from gpuq.host.attribution import Attribution
 from gpuq.models.accounting import NOTHING, Totals, Use
 from gpuq.models.job import Job
@@ -155,7 +156,9 @@ class Accounting:
         unmeasured_s: dict[str, float] = defaultdict(float)
         for run in runs:
             attempt = run.job.attempt
-            for index in () if run.paused else attempt.gpus:
+            # One that has failed stays here until a new reading says who was to blame, but it is charged no longer.
+            charged = not run.paused and run.claim.stage not in (Stage.FAILING, Stage.ENDED)
+            for index in attempt.gpus if charged else ():
                 util = share.util if (share := run.shares.get(index)) else None
                 if not util:
                     held_s = min(seconds, attempt.seconds(now)) * attempt.share / len(attempt.gpus)

@@ -121,7 +121,7 @@ def test_live_views_refuse_a_pipe(make_box):
 
 def test_the_keys_and_the_mouse_move_the_highlight_and_a_second_click_opens_the_job(box):
     box.gpuq("drain")
-    for number in range(1, 31):
+    for number in range(1, 13):
         box.queue(["true"], name=f"run-{number}")
     with Terminal(box, GPUQ, "top") as top:
 
@@ -135,9 +135,9 @@ def test_the_keys_and_the_mouse_move_the_highlight_and_a_second_click_opens_the_
             top.type(f"\x1b[<0;20;{y}M\x1b[<0;20;{y}m")
 
         until(lambda: highlighted() == ["run-1"], "the first row to be chosen")
-        top.type("j" * 20)
-        until(lambda: highlighted() == ["run-21"], "the list to scroll with the highlight")
-        click("run-19")
-        until(lambda: highlighted() == ["run-19"], "the click to choose its row")
-        click("run-19")
-        top.shows("Job 19 +run-19")
+        top.type("j" * 11)
+        until(lambda: highlighted() == ["run-12"] and " run-1 " not in top.text, "the list to scroll")
+        click("run-10")
+        until(lambda: highlighted() == ["run-10"], "the click to choose its row")
+        click("run-10")
+        top.shows("Job 10 +run-10")
