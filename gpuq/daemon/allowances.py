@@ -62,7 +62,10 @@ class Allowances:
         self, snapshot: Snapshot, running: Sequence[RunningJob], starts: Sequence[Start], now: float
     ) -> list[Start]:
         """Returns the starts whose room is free now. The others are planned again in a moment."""
-        coming = [as_running(snapshot.backlog[start.job], start.gpus, start.reserved_mib, now) for start in starts]
+        coming = [
+            as_running(snapshot.backlog[start.job], start.gpus, start.reserved_mib, now, start.short)
+            for start in starts
+        ]
         jobs, uuids = [*running, *coming], {card.index: card.uuid for card in snapshot.cards}
         if not any(job.resources.auto_mem for job in jobs):
             return list(starts)

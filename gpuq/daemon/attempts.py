@@ -25,7 +25,7 @@ from gpuq.models import lifecycle
 from gpuq.models.attempt_files import KNOWN_ORDERS, ControlFile, LaunchFile, ResultFile
 from gpuq.models.job import Attempt, Job, Result, Stop
 from gpuq.models.states import Reason, State
-from gpuq.models.usage import FrameworkPeak
+from gpuq.models.usage import FrameworkPeak, Usage
 from gpuq.scheduler.admission import suits
 from gpuq.scheduler.estimator import Estimator, RunStats
 from gpuq.scheduler.snapshot import Card, Start
@@ -124,7 +124,9 @@ class Attempts:
         )
         job = lifecycle.started(self._job_table.jobs[start.job], attempt)
         settings = self._configuration.settings.jobs
-        control = ControlFile(time_s=job.resources.time_s)
+        # A job in a paused job's room can run out of memory before the first sample sees that it shares a card.
+        shared = any(set(start.gpus).intersection(run.job.attempt.gpus) for run in self.all)
+        control = ControlFile(time_s=job.resources.time_s, usage=Usage(shared=shared))
         waited_s = now - job.trouble.since if job.trouble else 0
         launch = LaunchFile(
             job=job,

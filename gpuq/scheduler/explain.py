@@ -59,7 +59,7 @@ def reason_for(job: WaitingJob, state: Round) -> str:
     snapshot = state.snapshot
     if victims := state.awaited.get(job.id):
         verb = "stop" if victims[0].resources.preemptible else "pause"
-        return f"waits for {f'job {victims[0].id}' if len(victims) == 1 else count(len(victims), 'job')} to {verb}"
+        return f"needs {f'job {victims[0].id}' if len(victims) == 1 else count(len(victims), 'job')} to {verb} first"
     need = need_of(job, snapshot)
     found = state.open_gpus(job, need, duration(job, snapshot).seconds)
     if not isinstance(found, Obstacle):

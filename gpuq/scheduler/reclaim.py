@@ -181,7 +181,10 @@ def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
     for job in node.snapshot.running:
         if job.pause and job.pause.for_job is not None and job.id not in needed:
             cards = [card for card in node.snapshot.cards if card.index in job.gpus]
-            if all(has_room(job, card) for card in cards):
+            # A daemon that starts while the driver is broken knows no cards, and cannot tell how much is lent.
+            unread = set(job.gpus).difference(card.index for card in cards)
+            lent = any(other.short and other is not job and unread.intersection(other.gpus) for other in node.running)
+            if not lent and all(has_room(job, card) for card in cards):
                 awake.add(job.id)
                 yield job.id
 

@@ -98,5 +98,6 @@ def smaller_size(job: RunningJob, snapshot: Snapshot) -> int | None:
     mib = round(max(job.need_mib, job.early_need_mib * max(growths)) * (1 + MARGIN))
     if runs[0].signature.command == job.signature.command:
         mib = max(mib, _enough_mib(runs))
-    held_mib = job.reserved_mib or min(card.capacity_mib for card in snapshot.cards if card.index in job.gpus)
+    capacities = [card.capacity_mib for card in snapshot.cards if card.index in job.gpus]
+    held_mib = job.reserved_mib or min(capacities, default=0)
     return mib if mib < held_mib * (1 - MARGIN / 2) else None

@@ -26,7 +26,7 @@ def test_a_long_job_pauses_for_a_short_one_and_goes_on_after_it(long: dict, shor
     host, guest = training(lab, **long), lab.submit(time_s=5 * MINUTE, **short)
     assert not lab.step()
     assert lab.plan.pauses == {host: guest}
-    assert lab.explain(guest).reason == f"waits for job {host} to pause"
+    assert lab.explain(guest).reason == f"needs job {host} to pause first"
     assert list(lab.settle()) == [guest]
     lab.submit("cat", mem_mib=G)
     assert not lab.step()

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
+from gpuq.daemon.guests import refuse_to_prolong
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.daemon.requests.admit import Admission, check_name
@@ -23,6 +24,7 @@ from gpuq.models.states import Reason, State
 from gpuq.models.sweep import Sweep
 from gpuq.protocol import NOTHING_TO_CANCEL, Amendment, Cancel, Edit, Hold, Message, Release
 from gpuq.text import count
+from gpuq.units import format_duration
 
 LISTED_IDS = 8
 CHUNK = 500
@@ -179,6 +181,9 @@ class JobChanges:
             if amendment.given().keys() - (changeable := options_for(Use.EDIT_RUNNING)).keys():
                 *flags, last = (option.flag for option in changeable.values())
                 raise Refused(f"Job {subject.id} is running: only its {', '.join(flags)} and {last} can change.")
+            if (amendment.time_s or 0) > (short_s := self.admission.configuration.settings.scheduling.short_s):
+                limit = f"its --time can be at most {format_duration(short_s)}: a longer run must wait for its own room"
+                refuse_to_prolong(run, self.attempts.all, limit)
             # Admitting it again would apply a quota's time limit that was configured after its start.
             self.attempts.amend(run, changed(subject) if amendment.time_s else amended(subject, amendment, caller))
         else:

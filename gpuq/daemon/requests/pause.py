@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
+from gpuq.daemon.guests import refuse_to_prolong
 from gpuq.daemon.lookup import Lookup, job_of
 from gpuq.daemon.pauses import POLL_S, Pauses
 from gpuq.daemon.requests.change import JobChanges
@@ -50,6 +51,7 @@ class HandPauses:
             raise Refused(f"Job {subject.id} is not running: `gpuq hold {subject.id}` keeps it from starting.")
         if obstacle := self.pauses.obstacle(run):
             raise Refused(f"Job {subject.id} cannot pause now, because {obstacle}: `gpuq cancel` stops it.")
+        refuse_to_prolong(run, self.attempts.all, "it cannot pause: let it end, or `gpuq cancel` it")
         if caller.owns(subject) and self.pauses.by_hand_left_s(run) <= 0:
             paused = format_duration(run.control.usage.paused_by_hand_s)
             raise Refused(f"Job {subject.id} has been paused by hand for {paused}: jobs.max_pause allows no more.")
