@@ -264,3 +264,42 @@ def test_compose_run_gets_the_jobs_gpu_and_leaves_other_services_alone(docker_bo
 def test_doctor_tries_a_container(docker_box):
     findings = json.loads(docker_box().gpuq("doctor", "--gpu", "--json", code=None).stdout)["findings"]
     assert [finding["level"] for finding in findings if finding["check"] == "container"] == ["ok"], findings
+
+
+TRAINING = """
+import time, torch
+try:
+    torch.empty(5 * 2**30, dtype=torch.uint8, device="cuda")
+except torch.OutOfMemoryError:
+    print("capped")
+model = torch.nn.Linear(1024, 1024).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+while True:
+    model(torch.empty(200_000, 1024, device="cuda")).sum().backward()
+    time.sleep(0.2)
+    optimizer.step()
+    print("step")
+"""
+
+
+def test_pytorch_inside_is_capped_measured_and_paused(docker_box):
+    if not {"SIMCUDA", "FRAMEWORKS_PYTHON"} <= os.environ.keys():
+        pytest.skip("needs the SIMCUDA and FRAMEWORKS_PYTHON that scripts/test-simcuda makes")
+    box, python, simcuda = docker_box(), Path(os.environ["FRAMEWORKS_PYTHON"]), Path(os.environ["SIMCUDA"])
+    folders = {python.parent.parent, python.resolve().parent.parent, simcuda.parent}
+    folders |= {*Path("/usr/lib").glob("*-linux-gnu"), *Path("/lib").glob("*-linux-gnu")}
+    options = [f"--volume={folder}:{folder}:ro" for folder in folders]
+    options += ["--rm", "--gpus=all", "--user=4321", "--tmpfs=/tmp/home", "-eHOME=/tmp/home", "-eUSER=student"]
+    options += ["-eTMPDIR=/tmp/home", f"-eLD_PRELOAD={simcuda}"]
+    job = box.submit("--mem=4G", "--gpu-ids=2", *run(box, *options), python, "-c", TRAINING)
+    until(lambda: "step" in box.log(job) or box.show(job).ended_at, "the first step", timeout_s=200)
+    assert "capped" in box.log(job) and not box.show(job).ended_at, box.log(job)
+    box.when(job, lambda view: (view.mem_mib or 0) > 2000, "to be measured")
+    until(lambda: box.gpuq("pause", job, code=None).returncode == 0, "it to be ready to pause")
+    box.when(job, lambda view: view.paused and view.mem_mib < 1000, "to hand back its cache")
+    steps = box.log(job).count("step")
+    box.gpuq("release", job)
+    until(lambda: box.log(job).count("step") > steps + 1, "it to go on")
+    box.gpuq("cancel", job)
+    box.ended(job)
+    assert "PyTorch tensors peaked" in box.log(job) and "no cap" not in box.log(job), box.log(job)
