@@ -32,8 +32,8 @@ def main(engine: str, *words: str) -> int:
         elif line.verb in ("run", "create", "exec", "start", "restart") and line.operands and not line.is_on("--help"):
             return docker.carry_out(program, words, line, ContainerFolder(peaks))
         hand_over(program, words)
-    except OSError as error:
-        remark(f"{engine} cannot be run as part of the job ({error}).")
+    except (OSError, ValueError, LookupError) as error:  # or an answer of a kind that gpuq does not know
+        remark(f"{engine} cannot be run as part of the job ({error!r}): try the command outside gpuq.")
         return NOT_STARTED
 
 

@@ -31,7 +31,7 @@ def carry_out(program: str, words: Sequence[str], before: list[str], folder: Con
     verb, *rest = rest or [""]
     line = CommandLine(["compose"], verb, *split_options(rest, _SWITCHES_OF_RUN))
     whole = CommandLine([], "compose", own, [])
-    if verb in ("up", "start") or (verb == "run" and engine.is_podman):
+    if verb in ("up", "start", "exec") or (verb == "run" and engine.is_podman):
         remark(f"what `compose {verb}` starts is not part of the job: use `docker compose run --rm SERVICE`.")
     elif verb == "run" and line.operands and is_local(engine, line):
         # With the caller's whole environment, which compose files can refer to.

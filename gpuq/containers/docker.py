@@ -182,3 +182,5 @@ def _limit_ram(line: CommandLine) -> None:
         if not asked or not 0 < float(asked[1]) * 1024 ** " kmgt".index(asked[2] or " ") <= limit:
             line.add("--memory", str(limit))
             line.add("--memory-swap", str(limit))
+        else:
+            del os.environ["GPUQ_JOB_RAM_MIB"]  # so that the watcher does not blame --ram for the user's own limit

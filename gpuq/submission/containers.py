@@ -13,6 +13,7 @@ _CALL = re.compile(
     r"""(?P<sudo>(?<![\w-])sudo[ \t]+(?:-\S+[ \t]+){0,8})?(?<![^\s;&|(`"'])(?P<folder>/[\w./-]{0,200}/)?"""
     r"(?P<engine>docker|podman)(?P<compose>-compose)?[ \t]+(?P<rest>[^;&|\n]{1,4000})"
 )
+_STARTING = ("run", "create", "start", "exec", "up")
 _OUTSIDE = "gets none of the job's limits, and outlives a cancel"
 
 
@@ -24,18 +25,18 @@ def container_warnings(texts: Iterable[str], wants_gpus: bool) -> Iterator[str]:
     warnings = {}
     for call, line in calls:
         engine = call["engine"]
-        words = {line.verb, *_words(call["rest"])}
         composes = bool(call["compose"]) or line.verb == "compose"
-        if not (words & {"up", "run", "start"} if composes else line.verb in ("run", "create", "start", "exec")):
+        verb = next((word for word in _words(call["rest"]) if word in _STARTING), None) if composes else line.verb
+        if verb not in _STARTING:
             continue
         if call["sudo"]:
             way_out = f"leave out sudo, which takes a place in the docker group or a rootless {engine.title()}"
             warnings["sudo"] = f"What `sudo {engine}` starts {_OUTSIDE}: {way_out}."
         elif call["folder"]:
             warnings["path"] = f"What {call['folder']}{engine} starts {_OUTSIDE}: write plain `{engine}`."
-        elif composes and not (engine == "docker" and not call["compose"] and not words & {"up", "start"}):
+        elif composes and not (engine == "docker" and not call["compose"] and verb == "run"):
             way_out = "use `docker compose run --rm SERVICE`" if engine == "docker" else "use `podman run`"
-            name = f"{engine}{call['compose'] or ' compose'} {min(words & {'up', 'run', 'start'})}"
+            name = f"{engine}{call['compose'] or ' compose'} {verb}"
             warnings["compose"] = f"What `{name}` starts {_OUTSIDE}: {way_out}."
         elif line.verb in ("exec", "start") and not runs:
             what = f"What `{engine} {line.verb}` starts in a container from outside the job"

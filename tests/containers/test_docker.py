@@ -291,7 +291,8 @@ def test_pytorch_inside_is_capped_measured_and_paused(docker_box):
     options = [f"--volume={folder}:{folder}:ro" for folder in folders]
     options += ["--rm", "--gpus=all", "--user=4321", "--tmpfs=/tmp/home", "-eHOME=/tmp/home", "-eUSER=student"]
     options += ["-eTMPDIR=/tmp/home", f"-eLD_PRELOAD={simcuda}"]
-    job = box.submit("--mem=4G", "--gpu-ids=2", *run(box, *options), python, "-c", TRAINING)
+    options += [f"-ePYTHONPATH={folder}" for folder in python.parent.parent.glob("lib/*/site-packages")]
+    job = box.submit("--mem=4G", "--gpu-ids=2", *run(box, *options), python.resolve(), "-c", TRAINING)
     until(lambda: "step" in box.log(job) or box.show(job).ended_at, "the first step", timeout_s=200)
     assert "capped" in box.log(job) and not box.show(job).ended_at, box.log(job)
     box.when(job, lambda view: (view.mem_mib or 0) > 2000, "to be measured")
