@@ -47,9 +47,10 @@ def adopt(
     job = ask(Adopt(process=process.id, job=request), Shown).job
     assert job
     if json:
-        return print_json(job)
+        print_json(job)
+        return
     room = format_size(job.reserved_mib) if job.reserved_mib else "all"
-    say(f"Process {process.id.pid} is now job {job.id}, with {room} of {name_gpus(job.gpus)}.")
-    occasions = ["at a cancel", *([f"after {format_duration(job.resources.time_s)}"] if job.resources.time_s else [])]
-    occasions += ["if it outgrows that and takes another job's room"] if job.reserved_mib else []
-    return remark(f"It has no cap. gpuq stops it {', or '.join(occasions)}.")
+    limit = f" for at most {format_duration(job.resources.time_s)}" if job.resources.time_s else ""
+    say(f"Process {process.id.pid} is now job {job.id}, with {room} of {name_gpus(job.gpus)}{limit}.")
+    if job.reserved_mib:
+        remark(f"gpuq: it has no cap, so it is stopped if it outgrows {room} and takes another job's room.")
