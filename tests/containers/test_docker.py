@@ -105,6 +105,17 @@ def test_a_time_limit_gives_one_sigterm_and_the_grace_even_under_a_shell(docker_
     assert box.log(job).count("got TERM") == 1 and "saved" in box.log(job)
 
 
+def test_a_requeue_sends_the_jobs_own_signal_to_its_handler_inside(docker_box):
+    box = docker_box()
+    saver = SAVER.replace("TERM", "USR1")
+    job = box.submit("--signal=USR1", *run(box, "--rm", "--gpus=all"), "sh", "-c", f"sh -c {shlex.quote(saver)}; true")
+    box.printed(job, "ready")
+    box.when(job, lambda view: view.peak_ram_mib, "to be sampled")
+    box.gpuq("requeue", job)
+    until(lambda: box.log(job).count("ready") == 2, "the second attempt")
+    assert box.log(job).count("got USR1") == 1 and "saved" in box.log(job)
+
+
 def test_a_detached_container_lasts_as_its_job_and_gives_its_exit_code(docker_box, engine):
     box = docker_box()
     whole = box.submit(*run(box, "-d", "--gpus", "all"), "sh", "-c", "sleep 4; echo out; exit 3")
