@@ -12,6 +12,7 @@ from gpuq.cli.output import print_json, remark, say
 from gpuq.client.connection import ask
 from gpuq.errors import Refused
 from gpuq.home import Home
+from gpuq.host.exit_event import tells_everyone
 from gpuq.host.processes import owner_of, read_process
 from gpuq.models.spec import JobSpec, Use
 from gpuq.models.views import Shown
@@ -52,5 +53,7 @@ def adopt(
     room = format_size(job.reserved_mib) if job.reserved_mib else "all"
     limit = f" for at most {format_duration(job.resources.time_s)}" if job.resources.time_s else ""
     say(f"Process {process.id.pid} is now job {job.id}, with {room} of {name_gpus(job.gpus)}{limit}.")
+    if not Home.find().is_lab and not tells_everyone():
+        remark("gpuq: this Linux is too old to tell its exit code, so it will end as lost: follow it with --after-any.")
     if job.reserved_mib:
         remark(f"gpuq: it has no cap, so it is stopped if it outgrows {room} and takes another job's room.")

@@ -1,8 +1,10 @@
 """What the shim does with Apptainer, whose processes stay in the job's tree, but may lose its variables."""
 
 import os
+import re
 import secrets
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 from gpuq.caps.environment import outside_job
@@ -19,12 +21,15 @@ def carry_out(program: str, words: Sequence[str], folder: ContainerFolder) -> No
     folder.create()
     token = secrets.token_hex(8)
     Watcher(folder, token).start(None)
-    own = {"PYTHONPATH": os.environ.get(f"{prefix}ENV_PYTHONPATH") or os.environ.get("PYTHONPATH", "")}
+    given, is_clean = os.environ.get(f"{prefix}ENV_PYTHONPATH"), _drops_variables(words, prefix)
+    if given is None and is_clean:
+        # Apptainer expands this inside the container, so the image's own entries stay.
+        given = f"${{PYTHONPATH:-{folder.path}/hook}}"
+    own = {"PYTHONPATH": os.environ.get("PYTHONPATH", "") if given is None else given}
     # --nv shows every GPU, so the host's numbers hold inside.
     variables = job_variables() | hook_variables(folder.peaks, folder.path, token, own)
-    # With the prefix, a variable passes --cleanenv but replaces the image's own, which PYTHONPATH must not.
-    search_path = variables.pop("PYTHONPATH")
-    os.environ[f"{prefix}ENV_PYTHONPATH" if f"{prefix}ENV_PYTHONPATH" in os.environ else "PYTHONPATH"] = search_path
+    if given is None:  # with the prefix, it would replace the image's own
+        os.environ["PYTHONPATH"] = variables.pop("PYTHONPATH")
     os.environ |= {f"{prefix}ENV_{name}": value for name, value in variables.items()}
     os.environ[f"{prefix}_BIND"] = ",".join(filter(None, [os.environ.get(f"{prefix}_BIND"), folder.peaks]))
     # Without gpuq's own library, which is built for the host.
@@ -33,3 +38,10 @@ def carry_out(program: str, words: Sequence[str], folder: ContainerFolder) -> No
     else:
         os.environ.pop("LD_PRELOAD", None)
     hand_over(program, words)
+
+
+def _drops_variables(words: Sequence[str], prefix: str) -> bool:
+    """Whether only variables with the prefix will reach the container."""
+    options = takewhile(lambda word: not re.search(r"\.(sif|simg|img)$|://", word), words)
+    typed = any(re.fullmatch("--cleanenv|--containall|--compat|-[A-Za-z]?[eC][A-Za-z]?", word) for word in options)
+    return typed or any(os.environ.get(f"{prefix}_{name}") for name in ("CLEANENV", "CONTAINALL", "COMPAT"))

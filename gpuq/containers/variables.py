@@ -9,8 +9,10 @@ from gpuq.caps.environment import CHANGES, outside_job
 _OF_THE_HOST = {"PATH", "PYTHONPATH", "LD_PRELOAD", "SLURM_TMPDIR", "GPUQ_SNAPSHOT"}
 _OF_THE_HOST |= {CHANGES, "GPUQ_JOB_PYTHON", "GPUQ_JOB_WORKER"}
 # These are passed on even where the submitter or the script gave the value.
-_OWN = ("GPUQ_JOB_", "GPUQ_SWEEP_", "GPUQ_ATTEMPT", "CUDA_DEVICE_", "CUDA_VISIBLE_", "XLA_PYTHON_", "TF_FORCE_GPU_")
-_OWN += ("PYTHONUNBUFFERED", "OMP_NUM_THREADS")
+_OWN = (
+    *("GPUQ_JOB_", "GPUQ_SWEEP_", "GPUQ_ATTEMPT", "CUDA_DEVICE_", "CUDA_VISIBLE_"),
+    *("XLA_PYTHON_", "TF_FORCE_GPU_", "PYTHONUNBUFFERED", "OMP_NUM_THREADS"),
+)
 # Each of these names a file of the daemon's orders to the hook, which the watcher copies for the container.
 ORDERS = ("GPUQ_JOB_PAUSE", "GPUQ_JOB_ALLOWANCE")
 

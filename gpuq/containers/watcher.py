@@ -12,12 +12,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from gpuq.containers.engine import Engine
 from gpuq.containers.folder import LEFT_BEHIND, OUT_OF_RAM, ContainerFolder, ContainerRecord
 from gpuq.containers.running import Container
 from gpuq.containers.variables import ORDERS
+from gpuq.home import short_path
 from gpuq.host.exit_watch import ExitWatch
 from gpuq.host.processes import ProcessId, ProcessTable, has_mount, read_process
 from gpuq.protocol import peer_of
@@ -40,7 +42,8 @@ class Watcher:
         self._orders = {name: b"" for name in ORDERS if name in os.environ}  # as last copied
         folder.forget(token)
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(path := f"{folder.path}/{token}.sock")
+        with short_path(path := Path(folder.path, f"{token}.sock")) as name:
+            self._socket.bind(name)
         os.chmod(path, 0o666)
         self._socket.listen(128)
 

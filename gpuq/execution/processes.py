@@ -146,7 +146,7 @@ class AdoptedProcess(ClientsChildren):
 
     def __init__(self, table: ProcessTable, client: ProcessId, uid: int, seen: Iterable[ProcessId] = ()) -> None:
         super().__init__(table, client, uid, seen)
-        self._exit = ExitWatch(client)
+        self._exit = ExitWatch(client, wants_code=True)
 
     def exit_code(self) -> int | None:
         return self._exit.code()

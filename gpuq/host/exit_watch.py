@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gpuq.host.exit_event import exit_status, listen_for_exit
 from gpuq.host.processes import ProcessId
 
 POLL_S = 0.2
@@ -22,8 +23,9 @@ _INFO = struct.Struct("Q52xi")
 class ExitWatch:
     """Linux 6.15 and later keep a process's exit status for whoever has held its pidfd since before it ended."""
 
-    def __init__(self, process: ProcessId) -> None:
+    def __init__(self, process: ProcessId, wants_code: bool = False) -> None:
         self._process = process
+        self._events = listen_for_exit(process.pid) if wants_code else None  # for older kernels
         # Not os.pidfd_open, which the portable builds of Python lack.
         handle: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, process.pid, 0)
         self._handle = handle if handle >= 0 else None
@@ -45,9 +47,13 @@ class ExitWatch:
         # In this order, since the kernel moves the status from one place to the other when the process is reaped.
         status = self._status_of_zombie()
         status = self._status_kept() if status is None else status
+        if status is None and self._events and not self._process.alive:
+            status = exit_status(self._events)
         return None if status is None else os.waitstatus_to_exitcode(status)
 
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         if self._handle is not None:
             os.close(self._handle)
             self._handle = None

@@ -7,7 +7,6 @@ children by reading every process on the machine each time, which is too slow to
 import ctypes
 import functools
 import os
-import resource
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
@@ -143,14 +142,15 @@ def prepared_for(pid: int, number: int) -> bool:
 
 
 def resource_limits(pid: int) -> dict[int, tuple[int, int]] | None:
-    """Soft and hard, by RLIMIT number. From /proc, since prlimit takes a right that containers deny root."""
+    """Soft and hard, by RLIMIT number. -1 is no limit, as format 1 stores it.
+
+    From /proc, since prlimit takes a right that containers deny root.
+    """
     try:
         rows = Path(f"/proc/{pid}/limits").read_text().splitlines()[1:]
     except OSError:
         return None
-    pairs = (
-        [resource.RLIM_INFINITY if word == "unlimited" else int(word) for word in row[26:].split()[:2]] for row in rows
-    )
+    pairs = ([-1 if word == "unlimited" else int(word) for word in row[26:].split()[:2]] for row in rows)
     return {kind: (soft, hard) for kind, (soft, hard) in enumerate(pairs)} or None
 
 

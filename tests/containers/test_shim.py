@@ -69,7 +69,9 @@ def test_apptainer_keeps_the_jobs_gpus_through_cleanenv(call, tmp_path):
     given = call("apptainer exec --nv --cleanenv image.sif python", APPTAINER_BIND="/data")
     assert given[:5] == ["exec", "--nv", "--cleanenv", "image.sif", "python"]
     assert {"APPTAINERENV_CUDA_VISIBLE_DEVICES=3,1", f"APPTAINER_BIND=/data,{tmp_path}/peaks"} <= {*given}
-    assert f"PYTHONPATH={tmp_path}/peaks/containers/hook" in given
+    hook = f"{tmp_path}/peaks/containers/hook"
+    assert f"APPTAINERENV_PYTHONPATH={hook}:${{PYTHONPATH:-{hook}}}" in given
+    assert f"PYTHONPATH={hook}" in call("apptainer exec --nv image.sif python -e")
     assert not any(line.startswith("LD_PRELOAD") for line in given)
 
 

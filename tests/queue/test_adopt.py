@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from gpuq.host.exit_event import exit_status, listen_for_exit
 from gpuq.host.exit_watch import ExitWatch
 from gpuq.host.processes import read_process
 from tests.box import alive, simjob, until
@@ -14,6 +15,7 @@ from tests.box import alive, simjob, until
 KEEPS_EXIT_CODES = tuple(map(int, platform.release().split(".")[:2])) >= (6, 15)
 
 
+@pytest.mark.skipif(not KEEPS_EXIT_CODES, reason="the job could end as lost")
 def test_a_running_process_becomes_a_job_that_others_wait_for(box):
     shell = box.popen("sh", "-c", f"CUDA_VISIBLE_DEVICES=2 {' '.join(simjob(3000, spike_mib=0))}; exit 0")
     neighbour = box.queue(simjob(1000), 4096, resources=box.request(["x"], 4096).resources.but(gpu_ids=(2,)))
@@ -55,3 +57,14 @@ def test_the_exit_code_of_anothers_child(reaped):
         if reaped:
             child.wait()
         assert watch.code() == (3 if KEEPS_EXIT_CODES or not reaped else None)
+
+
+def test_older_kernels_send_the_exit_status_as_an_event():
+    with subprocess.Popen(["sleep", "600"]) as child:
+        events = listen_for_exit(child.pid)
+        subprocess.run(["false"])
+        child.kill()
+    if not events:
+        pytest.skip("the process connector is closed to this account or container")
+    with events:
+        assert exit_status(events) == 9
