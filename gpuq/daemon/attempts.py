@@ -324,8 +324,8 @@ class Attempts:
         elif attached == "adopted" and (code := run.processes.exit_code()) is not None:
             exit = Exit(code=code, seconds=run.seconds, stop=attempt.stop)
             result = classify_exit(run.job, exit, run.control, run.control.usage)
-        elif attached == "adopted" and not attempt.stop:
-            result = Result(state=State.SUCCEEDED, message="it was adopted, so its exit code is not known")
+        elif attached == "adopted":
+            result = self._lost(run, "it has ended, but the kernel did not tell its exit code").result
         elif attached:
             result = self._lost(run, "`gpuq run` ended without reporting an exit code").result
         else:

@@ -15,10 +15,12 @@ _RARELY_CAUGHT = {SIGSYS, SIGVTALRM}
 
 def send(signal: EarlySignal, processes: JobProcesses, peaks_folder: str) -> bool:
     """Returns whether any process was there to get it."""
-    members = processes.find()
     if signal.to_shell is None:
-        recipients = _outermost_handlers(members, signal.number)
-    elif signal.to_shell:
+        handlers = _outermost_handlers(processes.recipients(signal.number), signal.number)
+        processes.send(signal.number, handlers)
+        return bool(handlers)
+    members = processes.find()
+    if signal.to_shell:
         recipients = [process for process in members if process.id == processes.leader]
     else:  # srun leaves these marks
         recipients = [process for process in members if os.path.lexists(f"{peaks_folder}/step-{process.id.pid}")]

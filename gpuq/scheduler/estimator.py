@@ -34,6 +34,7 @@ _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"),
     *("mpirun", "mpiexec", "horovodrun", "uv", "poetry", "pixi", "conda", "mamba", "micromamba"),
     *("nice", "nohup", "time", "timeout", "stdbuf", "taskset", "numactl", "xvfb-run"),
+    *("docker", "podman", "apptainer", "singularity"),
 }
 
 
