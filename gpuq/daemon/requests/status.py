@@ -24,6 +24,7 @@ from gpuq.host.cuda_probe import REMEDY
 from gpuq.host.reading import Reading
 from gpuq.host.without_daemon import gpu_views
 from gpuq.models.job import Job
+from gpuq.models.packed import unpacked
 from gpuq.models.sweep import Sweep
 from gpuq.models.views import Alike, GpuView, Lines, Status
 from gpuq.protocol import MAX_LISTED, ListWaiting, Look
@@ -160,7 +161,7 @@ class StatusQueries:
             yield f"Jobs wait, as {problems[cards[0].uuid]} on {where}: {REMEDY}."
 
     async def list_waiting(self, caller: Caller, request: ListWaiting) -> AsyncGenerator[Lines]:
-        job_table, jobs = self.job_table, self.job_table.jobs.copy()  # the job table changes between pages
+        job_table, jobs = self.job_table, self.job_table.jobs.entries.copy()  # the job table changes between pages
         users = [user for user in job_table.singles if request.user in (None, user)]
         # The first job of each line may be starting, or have a reservation. The rest share one reason to wait.
         lines = ((job_table.singles[user], ids[1:]) for user in users for ids in job_table.backlog.lines(user))
@@ -169,7 +170,7 @@ class StatusQueries:
         viewer, places = self.viewer_for(caller), dict[int, int]()
         for user in users:  # all at one moment, so that no two jobs get the same
             places |= viewer.places.of_user(user)
-        for line, ids in zip(viewer.lines([jobs[ids[-1]] for ids in groups]), groups, strict=True):
+        for line, ids in zip(viewer.lines([unpacked(jobs[ids[-1]]) for ids in groups]), groups, strict=True):
             for start in range(0, len(ids), ALIKE_PAGE):
                 page = map(jobs.__getitem__, ids[start : start + ALIKE_PAGE])
                 if rows := [_DIFFERENCES(job) for job in page if job.attempt_number == line.attempt]:
