@@ -15,7 +15,7 @@ from gpuq.models.request import Command
 # A login shell, or a PATH that has the system's folders first or leaves out the old one.
 _RESETS_PATH = re.compile(
     rb"\bbash +(-\w*l|--login)|/etc/(profile|environment)|"
-    rb"\bPATH=(?!\S*\$\{?PATH)|\bPATH=[^\s$]*(/usr|/snap)(/local)?/bin\b"
+    rb"\bPATH=(?!\S{0,512}\$\{?PATH)|\bPATH=[^\s$]{0,512}(/usr|/snap)(/local)?/bin\b"
 )
 
 
@@ -43,4 +43,4 @@ def _may_reset_path(command: Command) -> bool:
     named = (os.path.join(command.folder, name) for name in islice(named_files(command.argv), MAX_LOOKUPS))
     paths = {*named, *(file.path for file in command.watched), *([command.script.path] if command.script else [])}
     scripts = (read_small(path) or b"" for path in paths if not path.endswith(".py"))
-    return any(map(_RESETS_PATH.search, (os.fsencode(" ".join(command.argv)), *scripts)))
+    return any(map(_RESETS_PATH.search, (" ".join(command.argv).encode(errors="replace"), *scripts)))
