@@ -9,9 +9,10 @@ import typer
 
 from gpuq.cli import build
 from gpuq.cli.commands import MODULES
+from scripts import reference
 from tests.box import GPUQ, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("sim*/README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted(page for pattern in ("*.md", "sim*/README.md", "docs/*.md") for page in ROOT.glob(pattern))
 # These never end, or change the machine. Their words are checked here, and they have tests of their own.
 NOT_RUN_HERE = re.compile(r"sudo |GPUQ_HOME=|gpuq (top|web|install|uninstall|daemon run)|--watch|--host|--notify")
 STAND_INS = {
@@ -35,6 +36,10 @@ def python_blocks(page):
 def mentions(page):
     inline = re.findall(r"`(?:sudo )?(gpuq [^`]+)`", page.read_text())
     return [*inline, *(line[line.rindex("gpuq ") :] for line in shell_lines(page))]
+
+
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.reference(), "run .venv/bin/python scripts/reference.py"
 
 
 def test_every_command_and_option_that_is_mentioned_exists():

@@ -12,7 +12,6 @@ from gpuq.errors import Refused
 from gpuq.models.spec import Use, options_for
 from gpuq.protocol import Amendment, Edit, Message, Submitted, frame
 from tests.admin.test_daemon import upgradable
-from tests.box import ROOT
 
 NEXT_CLASS = "\n\nclass JobOptions("
 DECLARATION = """
@@ -71,12 +70,6 @@ def test_a_new_option_takes_only_its_declaration(make_box):
 )
 def test_each_option_has_a_type_hint_in_the_python_api(use, hints, also):
     assert hints.__optional_keys__ | also == {option.keyword for option in options_for(use).values()} | also
-
-
-def test_the_manual_names_each_option():
-    for page, use in {"jobs.md": Use.SUBMIT, "slurm.md": Use.SCRIPT}.items():
-        text = (ROOT / "docs" / page).read_text()
-        assert not [option.flag for option in options_for(use).values() if option.help and option.flag not in text]
 
 
 def test_a_refusal_names_its_option_as_data(box):
