@@ -61,6 +61,7 @@ def test_every_command_and_option_that_is_mentioned_exists():
     assert seen > 50
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if shell_lines(page) or python_blocks(page)], ids=lambda p: p.name
 )
