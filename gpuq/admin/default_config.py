@@ -28,14 +28,17 @@ def default_config() -> str:
     return "\n".join(lines)
 
 
+def as_written(attribute: str, value: object) -> object:
+    """A setting's value with its unit, as people type it."""
+    if isinstance(value, int | float) and attribute.endswith("_s"):
+        return format_duration(value) if value >= 1 else f"{value}s"
+    return format_size(value) if isinstance(value, int) and attribute.endswith("_mib") else value
+
+
 def _describe(section: str, attribute: str, field: FieldInfo, default: object) -> Iterator[str]:
-    description, value = field.description or "", default
+    description, value = field.description or "", as_written(attribute, default)
     if default in (None, {}, ()) and field.examples:
         description, value = f"{description} Not set by default; this is an example.", field.examples[0]
-    elif isinstance(default, int | float) and attribute.endswith("_s"):
-        value = format_duration(default) if default >= 1 else f"{default}s"
-    elif isinstance(default, int) and attribute.endswith("_mib"):
-        value = format_size(default)
     yield from (f"## {line}" for line in textwrap.wrap(description, 100, break_on_hyphens=False))
     if isinstance(value, dict):
         for name, table in value.items():

@@ -176,14 +176,16 @@ class Host(Section):
 
 
 class Hosts(Section):
-    """For a lab with several machines: docs/hosts.md has the meanings."""
+    """For a lab with several machines."""
 
-    redis: str | None = None
-    password_file: str | None = None
-    ca_file: str | None = None
-    name: str | None = None
-    default: Annotated[Literal["here", "any"], _IN_ANY_CASE] = "here"
-    first_uid: Count = 1000
+    redis: str | None = Field(default=None, description="The shared Redis, as a rediss:// address.")
+    password_file: str | None = Field(default=None, description="Its password. Root must own it, with mode 600.")
+    ca_file: str | None = Field(default=None, description="Checks its certificate, in place of the system's list.")
+    name: str | None = Field(default=None, description="This host's name; by default, its short host name.")
+    default: Annotated[Literal["here", "any"], _IN_ANY_CASE] = Field(
+        default="here", description='"any" lets jobs with no --host run anywhere.'
+    )
+    first_uid: Count = Field(default=1000, description="No other host's job runs here under a lower uid.")
 
 
 class Settings(Section):
