@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from gpuq.client.availability import jobs_may_run
 from gpuq.client.connection import Client, NotRunning
 from gpuq.config import read_settings
 from gpuq.errors import GpuqError, Refused
@@ -26,7 +27,6 @@ from gpuq.models.timeline import GPU_SAMPLE_EVERY_S, KEPT_GPU_SAMPLES, GpuSample
 from gpuq.models.views import GpuView, Status
 from gpuq.protocol import Look, ReadGpuSamples
 from gpuq.units import MIB
-lazy from gpuq.execution.attempt_files import AttemptFiles, Stage
 
 
 class GpuReader:
@@ -115,14 +115,6 @@ def public_words(error: GpuqError) -> str:
     return "The daemon is not running." if isinstance(error, NotRunning) else "The daemon or its store does not answer."
 
 
-def _jobs_may_run(home: Home) -> bool:
-    """Jobs outlive the daemon, and so do their reservations. In a lab, only root can tell that there are none."""
-    try:
-        return any(claim.stage is not Stage.ENDED for claim in AttemptFiles(home.attempts).claims().values())
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-
-
 class Feed:
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -178,7 +170,7 @@ class Feed:
         now = time.time()
         self._gpu_samples.append(gpu_sample_of(now, [(gpu.util, gpu.used_mib) for gpu in reading.gpus]))
         problems = [f"No GPU can be used: {reading.problem}."] if reading.problem else []
-        if _jobs_may_run(self._home):
+        if jobs_may_run(self._home):
             gpus = [gpu.but(room_mib=None, used_mib=None, reserved_mib=None, outside_mib=None) for gpu in gpus]
             problems += ["Until it is back, it is not known which processes are jobs, nor what is free."] * bool(gpus)
         return Status(now=now, gpus=tuple(gpus), jobs=(), notices=(why, *problems))

@@ -15,6 +15,7 @@ from gpuq.daemon.postponed import Postponed
 from gpuq.daemon.run import RunningAttempt
 from gpuq.daemon.scheduler_inputs import run_stats_of, signature
 from gpuq.errors import Refused
+from gpuq.execution import private_folder
 from gpuq.execution.attempt_files import AttemptFiles, Stage, StageFile
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.exit_classification import Exit, classify_exit, cut_short, killed_after_grace
@@ -348,6 +349,8 @@ class Attempts:
     def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
         job = run.job = lifecycle.with_ended_attempt(run.job, result_file, run.control.notes)
         del self.by_job[job.id]
+        if run.orphaned:
+            private_folder.remove_as(job.account, run.launch.peaks_folder)
         if run_stats := run_stats_of(run.timed_job):
             self._estimator.learn(run_stats)
             self._journal.changes.past_runs.append(run_stats)

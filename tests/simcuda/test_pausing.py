@@ -70,7 +70,7 @@ def test_ranks_on_two_gpus_pause_together_and_never_inside_a_graph_capture(cuda_
 
 
 def test_a_short_job_starts_within_a_step_and_a_second(cuda_box):
-    """With -s it prints the figures of docs/pausing.md."""
+    """With -s it prints the figures of docs/benchmarks.md."""
     box = cuda_box([11264])
     long = box.submit("python", "-c", RESNET)
     until(lambda: box.log(long).count("step") > 2, "the first steps", timeout_s=200)
