@@ -29,6 +29,7 @@ print(*(job.info().resources.disk_mib for job in jobs))
 """
 
 
+@pytest.mark.extended
 def test_a_new_option_takes_only_its_declaration(make_box):
     box = make_box()
     spec = upgradable(box) / "models/spec.py"
