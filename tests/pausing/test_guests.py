@@ -19,6 +19,9 @@ def test_a_guest_cannot_prolong_its_stay_and_is_not_blamed_for_the_room_that_it_
     box.gpuq("cancel", guest)
     goes_on(box, "long")
 
+    assert "without --time it waits" in box.gpuq("run", "--time", "5m", *simjob(10900, 0.1), code=1).stderr
+    goes_on(box, "long")
+
     # It fails at once, before any sample has seen the two jobs on one card.
     large = box.submit("--time", "5m", *simjob(10900, 0.1))
     assert "shared with a paused job" in box.printed(large, "ran out of GPU memory")
