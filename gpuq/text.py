@@ -19,6 +19,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def sooner_with_limit(job_id: int, options: str | None) -> str:
+    """A sentence to append for a waiting job that a --time would start."""
+    return f" `gpuq edit {job_id} {options}` starts it now, and stops it after that long." if options else ""
+
+
 def name_gpus(indices: Iterable[int]) -> str:
     words = [str(index) for index in indices]
     if not words:

@@ -89,7 +89,7 @@ def drain(
 
 
 def resume(gpus: Indices = None) -> None:
-    """Start jobs again after a drain. For a held job, use release.
+    """Start jobs again after a drain. For a held or paused job, use release.
 
     With no GPU it lifts the drain of the whole machine, and GPUs that were drained by number stay drained.
     If the machine is not drained, it lifts theirs.

@@ -15,7 +15,7 @@ from gpuq.protocol import Submitted
 from gpuq.submission.command import Draft, current_environment
 from gpuq.submission.submit import submit_draft
 from gpuq.submission.sweeps import parse_array, parse_sweeps, read_commands
-from gpuq.text import count, name_gpus
+from gpuq.text import count, name_gpus, sooner_with_limit
 lazy from gpuq.cli.wait import wait as wait_for
 lazy from gpuq.submission.reading import as_read, describe_reading
 
@@ -118,8 +118,7 @@ def _describe(submitted: Submitted) -> str:
             where = f"{where} of {submitted.host}" if submitted.gpus else f"on {submitted.host}, {where}"
         return f"{subject} started {where}. Follow it with `gpuq logs -f {submitted.id}`."
     if submitted.state is State.QUEUED:
-        sooner = f" If it needs no longer, `gpuq edit {submitted.id} {submitted.instead}` starts it now."
-        return f"{subject} is queued: {submitted.message}.{sooner if submitted.instead else ''}"
+        return f"{subject} is queued: {submitted.message}.{sooner_with_limit(submitted.id, submitted.instead)}"
     if submitted.state is State.HELD:
         return f"{subject} is held until `gpuq release {submitted.id}`."
     if submitted.state is State.CANCELLED:

@@ -19,7 +19,7 @@ from gpuq.models.base import Record
 from gpuq.models.states import State
 from gpuq.models.views import JobView, Shown
 from gpuq.protocol import Attach, Cancel, Detach, Message, Submit, Submitted
-from gpuq.text import printable
+from gpuq.text import printable, sooner_with_limit
 
 # Long enough for a restart of the daemon, and short enough not to hold a terminal up.
 PATIENCE_S = 15
@@ -37,8 +37,9 @@ class Attachment:
         try:
             if submitted.state is not State.RUNNING:
                 if not wait:
-                    raise NoRoom(f"It cannot start now: {submitted.message}.")
-                self._wait_for_place(on_waiting)
+                    sooner = f" With {submitted.instead} it would." if submitted.instead else ""
+                    raise NoRoom(f"It cannot start now: {submitted.message}.{sooner}")
+                self._wait_for_place(on_waiting, sooner_with_limit(self.id, submitted.instead))
             launch = self._insist(Attach(id=self.id), LaunchFile)
         except BaseException:
             with suppress(GpuqError):  # the daemon also notices when this process ends
@@ -51,7 +52,7 @@ class Attachment:
         self._held = ExitStack()
         self.environment = environment_for(launch, os.environ, self._held.enter_context(own_port()))
 
-    def _wait_for_place(self, on_waiting: Callable[[int, str], None]) -> None:
+    def _wait_for_place(self, on_waiting: Callable[[int, str], None], advice: str) -> None:
         said = None
         with closing(follow(self.id, self._home)) as updates:
             for view in (shown.subject for shown in updates):
@@ -60,7 +61,8 @@ class Attachment:
                 if view.ended_at:
                     raise Refused(f"Job {self.id} never started: {view.message}.")
                 if view.message and view.message != said:
-                    on_waiting(self.id, said := view.message)
+                    on_waiting(self.id, f"{view.message}.{advice}" if advice and not said else view.message)
+                    said = view.message
 
     def detach(self, code: int = 0) -> JobView:
         """The place is given up once the job's last process has ended."""

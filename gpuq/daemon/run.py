@@ -85,9 +85,14 @@ class RunningAttempt:
         """Whether whoever supervises it knows that field of the control file, or that reason for a stop."""
         return bool(self.supervisor or self.job.holder) or order in self.launch.known_orders
 
+    def _pause(self) -> Pause | None:
+        if not (pausing := self.control.pausing) or pausing.resumed:
+            return None
+        began_at = time.time() - (time.monotonic() - pausing.began_s)
+        return Pause(for_job=pausing.for_job, held_mib=pausing.held_mib, began_at=began_at)
+
     def as_running(self, warm_after_s: float) -> RunningJob:
         job, attempt, usage = self.job, self.job.attempt, self.control.usage
-        pausing = self.control.pausing if self.control.pausing and not self.control.pausing.resumed else None
         return RunningJob(
             id=job.id,
             user=job.account.name,
@@ -110,7 +115,7 @@ class RunningAttempt:
             stopping=attempt.stop is not None,
             need_mib=usage.need_mib,
             resting_mib=self.pause.resting_mib,
-            pause=Pause(for_job=pausing.for_job, held_mib=pausing.held_mib) if pausing else None,
+            pause=self._pause(),
             paused_s=usage.paused_s,
             paused_by_hand_s=usage.paused_by_hand_s,
             cache_mib={} if self.keeps_cache else self.cache_mib,

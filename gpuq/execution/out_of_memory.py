@@ -32,7 +32,8 @@ def explain(job: Job, crowded_by: str | None, tried_mib: int) -> tuple[Reason, s
         if crowded_by:
             return Reason.CROWDED_OUT, f"ran out of GPU memory because {crowded_by}"
         if _shared_its_whole_gpu(attempt) and not job.resources.auto_mem:
-            return Reason.CROWDED_OUT, "ran out of GPU memory on a GPU that it shared with a paused job"
+            way_out = ": without --time it waits for an empty GPU" if job.holder else ""
+            return Reason.CROWDED_OUT, f"ran out of GPU memory on a GPU that it shared with a paused job{way_out}"
         if limit == "card" and (attempt.reserved_mib or far_below) and not _shared_its_whole_gpu(attempt):
             return Reason.CROWDED_OUT, (
                 f"ran out of GPU memory within its {promise} because the card was full for a moment; "

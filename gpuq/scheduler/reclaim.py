@@ -160,22 +160,33 @@ def _resting_mib(job: RunningJob, card: Card) -> int:
     return min(job.resting_mib, promised_mib(job, card))
 
 
+def _came_in_pause(job: RunningJob, paused: RunningJob) -> bool:
+    """Only such a job can be in the paused job's room."""
+    return job.short and job.id != paused.id and paused.pause is not None and job.started_at >= paused.pause.began_at
+
+
 def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
     """The paused jobs whose room is back, but for those that a waiting job is about to use."""
     awake: set[int] = set()
 
     def has_room(job: RunningJob, card: Card) -> bool:
         others = [other for other in node.running if other.id != job.id]
-        taken_mib = sum(promised_mib(other, card) if other.id in awake else held_mib(other, card) for other in others)
+        guests = [other for other in others if _came_in_pause(other, job) and card.index in other.gpus]
+        # It must not go on in the room of a job that paused after those guests came, and so hand them over to it.
+        lenders = {other.id for other in others if all(_came_in_pause(guest, other) for guest in guests)} - awake
+        taken = [held_mib(other, card) if other.id in lenders else promised_mib(other, card) for other in others]
         wanted_mib = promised_mib(job, card)
-        if not any(other.short and card.index in other.gpus for other in others):
+        if not guests:
             if job.pause and job.pause.held_mib is None:
                 return True  # it has given nothing back yet
             # Then what is missing went to an outsider, who may never leave. The job can do with what it has needed.
-            wanted_mib = min(wanted_mib, job.peak_mib or wanted_mib)
+            needed_mib = max(job.reserved_mib or wanted_mib, job.need_mib or 0)
+            wanted_mib = min(wanted_mib, needed_mib, job.peak_mib or wanted_mib)
+            # Its old neighbours may never leave either, so what they claim beyond their reservations must not count.
+            taken = [min(mib, other.reserved_mib or mib) for mib, other in zip(taken, others, strict=True)]
         elif job.reserved_mib is None:
             return False
-        outside_mib = sum(outsider.mib for outsider in card.outsiders)
+        taken_mib, outside_mib = sum(taken), sum(outsider.mib for outsider in card.outsiders)
         return taken_mib + outside_mib + wanted_mib <= card.capacity_mib or not (taken_mib or outside_mib)
 
     for job in node.snapshot.running:
@@ -183,7 +194,7 @@ def resumable(node: NodeCapacity, needed: Collection[int]) -> Iterator[int]:
             cards = [card for card in node.snapshot.cards if card.index in job.gpus]
             # A daemon that starts while the driver is broken knows no cards, and cannot tell how much is lent.
             unread = set(job.gpus).difference(card.index for card in cards)
-            lent = any(other.short and other is not job and unread.intersection(other.gpus) for other in node.running)
+            lent = any(_came_in_pause(other, job) and unread.intersection(other.gpus) for other in node.running)
             if not lent and all(has_room(job, card) for card in cards):
                 awake.add(job.id)
                 yield job.id
@@ -193,7 +204,8 @@ def outstaying(node: NodeCapacity, paused: Collection[RunningJob]) -> Iterator[t
     """Each job that was wrongly taken to be short, with the paused job that cannot go on while it stays."""
     snapshot, short_s = node.snapshot, node.snapshot.rules.short_s
     for card in snapshot.cards:
-        if not (host := next((job for job in paused if card.index in job.gpus), None)):
+        hosts = [job for job in paused if card.index in job.gpus]
+        if not hosts:
             continue
         here = [job for job in snapshot.running if card.index in job.gpus and not job.stopping]
         # The other short jobs will leave by themselves, and only the latest to come can be in a paused job's room.
@@ -205,6 +217,6 @@ def outstaying(node: NodeCapacity, paused: Collection[RunningJob]) -> Iterator[t
         staying = [job for job in here if job.pause or not job.short] + late
         excess_mib = sum(promised_mib(job, card) for job in staying) - card.capacity_mib
         for job in sorted(late, key=lambda job: -job.started_at):
-            if excess_mib > 0:
+            if excess_mib > 0 and (host := next((each for each in hosts if _came_in_pause(job, each)), None)):
                 excess_mib -= promised_mib(job, card)
                 yield job, host

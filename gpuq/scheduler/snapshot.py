@@ -46,6 +46,7 @@ class Pause:
 
     for_job: int | None  # None if it was asked for by hand, and 0 once that has been released
     held_mib: Mapping[int, int] | None = None  # by card, as the driver shows it; None until the job has stopped
+    began_at: float = 0  # a job that started before this is not in its room
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -89,7 +89,7 @@ class Lab:
         for job_id, mib in self.plan.sizes.items():
             self.observe(job_id, reserved_mib=mib)
         for job_id, for_job in self.plan.pauses.items():
-            self.observe(job_id, pause=Pause(for_job=for_job))
+            self.observe(job_id, pause=Pause(for_job=for_job, began_at=self.now))
         for job_id in self.plan.resumes:
             self.observe(job_id, pause=None)
         for job_id in self.plan.preemptions:

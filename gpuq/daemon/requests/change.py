@@ -120,6 +120,8 @@ class JobChanges:
             if subject.ended_at or not job_of(subject).state.waiting:
                 running = not subject.ended_at and job_of(subject).state is State.RUNNING
                 way_out = "`gpuq cancel` stops it" if running else "`gpuq rerun` queues it"
+                if running and state is State.HELD:
+                    way_out = f"`gpuq pause` pauses it, and {way_out}"
                 raise Refused(
                     f"{name_jobs(subject).capitalize()} is not waiting, so it cannot be held or released: {way_out}."
                 )

@@ -63,7 +63,7 @@ class Operations:
         return "Jobs may start on every GPU again" + (f", including {cards}." if own else ".")
 
     def _resume_gpus(self, caller: Caller, indices: Sequence[int]) -> str:
-        for_a_job = f"if you mean a held job, run {_command('release', indices)}"
+        for_a_job = f"if you mean a held or paused job, run {_command('release', indices)}"
         try:
             caller.must_be_admin("resume GPUs")
             uuids = self._uuids(indices)
