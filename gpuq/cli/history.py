@@ -1,13 +1,13 @@
 """`gpuq history`."""
 
-import json as json_format
 import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Annotated
+lazy import json as json_format
 lazy import shlex
+lazy from concurrent.futures import ThreadPoolExecutor
 lazy from datetime import UTC, datetime
 
 from typer import Option
@@ -69,7 +69,8 @@ def history(
 
     with Client.start() as client:
         first = next(found := pages(client, criteria, most))
-        jobs, total = jobs_on(chain([first], found)), first.total or 0
+        total = first.total or 0
+        jobs = jobs_on(_ahead(first, found) if len(first.ids) < min(total, most or total) else [first])
         if json:
             _print_json(jobs, total)
         elif csv:
@@ -87,12 +88,28 @@ def history(
     return int(bool(silent))
 
 
+def _ahead(page: Found | None, later: Iterator[Found]) -> Iterator[Found]:
+    """Fetches each page while the one before it is printed."""
+    with ThreadPoolExecutor(1) as thread:
+        while page:
+            fetching = thread.submit(lambda: next(later, None))
+            yield page
+            page = fetching.result()
+
+
 def _print_json(jobs: Iterable[FoundJob], total: int) -> None:
     """Job by job, so that a long history is never all in memory."""
     sys.stdout.write(f'{{"total": {total}, "jobs": [')
     for place, job in enumerate(jobs):
-        sys.stdout.write(", " * bool(place) + json_format.dumps(job.model_dump(), check_circular=False))
+        sys.stdout.write(", " * bool(place) + _as_json(job))
     print("]}")
+
+
+def _as_json(job: FoundJob) -> str:
+    try:
+        return job.model_dump_json(ensure_ascii=True)
+    except ValueError:  # only the slower json module carries arguments and paths that are not UTF-8
+        return json_format.dumps(job.model_dump(), separators=(",", ":"))
 
 
 def _csv_row(job: FoundJob) -> tuple[object, ...]:

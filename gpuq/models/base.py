@@ -1,6 +1,7 @@
 """The base of every record, and its one encoding."""
 
 import json
+from contextlib import suppress
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -29,6 +30,7 @@ class Record(BaseModel):
         extra="forbid",
         defer_build=True,
         allow_inf_nan=False,
+        ser_json_inf_nan="constants",
         validate_by_name=True,
         serialize_by_alias=True,
     )
@@ -38,7 +40,12 @@ class Record(BaseModel):
         return self.model_validate(self.__dict__ | changes, by_name=True)
 
     def encode(self, *, defaults: bool = True) -> bytes:
-        """The json module, unlike pydantic's own writer, carries arguments and paths that are not UTF-8."""
+        # pydantic's own writer and parser are twice as fast, but only the json module carries arguments and paths
+        # that are not UTF-8. The writer refuses those in a value, and puts U+FFFD for them in a key.
+        with suppress(ValueError):
+            text = self.model_dump_json(exclude_none=True, exclude_defaults=not defaults, ensure_ascii=True)
+            if "\\ufffd" not in text:
+                return text.encode()
         fields = self.model_dump(exclude_none=True, exclude_defaults=not defaults)
         return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -46,4 +53,7 @@ class Record(BaseModel):
     def decode(cls, data: bytes | str, *, strict: bool = False) -> Self:
         """A later gpuq may have added fields. They are dropped from what it stored or answered, but a request is
         read strictly, since leaving out a part would do something else than was asked."""
+        if not strict:
+            with suppress(ValueError):
+                return cls.model_validate_json(data, extra="ignore")
         return cls.model_validate(json.loads(data), extra="forbid" if strict else "ignore")
