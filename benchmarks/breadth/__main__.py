@@ -23,12 +23,16 @@ def measure(mode, sizes, rounds):
         boxes = [stack.enter_context(new_box(lab=mode == "lab", history={"keep_jobs": 200_000})) for _ in sizes]
         trials = {size: Trials(box, size, SIZES[size]) for size, box in zip(sizes, boxes, strict=True)}
         for _ in range(rounds):
-            for kind in (Trials.commands, Trials.calls, Trials.pages):
+            for kind in (Trials.commands, Trials.commands_on_running_jobs, Trials.calls, Trials.pages):
                 for size, trial in trials.items():
                     for name, took, floor in kind(trial):
                         took_ms[name, size].append(took)
                         floor_ms[name, size].append(floor or took_ms[name, sizes[0]][-1])
         daemon_ms = {"start": [trial.start_ms for trial in trials.values()]}
+        memory = [
+            f"{trial.daemon_mib:,.0f} MiB, of {trial.total_mib:,.0f} with Redis and workers |"
+            for trial in trials.values()
+        ]
         for action in ("restart", "stop"):
             daemon_ms[action] = [trial.daemon_ms(action) for trial in trials.values()]
     print(f"| {mode.capitalize()} |", *(f"{size:,} waiting |" for size in sizes))
@@ -38,6 +42,7 @@ def measure(mode, sizes, rounds):
         print(f"| `{name}` |", *(f"{took:,.{int(took < 10)}f} ms, {took / floor:.2f}x |" for took, floor in figures))
     for action, times in daemon_ms.items():
         print(f"| The daemon's {action} |", *(f"{took:,.0f} ms |" for took in times))
+    print("| The daemon's memory after its start |", *memory)
     print(flush=True)
 
 
