@@ -13,8 +13,8 @@ _SELDOM_USED = {
 }
 
 
-def _is_seldom_used(importer: str, name: str, names: tuple[str, ...] | None) -> bool:
-    seldom_used = _SELDOM_USED.get(importer.partition(".")[0], ())
+def _is_seldom_used(importer: str | None, name: str, names: tuple[str, ...] | None) -> bool:
+    seldom_used = _SELDOM_USED.get((importer or "").partition(".")[0], ())
     return all(f"{name}.{part}".startswith(seldom_used) for part in names or ("",))
 
 
