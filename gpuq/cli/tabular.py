@@ -42,4 +42,7 @@ def print_csv(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None
 
 
 def _cell(value: object) -> object:
-    return spreadsheet_cell(value) if isinstance(value, str) and not re.fullmatch(_NUMBER, value) else value
+    # Most cells are plain, and the full test of each would take most of the time of a long list.
+    if not isinstance(value, str) or (value[:1] not in " =+-@" and value.isprintable()):
+        return value
+    return value if re.fullmatch(_NUMBER, value) else spreadsheet_cell(value)

@@ -9,6 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
+import gpuq.store.lean_imports  # noqa: F401
 from gpuq.daemon.cluster import Cluster, LocalQueue
 from gpuq.daemon.serving import prepare, serve
 from gpuq.errors import GpuqError, Refused

@@ -48,6 +48,7 @@ def connect(home: Home) -> Redis:
         unix_socket_path=f"/proc/self/fd/{folder}/{SOCKET_NAME}",
         socket_timeout=None,
         retry=Retry(NoBackoff(), 0),
+        driver_info=None,  # looking up redis-py's version would load the email package in each worker
     )
 
 

@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import gpuq.store.lean_imports  # noqa: F401
 from gpuq.errors import Unavailable
 from gpuq.execution.launch import STOP_SIGNAL
 from gpuq.home import Home
@@ -48,6 +49,7 @@ def main() -> None:
     # Schemas that are built here are shared by all workers, and delay no job's start.
     for record in (LaunchFile, ControlFile, ResultFile):
         record.model_rebuild()
+    time.strptime("2000", "%Y")  # loads the parser with which RQ reads a job's dates
     if Manager.of_daemon():
         Settings()  # builds the schemas with which each worker reads the grace time
     # A garbage collection in a worker would touch, and so copy, every page that it shares.
