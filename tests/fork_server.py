@@ -28,11 +28,13 @@ GPUQ = str(Path(sys.executable).with_name("gpuq"))
 # The sampler is not among them: it must find its own box's driver, and the loader reads its path only at a real start.
 MODULES = [[sys.executable, "-P", "-m", name] for name in ("gpuq.daemon", "gpuq.worker")]
 PRELOADED = ["cli", "client", "daemon", "execution", "models", "scheduler", "store", "submission", "worker"]
-OPTIONS = {"stdin", "stdout", "stderr", "cwd", "env", "encoding", "errors", "text", "start_new_session"}
+STREAM_OPTIONS = {"stdin", "stdout", "stderr", "encoding", "errors", "text", "cwd"}
+PROCESS_OPTIONS = {"env", "start_new_session", "user", "group", "extra_groups"}
 READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_PRELOAD", "TMPDIR")
 # A fork writes its own over the server's, where `ps` and /proc find them.
 ARGUMENTS_BYTES = 2048
 ENVIRONMENT_BYTES = 65536
+PR_SET_DUMPABLE = 4
 
 
 def _read_at_start(environment):
@@ -56,7 +58,7 @@ class ForkServer:
         environment = dict(options.get("env") or os.environ)
         if (
             (argv[0] == GPUQ or list(argv[:4]) in MODULES)
-            and options.keys() <= OPTIONS
+            and options.keys() <= STREAM_OPTIONS | PROCESS_OPTIONS
             and _read_at_start(environment) == self._read_at_start
             and len(_packed(argv)) < ARGUMENTS_BYTES
             and len(_packed_environment(environment)) < ENVIRONMENT_BYTES
@@ -94,7 +96,7 @@ class _Fork(subprocess.Popen):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(self._address)
             socket.send_fds(connection, [b"."], [*streams, folder])
-            connection.sendall(pickle.dumps((argv, self._options["env"], self._options.get("start_new_session"))))
+            connection.sendall(pickle.dumps((argv, {name: self._options.get(name) for name in PROCESS_OPTIONS})))
             self._replies = io.FileIO(connection.detach())
         os.close(folder)
         self._close_pipe_fds(*pipes)
@@ -133,8 +135,9 @@ def _show_in_proc(argv, environment):
 def _become(connection, server):
     _, (*streams, folder), _, _ = socket.recv_fds(connection, 1, 4)
     with connection.makefile("rb") as request:
-        argv, environment, new_session = pickle.load(request)
-    if new_session:
+        argv, options = pickle.load(request)
+    environment = options["env"]
+    if options["start_new_session"]:
         os.setsid()
     os.fchdir(folder)
     os.environ.clear()
@@ -149,8 +152,14 @@ def _become(connection, server):
     sys.stdin = open(0, errors=sys.stdin.errors, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", errors=sys.stdout.errors, closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", buffering=1, errors=sys.stderr.errors, closefd=False)  # noqa: SIM115
-    # So that the command's daemon, and the daemon's workers, are forks too.
-    subprocess.Popen = _through(server)
+    if options["user"] is None:
+        # So that the command's daemon, and the daemon's workers, are forks too.
+        subprocess.Popen = _through(server)
+    else:
+        os.setgroups(options["extra_groups"])
+        os.setgid(options["group"])
+        os.setuid(options["user"])
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1)  # as an exec would, which gives the user its files in /proc
     if argv[0] == GPUQ:
         sys.argv = argv
         importlib.import_module("gpuq.cli").main()

@@ -30,7 +30,7 @@ def pid_of(box):
 
 def upgradable(box):
     """Has the box run a copy of gpuq, which a test can change."""
-    copy = shutil.copytree(ROOT / "gpuq", box.folder / "site/gpuq", ignore=shutil.ignore_patterns("__pycache__"))
+    copy = shutil.copytree(ROOT / "gpuq", box.folder / "site/gpuq")
     box.environment["PYTHONPATH"] = str(copy.parent)
     return copy
 

@@ -7,9 +7,13 @@ import pwd
 import socket
 import sys
 
+import pytest
+
 from gpuq.home import short_path
 from gpuq.protocol import HEADER, Look, frame
 from tests.box import until
+
+pytestmark = pytest.mark.usefixtures("real_executables")
 
 ONE, OTHER = "daemon", "nobody"
 STAFF = grp.getgrnam("staff").gr_gid
