@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from gpuq.client.connection import Client
+from gpuq.containers.shims import ENGINES, SHIMS
 from gpuq.home import Home
 from gpuq.models.request import Resources
 from gpuq.models.views import Shown, Status
@@ -116,6 +117,11 @@ class Box:
         written = self.home.config.with_suffix(".new")
         written.write_text("\n".join(lines) + "\n")
         written.replace(self.home.config)
+
+    def job_path(self):
+        """A job's PATH is the submitter's, behind a shim for each container engine that this machine has."""
+        path = self.environment["PATH"]
+        return ":".join([*(f"{SHIMS}/{engine}" for engine in ENGINES if shutil.which(engine, path=path)), path])
 
     def start(self):
         self.gpuq("daemon", "start", *["--lab"] * self.lab)

@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from gpuq.containers.shims import ENGINES, SHIMS
 from tests.box import GPUQ, ROOT, alive, simjob, until
 
 REPORT = (
@@ -46,8 +45,7 @@ def test_argv_folder_environment_and_umask_arrive_unchanged(box):
     given = {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     wanted = box.environment | variables | given | {"GPUQ_JOB_ID": str(job), "GPUQ_ATTEMPT": "1"}
     wanted.pop("PYTHONPATH", None)
-    shims = [f"{SHIMS}/{engine}" for engine in ENGINES if shutil.which(engine, path=wanted["PATH"])]
-    wanted["PATH"] = ":".join([*shims, wanted["PATH"]])
+    wanted["PATH"] = box.job_path()
     assert {name: environment.get(name) for name in wanted} == wanted
 
 

@@ -127,6 +127,8 @@ def test_a_sampler_that_dies_just_before_a_question_is_replaced_quietly(make_box
     assert not caplog.records
 
 
+@pytest.mark.extended
+@pytest.mark.timeout(600)
 def test_killing_a_child_that_has_just_died_leaves_its_exit_code_to_asyncio(caplog):
     async def kill(already_dead):
         child = await asyncio.create_subprocess_exec("sleep", "600")

@@ -106,6 +106,7 @@ def test_dependents_wait_and_those_that_can_never_run_say_why(box):
 
 
 @pytest.mark.timeout(180)
+@pytest.mark.extended
 def test_a_job_can_depend_on_a_thousand_and_a_chain_of_them_can_be_cancelled(box):
     box.gpuq("drain")
     chain = [box.queue(["true"], gpus=0)]

@@ -92,7 +92,7 @@ def test_a_long_list_of_alike_jobs_says_of_each_what_show_does(make_box):
     for job in listed:
         assert job.items() <= box.show(job["id"]).model_dump(mode="json").items()
     rows = [line.split() for line in box.gpuq("status", "--all").stdout.splitlines() if " run-" in line]
-    assert {int(row[0]): row[2] for row in rows} == {job: f"run-{number}" for number, job in enumerate(ids)}
+    assert {int(row[0]): row[3] for row in rows} == {job: f"run-{number}" for number, job in enumerate(ids)}
 
 
 def test_a_name_works_where_an_id_does_and_an_ambiguous_one_changes_nothing(box):

@@ -17,7 +17,7 @@ FILES = {
     "onto_itself.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --error=%x\n",
     "fold.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --array=1-3\necho $SLURM_ARRAY_TASK_ID\n",
     "huge.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 --mem=50T\n",
-    "huge_cpus.sbatch": "#!/bin/sh\n#SBATCH -c 4 --mem-per-cpu=9000G\n",
+    "huge_cpus.sbatch": "#!/bin/sh\n#SBATCH --gpus=1 -c 4 --mem-per-cpu=9000G\n",
     "typo.txt": "true\n\n# the next\npyhton train.py\n",
     "folds.txt": "python own.py\n",
     "jobs.txt": "python train.py\npython trian.py\n",
@@ -39,7 +39,8 @@ def box():
 
 
 def remarks(box, typed):
-    return box.gpuq("submit", "--dry-run", *shlex.split(typed)).stderr.splitlines()[:-1]
+    lines = box.gpuq("submit", "--dry-run", *shlex.split(typed)).stderr.splitlines()[:-1]
+    return [line for line in lines if not line.startswith("Read as: ")]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,8 @@ def remarks(box, typed):
         ("--sweep seed=1-3 echo {seed}", "write seed=1..3"),
         ("--sweep lr=[1,2] echo {lr}", "commas alone"),
         ("--array 1-3 python train.py", "put {index} in the command"),
+        ("huge.sbatch", "line 2: --mem=50T is more RAM than this machine has, so the job gets what there is"),
+        ("huge_cpus.sbatch", "line 2: --mem-per-cpu=9000G, or 36000G in all, is more RAM"),
     ],
 )
 def test_a_likely_slip_is_queued_with_a_remark(box, typed, said):
@@ -103,8 +106,6 @@ def test_a_script_in_a_snapshot_is_read_before_a_remark(box):
         ("nb.ipynb", "`jupyter nbconvert --to notebook --execute nb.ipynb`"),
         ("empty.sbatch", "is empty"),
         ("--mem=32G job.sbatch", "for host RAM, which is sbatch's --mem, write --ram"),
-        ("huge.sbatch", "line 2: --mem=50T is more host RAM than this machine has"),
-        ("huge_cpus.sbatch", "line 2: --mem-per-cpu=9000G, or 36000G in all, is more host RAM"),
         ("--ram 50T huge.sbatch", "gpuq: --ram 51200G is more"),
         ("--mem 8 true", "write 8G for gigabytes.\n"),
         ("--mem 512 true", "512M"),

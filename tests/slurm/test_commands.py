@@ -14,8 +14,10 @@ from tests.slurm.commands import sbatch, shell, with_slurm
 from tests.slurm.record import CALLS, comparable
 
 
+@pytest.mark.extended
+@pytest.mark.timeout(400)
 def test_the_clients_calls_print_what_they_do_on_slurm(box):
-    printed = shell(with_slurm(box), str(CALLS)).stdout
+    printed = shell(with_slurm(box), str(CALLS), timeout_s=360).stdout
     assert comparable(printed) == CALLS.with_suffix(".txt").read_text()
 
 

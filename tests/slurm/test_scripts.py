@@ -92,7 +92,7 @@ def test_the_stand_ins_work_in_a_login_shell_and_stay_out_of_other_jobs(box):
     assert (box.work / f"step-{job}").read_text() == "b 1\n"
     outer = submit(box, "-J outer", f"{GPUQ} submit -q --gpus 0 sh -c '{inner}'")
     box.ended(outer)
-    box.printed(int(box.log(outer).split()[0]), f"inner {box.environment['PATH']}\n")
+    box.printed(int(box.log(outer).split()[0]), f"inner {box.job_path()}\n")
 
 
 def test_the_commands_outlive_a_change_of_path(box):
