@@ -40,6 +40,7 @@ class Bench:
     def restart(self):
         table = SimpleNamespace(jobs=self.jobs, sweeps={}, waiting_attached={}, single_out=list, record=self.jobs.get)
         table.put = lambda record: self.jobs.update({record.id: record})
+        table.running = lambda: [each for each in self.jobs.values() if each.state == "running"]
         journal = SimpleNamespace(changes=self.changes, problem=None, after_commit=lambda then: then())
         events = AttemptEvents(lambda *_: None, lambda: None, lambda: None)
         configuration = SimpleNamespace(settings=Settings())
