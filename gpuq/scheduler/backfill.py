@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpuq.scheduler.admission import gpu_quota
 from gpuq.scheduler.capacity import GpuCapacity, NodeCapacity, promised_mib, ram_held_mib
 from gpuq.scheduler.order import Candidate
-from gpuq.scheduler.predictions import age_s, end_is_known, end_is_likely, time_left
+from gpuq.scheduler.predictions import age_s, end_is_known, time_left
 from gpuq.scheduler.reclaim import WHOLE_BESIDE
 from gpuq.scheduler.sizing import Need
 from gpuq.scheduler.snapshot import RunningJob, WaitingJob
@@ -25,7 +25,6 @@ MIN_AGE_FRACTION = 0.05
 # it only while its age is a small fraction of the blocked job's wait. So a stream of jobs cannot pass for ever, and a
 # server keeps no card idle. Behind a young job little is at stake, so the whole wait counts.
 PATIENCE = 0.02
-LIKELY_PATIENCE = 0.1  # if the runs of its program are all about as long
 YOUNG_S = 600
 
 
@@ -162,8 +161,7 @@ class BackfillReservation:
     def _end(self, job: RunningJob, mib: int) -> _End:
         snapshot, now = self._node.snapshot, self._now
         waited_s = now - self._passed_since
-        patience = LIKELY_PATIENCE if end_is_likely(job, snapshot, now) else PATIENCE
-        patience_s = max(patience * waited_s, min(YOUNG_S, waited_s))
+        patience_s = max(PATIENCE * waited_s, min(YOUNG_S, waited_s))
         endless = age_s(job, now) > patience_s and not end_is_known(job, snapshot, now)
         if now - job.started_at < MIN_AGE_FRACTION * (job.started_at - self._candidate.due):
             return _End(endless, 0, False, mib, job.id, job)

@@ -12,9 +12,8 @@ from gpuq.scheduler.snapshot import RunningJob, Snapshot, WaitingJob
 UNKNOWN_S = 3600
 # Fewer runs than this say nothing about a person's other programs.
 MIN_OTHER_RUNS = 5
-# Runs with other arguments foretell a duration only if there are this many, and they agree.
-MIN_AGREEING_RUNS = 5
-SPREAD = 5  # they agree on when a run ends if the longest took at most this many times the shortest
+# Runs with other arguments show a program to be short only if there are this many.
+MIN_SHORT_RUNS = 5
 
 
 class Duration(NamedTuple):
@@ -35,7 +34,7 @@ def _guessed_short_s(job: WaitingJob | RunningJob, snapshot: Snapshot) -> float 
     """How long its earlier runs took at most, if they were all short."""
     program = snapshot.estimator.program(job.signature)
     runs = program.seconds_by_command.get(job.signature.command)
-    if not runs and not job.resources.time_s and len(program.seconds) >= MIN_AGREEING_RUNS:
+    if not runs and not job.resources.time_s and len(program.seconds) >= MIN_SHORT_RUNS:
         runs = program.seconds
     return runs[-1] if runs and runs[-1] <= snapshot.rules.short_s else None
 
@@ -77,14 +76,9 @@ def time_left(job: RunningJob, snapshot: Snapshot, now: float) -> Duration:
 
 
 def end_is_known(job: RunningJob, snapshot: Snapshot, now: float) -> bool:
+    """Runs with other arguments do not count: one script serves for tests of a minute and for runs of a week."""
     same = snapshot.estimator.program(job.signature).seconds_by_command.get(job.signature.command)
     return limit_s(job, snapshot) < math.inf or bool(same and age_s(job, now) < same[-1])
-
-
-def end_is_likely(job: RunningJob, snapshot: Snapshot, now: float) -> bool:
-    """One script can serve for tests of a minute and for runs of a week, so its runs count only if they agree."""
-    runs = snapshot.estimator.program(job.signature).seconds
-    return len(runs) >= MIN_AGREEING_RUNS and age_s(job, now) < runs[-1] <= SPREAD * runs[0]
 
 
 def _runs_like(job: WaitingJob | RunningJob, snapshot: Snapshot) -> tuple[Sequence[float], bool]:
