@@ -5,6 +5,8 @@ from gpuq.host.without_daemon import gpu_views
 from gpuq.scheduler.explain import blocking_notices
 from gpuq.scheduler.snapshot import Pause
 from gpuq.ui.memory_map import Kind, memory_map
+from tests.box import simjob
+from tests.pausing.jobs import goes_on, rests, training
 from tests.scheduler.lab import HOUR, G, Lab
 
 
@@ -23,3 +25,17 @@ def test_someone_who_blocks_their_own_job_is_told_so():
     large = lab.submit("bob", gpus=2)
     (notice,) = blocking_notices(lab.snapshot(), lab.now, "bob")
     assert f"keeps your job {large} waiting" in notice
+
+
+def test_a_job_whose_room_an_outsider_took_is_not_said_to_wait_for_a_guest_that_has_ended(make_box):
+    box = make_box([11264]).start()
+    long = box.submit(*training("long"))
+    box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
+    guest = box.submit("--time", "5m", "--mem", "2G", *simjob(1500))
+    assert rests(box, long).message == f"paused for job {guest}"
+    outsider = box.outsider(0, simjob(5000))
+    box.gpuq("cancel", guest)
+    box.ended(guest)
+    assert box.show(long).message == "paused until its room is free"
+    outsider.kill()
+    goes_on(box, "long")
