@@ -15,6 +15,7 @@ from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.places import Places
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.execution.receipt import advice_for, edit_notes, gpu_hours, pause_notes, shared_file_notes, uncapped_notes
+from gpuq.models.attempt_files import RELEASED
 from gpuq.models.job import NONE_DROPPED, Job, Result, Stub
 from gpuq.models.lifecycle import FREE_REQUEUES, brief_requeues
 from gpuq.models.states import Reason, State
@@ -120,8 +121,10 @@ class Viewer:
             fields |= {"paused": run.paused, "paused_s": usage.paused_s or None}
             if job.attempt.stop:
                 fields["message"] = f"stopping: {job.attempt.stop.message}"
-            elif run.control.pausing and run.paused:
-                fields["message"] = run.control.pausing.words
+            elif (pausing := run.control.pausing) and run.paused:
+                # Once the job that it paused for has ended, another guest or an outsider is in its room.
+                outlasted = pausing.for_job and not self.job_table.is_open(pausing.for_job)
+                fields["message"] = (pausing.but(for_job=RELEASED) if outlasted else pausing).words
             elif run.orphaned:
                 fields["message"] = "its worker was killed"
         return fields

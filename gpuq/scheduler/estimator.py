@@ -177,6 +177,11 @@ class Program:
         return found
 
     @cached_property
+    def finished(self) -> set[tuple[Words, str]]:
+        """The commands that have run to their end. A run that was cut off shows only how long one takes at least."""
+        return {run.signature.command for run in self.past_runs if run.succeeded}
+
+    @cached_property
     def _sized(self) -> list[RunStats]:
         """The runs that say something of memory. A shortage is forgotten once its command has run to the end."""
         runs = [run for run in self.past_runs if run.out_of_memory_at_mib or (run.representative and run.need_mib)]

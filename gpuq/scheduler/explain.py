@@ -144,9 +144,10 @@ def blocking_notices(snapshot: Snapshot, now: float, user: str) -> list[str]:
         for job in reservation.endless if len(reservation.endless) <= MAX_BLOCKERS else ():
             shares_its_card = job.reserved_mib is not None and not reservation.at_quota
             if job.user == user and (shares_its_card or waiting.resources.gpus > len(job.gpus)):
+                whose = "your" if waiting.user == user else f"{waiting.user}'s"
                 notices.setdefault(
                     job.id,
-                    f"Your job {job.id} has no time limit, and keeps {waiting.user}'s job {waiting.id} waiting: "
+                    f"Your job {job.id} has no time limit, and keeps {whose} job {waiting.id} waiting: "
                     f"end it if you are done, or say when it will end with `gpuq edit {job.id} --time`.",
                 )
     return list(notices.values())

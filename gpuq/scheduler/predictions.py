@@ -31,12 +31,13 @@ def age_s(job: RunningJob, now: float) -> float:
 
 
 def _guessed_short_s(job: WaitingJob | RunningJob, snapshot: Snapshot) -> float | None:
-    """How long its earlier runs took at most, if they were all short."""
+    """How long its earlier runs took at most, if they were all short and not all were cut off."""
     program = snapshot.estimator.program(job.signature)
     runs = program.seconds_by_command.get(job.signature.command)
+    finished = job.signature.command in program.finished
     if not runs and not job.resources.time_s and len(program.seconds) >= MIN_SHORT_RUNS:
-        runs = program.seconds
-    return runs[-1] if runs and runs[-1] <= snapshot.rules.short_s else None
+        runs, finished = program.seconds, bool(program.finished)
+    return runs[-1] if runs and finished and runs[-1] <= snapshot.rules.short_s else None
 
 
 def is_short(job: WaitingJob, snapshot: Snapshot) -> bool:

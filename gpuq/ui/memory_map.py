@@ -37,6 +37,10 @@ def _pieces(gpu: GpuView) -> Iterator[tuple[Kind, int, int | None, str]]:
     for holding in gpu.holdings:
         yield Kind.USED, holding.used_mib or 0, holding.job, holding.user
         yield Kind.RESERVED, holding.reserved_mib - (holding.used_mib or 0), holding.job, holding.user
+    # What a paused job has given back, and no guest is in, is still promised to it.
+    if paused := next((holding for holding in gpu.holdings if holding.paused), None):
+        unlent_mib = (gpu.reserved_mib or 0) - sum(holding.reserved_mib for holding in gpu.holdings)
+        yield Kind.RESERVED, max(0, unlent_mib), paused.job, paused.user
     for outsider in gpu.outsiders:
         yield (
             Kind.OUTSIDE,

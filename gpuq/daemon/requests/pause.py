@@ -92,7 +92,9 @@ def _check_release(caller: Caller, run: RunningAttempt) -> None:
     pausing = run.control.pausing
     assert pausing
     if pausing.for_job and not pausing.resumed:
-        raise Refused(f"Job {run.job.id} is paused for job {pausing.for_job}, and goes on by itself after that.")
+        raise Refused(
+            f"Job {run.job.id} paused for job {pausing.for_job}, and goes on by itself once its room is free."
+        )
     if pausing.by and not pausing.resumed and not caller.is_admin:
         raise Refused(f"Job {run.job.id} was paused by {pausing.by}: ask an administrator to release it.")
 
