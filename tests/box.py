@@ -1,7 +1,6 @@
 """A queue of its own for a test or a benchmark: the real command, daemon and Redis, on a simulated machine."""
 
 import atexit
-import functools
 import json
 import os
 import pwd
@@ -15,7 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
+from gpuq.caps import preload
 from gpuq.client.connection import Client
 from gpuq.containers.shims import ENGINES, SHIMS
 from gpuq.home import Home
@@ -66,13 +67,25 @@ def simjob(mib, seconds=FOREVER, util=30, **options):
     return argv
 
 
-@functools.cache
+def builds_folder():
+    """What is compiled once, and then copied into each box. pytest's workers inherit it."""
+    if "TEST_BUILDS" not in os.environ:
+        os.environ["TEST_BUILDS"] = tempfile.mkdtemp(prefix="gpuq-builds-")
+        atexit.register(shutil.rmtree, os.environ["TEST_BUILDS"])
+    return Path(os.environ["TEST_BUILDS"])
+
+
 def _built_machine(cards):
-    """Copying a machine is far quicker than compiling one."""
-    folder = tempfile.mkdtemp(prefix="gpuq-simgpu-")
-    atexit.register(shutil.rmtree, folder)
-    subprocess.run([ROOT / "simgpu/create", folder, *map(str, cards)], check=True, capture_output=True)
+    folder = builds_folder() / "-".join(map(str, ["simgpu", *cards]))
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "bin/simjob").exists():
+            subprocess.run([ROOT / "simgpu/create", folder, *map(str, cards)], check=True, capture_output=True)
     return folder
+
+
+def _built_preload():
+    with FileLock(builds_folder() / "preload.lock"):
+        return preload.build(builds_folder())
 
 
 class Box:
@@ -96,7 +109,7 @@ class Box:
         # So that nothing reaches the machine's own Docker engine.
         self.environment["DOCKER_HOST"] = f"unix://{self.folder}/no-docker.sock"
         if cards != "real":
-            subprocess.run(["cp", "-a", _built_machine(tuple(cards)), self.simgpu], check=True)
+            subprocess.run(["cp", "-a", _built_machine(cards), self.simgpu], check=True)
             self.environment["PATH"] = f"{self.simgpu}/bin:{os.environ['PATH']}"
             libraries = [f"{self.simgpu}/lib", os.environ.get("LD_LIBRARY_PATH")]
             self.environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
@@ -124,6 +137,8 @@ class Box:
         return ":".join([*(f"{SHIMS}/{engine}" for engine in ENGINES if shutil.which(engine, path=path)), path])
 
     def start(self):
+        if self.forks and not preload.library_path(self.home.folder).exists():
+            shutil.copy(_built_preload(), self.home.folder)
         self.gpuq("daemon", "start", *["--lab"] * self.lab)
         return self
 

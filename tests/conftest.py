@@ -6,7 +6,11 @@ import pytest
 pytest.register_assert_rewrite("tests.box")
 
 from tests import fork_server  # noqa: E402
-from tests.box import Box  # noqa: E402
+from tests.box import Box, builds_folder  # noqa: E402
+
+
+def pytest_configure():
+    builds_folder()
 
 
 @pytest.hookimpl(tryfirst=True)
