@@ -9,7 +9,7 @@ import pytest
 
 from gpuq.models.request import Resources
 from gpuq.protocol import Amendment, Edit, Message
-from tests.box import GPUQ, alive, peak_of, simjob, until
+from tests.box import GPUQ, alive, simjob, until
 
 # One child in the background, and one that leaves the session and its parent.
 CHILDREN = "sleep 600 & echo $! >> pids; (setsid sleep 600 & echo $! >> pids); echo ready; "
@@ -95,12 +95,14 @@ def test_a_running_jobs_time_can_be_changed(box):
 
 def test_the_whole_tree_is_measured(box):
     hog = "python3 -c 'import time; x = b\"x\" * 200 * 2**20\nwhile time.process_time() < 1: pass\ntime.sleep(600)'"
-    line = f"simjob --mib 550 --util 20 --seconds 600 & (setsid simjob --mib 1550 --util 30 --seconds 600 &); {hog}"
+    # Whether two start-up spikes add up depends on whether they come at the same moment.
+    steady = "simjob --spike-mib 0 --seconds 600"
+    line = f"{steady} --mib 550 --util 20 & (setsid {steady} --mib 1550 --util 30 &); {hog}"
     job = box.queue(["sh", "-c", line], 4096)
     box.when(job, lambda view: view.mem_mib == 3000 and view.util == 50 and view.cpu_s >= 1, "to be measured")
     box.gpuq("cancel", job)
     view = box.ended(job)
-    assert view.peak_mem_mib == peak_of(1000) + peak_of(2000) and 200 <= view.peak_ram_mib < 300
+    assert view.peak_mem_mib == 3000 and 200 <= view.peak_ram_mib < 300
     assert not box.status().gpus[0].used_mib
 
 
