@@ -115,6 +115,7 @@ class _Fork(subprocess.Popen):
 
 
 def _preload():
+    importlib.import_module("gpuq.store.lean_imports")  # first, as in the daemon and the workers
     for package in PRELOADED:
         for module in pkgutil.walk_packages(importlib.import_module(f"gpuq.{package}").__path__, f"gpuq.{package}."):
             if not module.name.endswith("__main__"):

@@ -4,6 +4,8 @@ import getpass
 import re
 import shutil
 
+import pytest
+
 from gpuq.cli import daemon as commands
 from gpuq.host.systemd import Manager
 from tests.box import ROOT, alive
@@ -35,6 +37,7 @@ def upgradable(box):
     return copy
 
 
+@pytest.mark.extended
 def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(make_box):
     box = make_box()
     package = upgradable(box)
@@ -53,6 +56,7 @@ def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(ma
     assert box.ended(job).state == "succeeded"
 
 
+@pytest.mark.extended
 def test_an_earlier_daemon_still_shows_a_sweep_and_refuses_what_it_would_misread(make_box):
     box = make_box()
     code = upgradable(box)
@@ -66,6 +70,7 @@ def test_an_earlier_daemon_still_shows_a_sweep_and_refuses_what_it_would_misread
     assert "restart" in box.refusal("cancel", "--all", "--user", getpass.getuser())
 
 
+@pytest.mark.extended
 def test_a_daemon_that_speaks_another_format_can_be_restarted(make_box):
     box = make_box()
     base = upgradable(box) / "models/base.py"
