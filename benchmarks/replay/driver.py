@@ -82,7 +82,7 @@ class Gpuq:
             for job_id in found.preemptions:
                 by_id[job_id].preempted = True
             for job_id, for_job in (dict.fromkeys(found.resumes) | found.pauses).items():
-                by_id[job_id].paused_for = for_job
+                by_id[job_id].paused_for, by_id[job_id].paused_at = for_job, now
             for start in found.starts:
                 self.backlog.remove(start.job)
                 started.append(
@@ -122,6 +122,7 @@ class Gpuq:
         job, request = run.job, self.requests[run.job.id]
         sampled = run.gpus if run.done_s >= self.settings.host.sample_every_s else ()
         used_mib, seen = dict.fromkeys(sampled, run.used_mib), run.done_s >= SEEN_S
+        pause = Pause(for_job=run.paused_for, held_mib=used_mib, began_at=run.paused_at)
         return RunningJob(
             id=job.id,
             user=job.user,
@@ -139,7 +140,7 @@ class Gpuq:
             warm=run.done_s >= self.settings.jobs.warm_after_s,
             short=run.short,
             resting_mib=run.resting_mib if seen and job.id % self.pausable == 0 else None,
-            pause=None if run.paused_for is None else Pause(for_job=run.paused_for, held_mib=used_mib),
+            pause=None if run.paused_for is None else pause,
             paused_s=run.paused_s,
             stopping=run.preempted,
         )

@@ -41,6 +41,7 @@ class RunningAttempt:
     done_s: float = 0  # of its solo duration
     speed: float = 1
     paused_for: int | None = None
+    paused_at: float = 0
     paused_s: float = 0
     preempted: bool = False
 

@@ -58,7 +58,9 @@ class Inspector:
         peaks = {}
         for run in runs:
             run.shares = attribution.shares.get(run.job.id, {})
-            if not run.control.usage.shared and any(jobs_on[index] > 1 for index in run.job.attempt.gpus):
+            # A paused job has its whole card back before it goes on, so its guests are never to blame.
+            has_company = not run.control.pausing and any(jobs_on[index] > 1 for index in run.job.attempt.gpus)
+            if has_company and not run.control.usage.shared:
                 run.control = run.control.but(usage=run.control.usage.but(shared=True))
             run.ram.update(run.processes.members)
             peaks[run.job.id] = self._read_reports(run, now)

@@ -37,7 +37,7 @@ def as_waiting(job: Job, sweep: Sweep | None) -> WaitingJob:
         sweep=job.sweep,
         max_running=sweep.max_running if sweep else None,
         failed_at_mib=max(filter(None, map(outgrown_mib, job.attempts)), default=None),
-        restarts=times_again(job, "restart"),
+        restarts=times_again(job, "restart") + times_again(job, "hold"),
         may_guess=job.may_restart and not any(attempt.short and attempt.interrupted for attempt in job.attempts),
     )
 

@@ -128,6 +128,8 @@ def _failure(job: Job, reason: Reason, message: str, seconds: float) -> Result:
         return result
     why = f"{restarts} restarts" if restarts >= MAX_RESTARTS else format_duration(seconds)
     message = f"{message}; after {why} it is not restarted unasked"
-    if outgrown:
+    # It asked for a whole GPU, and it was gpuq that put it beside a paused job.
+    guest = reason is Reason.CROWDED_OUT and job.attempt.reserved_mib is None and job.attempt.usage.shared
+    if outgrown or guest:
         return result.but(again="hold", message=f"{message}: `gpuq release {job.id}` runs it again with more")
     return result.but(message=f"{message}: run `gpuq rerun {job.id}`")

@@ -200,6 +200,11 @@ def test_the_advice_reaches_the_larger_card(record: Job, advice: str) -> None:
     assert result and advice in str(result.message)
 
 
+def test_a_whole_gpu_job_that_runs_out_late_beside_a_paused_one_is_held() -> None:
+    usage = Usage(gpus={0: GpuUsage(peak_mib=9 * G)}, shared=True)
+    assert classify_exit(job(), Exit(code=1, seconds=3000, log_tail=OOM), ControlFile(), usage).again == "hold"
+
+
 def test_a_job_that_fails_below_its_reservation_is_never_told_to_ask_for_more() -> None:
     results = [
         reported(job(6 * G), 450, 5 * G, "card").result,

@@ -1,5 +1,7 @@
 """A long job pauses by itself for a short one that does not fit."""
 
+import shlex
+
 import pytest
 
 from gpuq.daemon.pauses import PATIENCE_S
@@ -51,3 +53,15 @@ def test_a_job_that_reaches_no_safe_point_is_passed_over_for_another(make_box):
     assert view.state == "succeeded" and view.gpus == box.show(jobs[other]).gpus
     assert not order.exists() and not box.show(jobs[stuck]).paused_s
     goes_on(box, stuck)
+
+
+def test_a_guest_that_has_left_is_not_blamed_when_the_long_job_runs_out(make_box):
+    box = make_box([11264]).start()
+    long = box.submit("sh", "-c", f"{shlex.join(training('long'))}; {shlex.join(simjob(12000))}")
+    box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
+    short = box.submit("--time", "5m", *simjob(6000))
+    box.on_gpu(short)
+    box.gpuq("cancel", short)
+    goes_on(box, "long")
+    view = finish(box, "long", long)
+    assert view.attempt == 1 and "with a whole GPU" in view.message
