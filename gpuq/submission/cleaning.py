@@ -31,12 +31,14 @@ class Leftover:
 
 def find_leftovers(client: Client, folder: Path, before: float, now: float) -> list[Leftover]:
     """What was last used before that moment, and belongs to no job that had not ended by then."""
+    found = (*_logs(folder, before), *_scripts(folder, min(before, now - SUBMIT_S)), *_snapshots(folder, before))
+    if not found:  # listing a long queue takes seconds
+        return []
     needed = set[str]()
     for job in find_jobs(client, Criteria(mine=True, since=before)):
         needed.update(map(os.path.basename, filter(None, (job.log, job.error_log))))
         # By name, since another host, or a link, can give the folder another path.
         needed.update(Path(copy.removesuffix("/code")).name for copy in job.copies)
-    found = (*_logs(folder, before), *_scripts(folder, min(before, now - SUBMIT_S)), *_snapshots(folder, before))
     return [leftover for leftover in found if leftover.path.name not in needed]
 
 

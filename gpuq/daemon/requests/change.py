@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from gpuq.daemon.attempts import Attempts
 from gpuq.daemon.caller import Caller
@@ -75,7 +75,7 @@ class JobChanges:
         if request.all_of not in (None, caller.account.name):
             caller.must_be_admin("cancel other people's jobs")
         if request.all_mine or request.all_of:
-            jobs = (*(sweep.template for sweep in job_table.sweeps.values()), *job_table.jobs.values())
+            jobs = chain((sweep.template for sweep in job_table.sweeps.values()), job_table.jobs.values())
             ids += [job.id for job in jobs if not job.sweep and caller.clears(request, job)]
         subjects = await self.find_own(caller, ids)
         if request.signal and request.signal != signal.SIGKILL:
