@@ -201,7 +201,7 @@ def test_the_advice_reaches_the_larger_card(record: Job, advice: str) -> None:
 
 
 def test_a_whole_gpu_job_that_runs_out_late_beside_a_paused_one_is_held() -> None:
-    usage = Usage(gpus={0: GpuUsage(peak_mib=9 * G)}, shared=True)
+    usage = Usage(gpus={0: GpuUsage(peak_mib=8 * G)}, shared=True)
     assert classify_exit(job(), Exit(code=1, seconds=3000, log_tail=OOM), ControlFile(), usage).again == "hold"
 
 
