@@ -55,6 +55,7 @@ class Host:
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.extended
 def test_the_quota_is_reached_and_never_passed(seed):
     chance, counts, totals = random.Random(seed), {}, set()
     quota = chance.randint(1, 5)

@@ -38,4 +38,4 @@ def test_each_job_is_found_once_from_any_host(site):
 
     site.link(b, up=False)
     assert "no word from b" in a.gpuq("history", code=1).stderr
-    assert "No word from b" in a.refusal("clean", "--yes", user=USER, code=1)
+    assert "No word from b" in a.refusal("clean", "--older-than", "1s", "--yes", user=USER, code=1)

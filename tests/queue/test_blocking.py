@@ -17,6 +17,7 @@ def deadlocks(box):
 @pytest.mark.parametrize(
     "child", ["wait $({} submit --quiet true)", "wait $({} submit --quiet --array 1-2 true)", "run true"]
 )
+@pytest.mark.extended
 def test_status_names_jobs_that_wait_for_children_which_cannot_start(make_box, child):
     box = make_box([11264, 11264]).start()
     script = f"{GPUQ} {child.format(GPUQ)}"

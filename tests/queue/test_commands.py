@@ -175,6 +175,7 @@ def test_submitting_loads_neither_redis_nor_nvml_nor_rich(box):
     assert not loaded & {"redis", "rq", "pynvml", "rich", "psutil", "asyncio"}
 
 
+@pytest.mark.extended
 def test_commands_started_together_share_one_daemon(make_box):
     box = make_box()
     clients = [box.popen(GPUQ, "submit", "-q", "true") for _ in range(5)]

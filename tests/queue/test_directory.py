@@ -60,6 +60,7 @@ def test_a_look_up_that_hangs_holds_up_only_its_own_user_and_only_once(make_box)
     until(lambda: not box.processes("daemon"), "the daemon to end")
 
 
+@pytest.mark.extended
 def test_jobs_submitted_in_an_outage_get_their_owner_and_quota_and_keep_them_through_the_next(make_box):
     box = make_box(lab=True, scheduling={"group_quotas": {"staff": {"gpus": 1}}}, host={"admin_group": "staff"})
     directory, one = Directory(box), {"user": ONE, "groups": [STAFF]}

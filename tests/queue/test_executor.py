@@ -152,6 +152,7 @@ def test_memory_is_learned_for_each_function(box):
     assert small < 2500 and large > 5000
 
 
+@pytest.mark.extended
 def test_a_notebook_runs_its_functions_and_a_restart_cancels_them(box):
     with kernel(box) as (manager, cell):
         cell("import gpuq, time\nscale = 3\ndef scaled(x): return scale * x\nexecutor = gpuq.Executor()")

@@ -25,6 +25,7 @@ def meets_trouble(box, job):
 
 
 @pytest.mark.parametrize("part", ["folder", "program", "log"])
+@pytest.mark.extended
 def test_jobs_wait_for_what_is_out_of_reach_and_hold_nobody_up(box, part):
     places = {name: box.work / name for name in ("folder", "program", "log")}
     for place in places.values():
@@ -49,6 +50,7 @@ def test_jobs_wait_for_what_is_out_of_reach_and_hold_nobody_up(box, part):
     assert box.log(job).startswith("ran 1\n") and box.log(job).count("gpuq: job") == 1
 
 
+@pytest.mark.extended
 def test_a_sweep_whose_folder_stays_away_fails_whole_and_a_waiting_job_can_be_cancelled(box):
     folder = box.work / "folder"
     folder.mkdir()

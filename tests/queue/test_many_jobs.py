@@ -21,6 +21,7 @@ def test_a_sweep_runs_each_combination_with_values_as_single_arguments(box):
     assert ran(box) == [f"3:{lr} --seed={seed} {{other}}" for lr in ("0.1", "a b;c") for seed in (1, 2)]
 
 
+@pytest.mark.extended
 def test_a_sweep_larger_than_its_window_runs_every_job_once_through_a_restart(box):
     sweep = box.submit("--array", "0-149", "--mem", "1G", *RECORD, "{index}")
     box.kill("daemon")

@@ -66,6 +66,7 @@ def test_rq_info_follows_attempts_and_workers(box, redis):
     assert box.worker_of(running).num_threads() == 1
 
 
+@pytest.mark.extended
 def test_a_job_that_runs_for_weeks_is_never_abandoned(box, redis):
     job = box.queue(gated())
     shows(box, executing=1, busy=1)

@@ -54,6 +54,7 @@ def test_others_see_a_job_but_not_its_secrets_and_cannot_change_it(lab):
     assert lab.popen("grep", "-rqs", "secret", lab.home.folder, user=OTHER).wait() != 0
 
 
+@pytest.mark.extended
 def test_the_admin_group_may_see_and_change_everything(lab):
     lab.configure(host={"admin_group": "staff"})
     job = lab.submit("sh", "-c", "printf '\\033[2Jready'; sleep 600", user=ONE)
@@ -103,6 +104,7 @@ def test_a_client_sends_nothing_to_another_users_socket(lab):
     assert listener.stdout.read() == "b''\n"
 
 
+@pytest.mark.extended
 def test_one_users_sweep_does_not_block_anothers_test(lab):
     sweep = lab.submit("--array", "1-500", "sleep", "600", user=ONE)
     test = lab.submit("true", user=OTHER)
@@ -110,6 +112,7 @@ def test_one_users_sweep_does_not_block_anothers_test(lab):
     assert lab.ended(test).state == "succeeded"
 
 
+@pytest.mark.extended
 def test_quotas_go_by_group(lab):
     lab.configure(scheduling={"group_quotas": {"staff": {"gpus": 1, "longest": "2h"}}})
     member = {"user": ONE, "groups": [STAFF]}
@@ -128,6 +131,7 @@ def connect(box):
     return connection
 
 
+@pytest.mark.extended
 def test_one_user_at_every_limit_does_not_shut_another_out(lab):
     lab.configure(limits={"connections": 5, "queued_jobs": 10})
     lab.submit("--gpus", "4", "--array", "1-10", "sleep", "600", user=OTHER)
@@ -159,6 +163,7 @@ def test_malformed_requests_get_a_sentence_and_harm_nothing(box):
     assert box.ended(box.queue(["true"])).state == "succeeded"
 
 
+@pytest.mark.extended
 def test_only_an_administrator_releases_an_administrators_hold(lab):
     lab.gpuq("drain")
     job, sweep = lab.submit("true", user=ONE), lab.submit("--array", "1-40", "echo", "{index}", user=ONE)

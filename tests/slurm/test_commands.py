@@ -21,6 +21,7 @@ def test_the_clients_calls_print_what_they_do_on_slurm(box):
     assert comparable(printed) == CALLS.with_suffix(".txt").read_text()
 
 
+@pytest.mark.extended
 def test_a_session_from_a_foreign_python_environment(box):
     """Its modules must reach the job, and not gpuq."""
     assert box.gpuq("slurm-path").stdout == f"{COMMANDS}\n"

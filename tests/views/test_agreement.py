@@ -24,6 +24,7 @@ def report(box):
     return box.ask(ReadReport(last_s=86400), Report)
 
 
+@pytest.mark.extended
 def test_live_views_show_what_the_ledger_says_is_on_each_card(box):
     box.outsider(3, simjob(5000, util=10, tag="outside"))
     until(lambda: box.status().gpus[3].outsiders, "the outsider to be seen")
