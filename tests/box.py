@@ -19,6 +19,7 @@ from filelock import FileLock
 from gpuq.caps import preload
 from gpuq.client.connection import Client
 from gpuq.containers.shims import ENGINES, SHIMS
+from gpuq.errors import Unavailable
 from gpuq.home import Home
 from gpuq.models.request import Resources
 from gpuq.models.views import Shown, Status
@@ -138,7 +139,8 @@ class Box:
 
     def start(self):
         if self.forks and not preload.library_path(self.home.folder).exists():
-            shutil.copy(_built_preload(), self.home.folder)
+            with suppress(Unavailable):  # a machine with a real card may have no compiler
+                shutil.copy(_built_preload(), self.home.folder)
         self.gpuq("daemon", "start", *["--lab"] * self.lab)
         return self
 
