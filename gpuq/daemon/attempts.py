@@ -349,7 +349,7 @@ class Attempts:
     def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
         job = run.job = lifecycle.with_ended_attempt(run.job, result_file, run.control.notes)
         del self.by_job[job.id]
-        if run.orphaned:
+        if run.supervisor and not _client_lives(job):  # its worker or its client would have done it
             private_folder.remove_as(job.account, run.launch.peaks_folder)
         if run_stats := run_stats_of(run.timed_job):
             self._estimator.learn(run_stats)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from gpuq.text import printable
 
-# Of stored records, attempt files and the protocol. A new field with a default keeps the version.
+# Of job records, attempt files and the protocol. A new field with a default keeps the version.
 FORMAT = 1
 
 

@@ -14,7 +14,7 @@ from redis import Redis
 from redis.client import Pipeline
 
 from gpuq.errors import Unavailable
-from gpuq.models.base import FORMAT, Record
+from gpuq.models.base import Record
 from gpuq.models.bookings import BookingRecord
 from gpuq.models.job import Job
 from gpuq.models.packed import PackedJob
@@ -48,6 +48,8 @@ CHUNK = 500
 # A date that is further than this from the steady clock's time was read from a wrong clock.
 MISDATED_S = 86400
 
+# Format 1 opens as it is. Its own gpuq must refuse format 2, in which it would skip preempted jobs and ignore --begin.
+STATE_FORMAT = 2
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ log = logging.getLogger(__name__)
 class SavedState(Record):
     """What the daemon stores besides jobs and history."""
 
-    format: int = FORMAT
+    format: int = STATE_FORMAT
     last_id: int = 0
     latest: dict[int, int] = Field(default_factory=dict)  # each user's last submit, by uid
     drains: dict[str, str] = Field(default_factory=dict)  # reasons by GPU UUID, or under WHOLE_MACHINE
@@ -127,7 +129,7 @@ class Store:
 
     def load(self) -> Saved:
         saved_state = SavedState.decode(self._redis.get(SAVED_STATE) or "{}")
-        if saved_state.format > FORMAT:
+        if saved_state.format > STATE_FORMAT:
             raise Unavailable("This state was written by a newer gpuq: upgrade gpuq to open it.")
         self._steady_at = saved_state.steady_at
         if self.index:

@@ -1,6 +1,6 @@
 """Saves a state folder of the present format, which every later gpuq must open whole.
 
-Usage: python -m tests.formats.save NAME    once for each release, as FORMAT or FORMAT-WORD; never over a saved one
+Usage: python -m tests.formats.save NUMBER    once for each STATE_FORMAT; never over a saved one
 """
 
 import json

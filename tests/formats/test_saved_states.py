@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from gpuq.models.base import FORMAT
 from gpuq.models.views import Samples
 from gpuq.protocol import ReadSamples
+from gpuq.store.records import STATE_FORMAT
 from tests.formats.save import SAVED, answers, besides_jobs
 
 # These say how things stand now, or who is asking, and are not stored.
@@ -17,7 +17,7 @@ STATES = sorted(path.parent.name for path in SAVED.glob("*/answers.json"))
 
 
 def test_each_format_has_a_saved_state():
-    assert {int(name.partition("-")[0]) for name in STATES} == set(range(1, FORMAT + 1))
+    assert {int(name) for name in STATES} == set(range(1, STATE_FORMAT + 1))
 
 
 @pytest.mark.parametrize("name", STATES)
