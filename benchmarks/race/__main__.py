@@ -68,7 +68,9 @@ def race(arguments: argparse.Namespace) -> dict:
         "heats": race_workloads(
             prefixes, workloads, arguments.seeds, arguments.seconds, arguments.heats_at_once, ledgers
         ),
-        "arrivals": race_arrivals(prefixes, arguments.seeds * ("arrivals" in arguments.workloads), arguments.seconds),
+        "arrivals": race_arrivals(
+            prefixes, arguments.seeds * ("arrivals" in arguments.workloads), arguments.seconds, arguments.heats_at_once
+        ),
         "cost_rounds": race_costs(prefixes, arguments.cost_rounds),
     }
     for part, records in parts.items():

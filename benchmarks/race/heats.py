@@ -40,7 +40,7 @@ def race_workloads(
         pool.shutdown(cancel_futures=True)
 
 
-def race_arrivals(prefixes: dict[str, Path], seeds: list[int], seconds: float) -> Iterator[dict]:
+def race_arrivals(prefixes: dict[str, Path], seeds: list[int], seconds: float, at_once: int) -> Iterator[dict]:
     """Every queue gives out whole GPUs, and Slurm also runs with each way that it has to take one back."""
     field = {contender: prefix for contender, prefix in prefixes.items() if contender.endswith(":whole")}
     if "slurm:whole" in field:
@@ -52,7 +52,8 @@ def race_arrivals(prefixes: dict[str, Path], seeds: list[int], seconds: float) -
         scores = {contender: scoring.score_arrivals(**each) for contender, each in seen.items()}
         return {"seed": seed, "load": _load(), "scores": scores}
 
-    yield from map(heat, seeds if field else ())
+    with ThreadPoolExecutor(at_once) as pool:
+        yield from pool.map(heat, seeds if field else ())
 
 
 def race_costs(prefixes: dict[str, Path], rounds: int) -> Iterator[dict]:

@@ -18,7 +18,7 @@ def scratch_folder(private_folder: str) -> str:
 
 
 def remove_as(account: Account, folder: str) -> None:
-    """For the daemon, when the job's worker or client was killed. It returns at once, since the folder may hold a data set."""
+    """For the daemon, after a worker or client was killed. It does not wait, since the folder may hold a data set."""
     user: dict[str, Any] = {} if os.geteuid() else {"user": account.uid, "group": account.gid, "extra_groups": []}
     argv = ["/bin/sh", "-c", '[ -O "$0" ] && [ ! -h "$0" ] || exit; chmod -Rf u+rwx -- "$0"; rm -rf -- "$0"', folder]
     options = {"env": {"PATH": os.defpath}, "cwd": "/", "stderr": subprocess.DEVNULL, **user}
