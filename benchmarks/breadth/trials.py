@@ -42,7 +42,7 @@ class Trials:
         self._sweep = box.ended(
             box.submit("--gpus", "0", "--array", f"1-{RESULTS}", "echo", "gpuq-result x={index}")
         ).id
-        self._stored_ended, self._bookings = ended, 0
+        self._stored_ended = ended
         self._samples = box.gpuq("usage", SAMPLED_JOB, "--csv").stdout.count("\n")
         self._dashboard = Dashboard(box)
 
@@ -55,7 +55,8 @@ class Trials:
         job = box.queue(simjob(7000), 8192)
         listed = box.status().waiting + min(200, ended)
         plain, long_list = ["word"], min(LONG_LIST, self._stored_ended)
-        self._bookings += 1
+        self._run(GPUQ, "book", "--gpus", 1, "--begin", "2d", "--time", "1m")
+        booking = max(each.id for each in self._box.status().bookings)
         for name, arguments, floor in [
             ("--help", "", ["--help"]),
             ("submit", "--mem 8G true", plain),
@@ -78,9 +79,9 @@ class Trials:
             ("history --csv", f"-n {LONG_LIST} --state succeeded", ["rows", "--number", long_list]),
             ("compare", self._sweep, ["rows", "--number", RESULTS]),
             ("clean --dry-run", "", plain),
-            ("book --gpus", "1 --begin 1d --time 1m", plain),
+            ("book --gpus", f"1 --begin {booking + 2}d --time 1m", plain),
             ("book", "", plain),
-            ("book --cancel", self._bookings, plain),
+            ("book --cancel", booking, plain),
             ("slurm-path", "", plain),
             ("status", "", plain),
             ("status --all", "", ["rows", "--number", listed]),
