@@ -1,128 +1,28 @@
 """The jobs and sweeps that have not ended, in memory. Every change to a record goes through here."""
 
-import hashlib
 import math
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import fields, replace
 from functools import cache
 from itertools import islice
 
+from gpuq.daemon.dependencies import Dependencies, never_runs
 from gpuq.daemon.journal import Journal
+from gpuq.daemon.queue_counters import QueueCounters
 from gpuq.daemon.scheduler_inputs import as_waiting, code_version
 from gpuq.errors import Unavailable
 from gpuq.host.accounts import group_names
 from gpuq.models.job import Job, Result, Stub, job_or_stub
 from gpuq.models.packed import PackedJob, PackedJobs
 from gpuq.models.request import Account, Grid
-from gpuq.models.states import Reason, State
+from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
 from gpuq.scheduler.backlog import Backlog, WaitingJob
 from gpuq.scheduler.estimator import signature_of
 from gpuq.store.records import RECENT_JOBS, Saved
-
-
-class Dependencies:
-    def __init__(self) -> None:
-        self._unmet: dict[int, set[int]] = {}
-        self._dependents: dict[int, dict[int, bool | None]] = defaultdict(dict)  # and whether each needs success
-
-    def add(self, dependent: int, job: Job, is_open: Callable[[int], bool]) -> None:
-        """Only open jobs can be unmet: a failure cancels its dependents in the transaction that stores it."""
-        for ids, success in ((job.after_any, None), (job.after_failure, False), (job.after, True)):
-            for needed in filter(is_open, ids):
-                self._unmet.setdefault(dependent, set()).add(needed)
-                self._dependents[needed][dependent] = success
-
-    def add_one(self, dependent: int, needed: int) -> None:
-        """However that one ends."""
-        self._unmet.setdefault(dependent, set()).add(needed)
-        self._dependents[needed].setdefault(dependent, None)
-
-    def unmet(self, dependent: int) -> Collection[int]:
-        return self._unmet.get(dependent, ())
-
-    def end(self, ended: int, succeeded: bool) -> tuple[list[int], list[int]]:
-        """The dependents that are now free to start, and those that never will be."""
-        for needed in self._unmet.pop(ended, ()):
-            self._dependents[needed].pop(ended)
-        freed, doomed = [], []
-        for dependent, success in self._dependents.pop(ended, {}).items():
-            self._unmet[dependent].remove(ended)
-            if success not in (None, succeeded):
-                doomed.append(dependent)
-            elif not self._unmet[dependent]:
-                freed.append(dependent)
-        return freed, doomed
-
-
-def environment_key(uid: int, text: bytes) -> str:
-    """The key has the uid, so that nobody can test a guess at another's environment, and the size, for limits."""
-    return f"{uid}-{hashlib.sha256(text).hexdigest()[:32]}-{len(text)}"
-
-
-def job_bytes(job: Job, grid: Grid | None = None) -> int:
-    """The size of the parts of a job that its submitter can make large."""
-    command = job.command
-    lists = [command.argv, (command.folder, command.log_folder, command.output or ""), job.variables.values()]
-    lists.append([*(file.path for file in command.watched), command.snapshot or ""])
-    if command.script:
-        lists.append([command.script.path])
-    if batch := command.batch:
-        lists += [[batch.error or ""], batch.variables.keys(), batch.variables.values()]
-    if grid:
-        lists += [*grid.parameters.values(), *grid.commands]
-    return sum(map(_words_bytes, lists)) + 8 * len(job.needs)
-
-
-def _words_bytes(words: Collection[str]) -> int:
-    return sum(map(len, words)) + 8 * len(words)
-
-
-class QueueCounters:
-    def __init__(self) -> None:
-        self.states: Counter[tuple[str, State]] = Counter()  # by user
-        self._stubs: Counter[str] = Counter()
-        self.bytes: Counter[str] = Counter()
-        self.environments: Counter[str] = Counter()  # holds only those in use
-
-    def count(self, job: Job | Stub, change: int) -> None:
-        if isinstance(job, Stub):
-            self._stubs[job.record.account.name] += change
-        else:
-            self.states[job.account.name, job.state] += change
-
-    def count_bytes(self, job: Job, change: int, grid: Grid | None = None) -> None:
-        """An environment counts once, however many jobs share it."""
-        size = job_bytes(job, grid)
-        before = self.environments[job.environment]
-        if before + change:
-            self.environments[job.environment] = before + change
-        else:
-            del self.environments[job.environment]
-        if not (before and before + change):
-            size += int(job.environment.rpartition("-")[2])
-        self.bytes[job.account.name] += change * size
-
-    def count_alike(self, like: Job, jobs: Collection[PackedJob]) -> None:
-        """Does `count` and `count_bytes` for each, once `like` itself is counted."""
-        self.count(like, len(jobs))
-        self.environments[like.environment] += len(jobs)
-        shared_bytes = job_bytes(like) - _words_bytes(like.command.argv)
-        self.bytes[like.account.name] += sum(shared_bytes + _words_bytes(job.argv) for job in jobs)
-
-    def waiting(self, user: str) -> int:
-        return self.states[user, State.QUEUED] + self.states[user, State.HELD] + self._stubs[user]
-
-    def totals(self, user: str | None) -> dict[State, int]:
-        totals: Counter[State] = Counter()
-        for (owner, state), number in self.states.items():
-            if user in (None, owner) and not state.ended:
-                totals[state] += number
-        return dict(+totals)
-
 
 # This many of a sweep's waiting members have records at a time.
 WINDOW = 32
@@ -456,14 +356,6 @@ def _record_of(job: Job | Stub) -> Job:
 
 def _is_listed_singly(record: Job) -> bool:
     return not record.sweep and isinstance(job_or_stub(record), Job)
-
-
-def never_runs(needed: int, state: State) -> Result:
-    ending = "failed" if state is State.FAILED else "was cancelled"
-    message = f"it was to run after job {needed}, which {ending}"
-    if state is State.SUCCEEDED:
-        message = f"it was to run only if job {needed} failed, and that succeeded"
-    return Result(state=State.CANCELLED, reason=Reason.DEPENDENCY, message=message)
 
 
 def _remember[Ended: (Job, Sweep)](recent: dict[int, Ended], any_id: int, ended: Ended) -> None:

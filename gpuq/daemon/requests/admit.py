@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
-from gpuq.daemon.job_table import JobTable, job_bytes
+from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.monitor import JUST_READ_S, Monitor
+from gpuq.daemon.queue_counters import job_bytes
 from gpuq.daemon.scheduler import Scheduler
 from gpuq.errors import Refused, Unavailable
 from gpuq.home import Home

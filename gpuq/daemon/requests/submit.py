@@ -8,9 +8,11 @@ from typing import Any
 
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.cluster import Cluster
-from gpuq.daemon.job_table import JobTable, environment_key, never_runs
+from gpuq.daemon.dependencies import never_runs
+from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.lookup import Lookup, job_of
+from gpuq.daemon.queue_counters import environment_key
 from gpuq.daemon.requests.admit import Admission, check_name
 from gpuq.daemon.requests.change import JobChanges, amended
 from gpuq.daemon.requests.reruns import Reruns
