@@ -95,7 +95,7 @@ class Scheduler:
         return shared
 
     def _may_change_running(self) -> bool:
-        return any(job.pause or job.resources.auto_mem for job in self._running())
+        return any(run.control.pausing or run.job.resources.auto_mem for run in self._attempts.all)
 
     def _change_running(self, decided: Plan) -> None:
         attempts = self._attempts

@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
     not_front: bool
     preemptible: bool
     minus_priority: int
-    not_test: bool
+    in_turn: bool  # false for a short job that goes before longer ones
     due: float  # when it became free to start, plus the delay for a long job
     minus_mib: int  # within a batch; otherwise 0
     id: int
@@ -58,8 +58,8 @@ def candidate_for(job: WaitingJob, snapshot: Snapshot) -> Candidate:
     short = not preemptible and is_short(job, snapshot)
     # Of many that are only guessed to be short, one goes first: otherwise any sweep would pass everyone.
     said = limit_s(job, snapshot) <= snapshot.rules.short_s
-    test = short and (said or _is_alone(job, snapshot)) and is_within_share(job.user, snapshot)
-    return Candidate(not job.front, preemptible, -job.priority, not test, due, 0, job.id, job, expected, short)
+    goes_first = short and (said or _is_alone(job, snapshot)) and is_within_share(job.user, snapshot)
+    return Candidate(not job.front, preemptible, -job.priority, not goes_first, due, 0, job.id, job, expected, short)
 
 
 def line_of(job: WaitingJob | RunningJob) -> LineKey:
@@ -87,7 +87,7 @@ class _Lines:
         if not self._heaps[key]:
             self._unranked.append(key)
         if self._now >= candidate.due + STARVED_S:  # so that its owner's short jobs do not pass it for ever
-            candidate = candidate._replace(not_test=False)
+            candidate = candidate._replace(in_turn=False)
         heapq.heappush(self._heaps[key], self._batched(candidate))
 
     def _batched(self, candidate: Candidate) -> Candidate:
@@ -131,7 +131,7 @@ class _Lines:
             candidate.not_front,
             candidate.preemptible,
             not starved,
-            candidate.not_test or not candidate.short or (key in self._served and not candidate.job.resources.time_s),
+            candidate.in_turn or not candidate.short or (key in self._served and not candidate.job.resources.time_s),
             0 if starved else self._standing[key],
             candidate.job.since,
             candidate.id,

@@ -163,17 +163,20 @@ class Round:
 
     @property
     def reservations(self) -> list[BackfillReservation]:
-        """They are worked out only when asked for, since on a full machine no later job could start anyway."""
-        for blocked in self._blocked:
-            self._reserve(*blocked)
-        self._blocked.clear()
+        self._reserve_for_blocked()
         return self._reservations
 
     @property
     def unforeseen(self) -> list[BackfillReservation]:
         """The reservations that are not kept, since a job with no end in sight is in the way."""
-        _ = self.reservations
+        self._reserve_for_blocked()
         return self._unforeseen
+
+    def _reserve_for_blocked(self) -> None:
+        """This is done only when asked for, since on a full machine no later job could start anyway."""
+        for blocked in self._blocked:
+            self._reserve(*blocked)
+        self._blocked.clear()
 
     def _binding(self, job: WaitingJob, seconds: float) -> list[BackfillReservation]:
         """The reservations whose jobs this one could delay."""

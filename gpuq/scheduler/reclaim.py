@@ -29,13 +29,8 @@ class Reclaimer:
     """What one waiting job could take back. `ordered` are the running jobs that this round has told to give way."""
 
     def __init__(self, candidate: Candidate, need: Need, node: NodeCapacity, ordered: Collection[int]) -> None:
-        self._candidate, self._job, self._need, self._node, self._ordered = (
-            candidate,
-            candidate.job,
-            need,
-            node,
-            ordered,
-        )
+        self._candidate, self._job, self._need = candidate, candidate.job, need
+        self._node, self._ordered = node, ordered
         self._leaving = {job.id: job for job in node.snapshot.running if job.resources.preemptible}
         self._pausing = {job.id: job for job in node.snapshot.running if self._may_pause(job)}
 
