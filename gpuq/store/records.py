@@ -4,7 +4,7 @@ import logging
 import math
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -135,11 +135,7 @@ class Store:
         if self.index:
             self.index.open(self._stamp())
         sweep_ids = sorted(map(int, self._redis.smembers(OPEN_SWEEPS)))
-        sweeps = [
-            (sweep, grid)
-            for sweep in self._fetch(SWEEPS, Sweep, sweep_ids)
-            for grid in self._fetch(GRIDS, Grid, [sweep.id])
-        ]
+        sweeps = list(self._with_grids(self._fetch(SWEEPS, Sweep, sweep_ids)))
         recent = self.jobs(self._redis.zrange(ENDED, -RECENT_JOBS, -1))
         ended_sweeps = {job.sweep for job in recent if job.sweep} - set(sweep_ids)
         jobs = list(self._read(JOBS, AlikeDecoder().decode, sorted(map(int, self._redis.smembers(OPEN)))))
@@ -184,10 +180,12 @@ class Store:
     def sweep_around(self, any_id: int) -> tuple[Sweep, Grid] | None:
         """The sweep with this id, or with a member that has it."""
         nearest = self._redis.zrevrangebyscore(SWEEP_IDS, any_id, 0, start=0, num=1)
-        for sweep in self._fetch(SWEEPS, Sweep, nearest):
-            if any_id <= sweep.id + sweep.size:
-                return sweep, next(self._fetch(GRIDS, Grid, nearest))
-        return None
+        around = (sweep for sweep in self._fetch(SWEEPS, Sweep, nearest) if any_id <= sweep.id + sweep.size)
+        return next(self._with_grids(around), None)
+
+    def _with_grids(self, sweeps: Iterable[Sweep]) -> Iterator[tuple[Sweep, Grid]]:
+        """Leaves out a sweep whose grid cannot be read, or which another thread has pruned since it was read."""
+        return ((sweep, grid) for sweep in sweeps for grid in self._fetch(GRIDS, Grid, [sweep.id]))
 
     def environment(self, digest: str) -> dict[str, str] | None:
         return read_environment(self._redis, digest)

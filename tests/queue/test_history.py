@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from gpuq.store.attempt_queue import connect
-from gpuq.store.records import JOBS
+from gpuq.store.records import GRIDS, JOBS
 from tests.box import until
 
 
@@ -39,6 +39,18 @@ def test_a_sweep_is_kept_for_as_long_as_any_of_its_jobs(make_box):
     assert again["size"] == 1
     box.ended(box.queue(["true"]))
     until(lambda: gone(box, sweep), "the sweep to go with its last job")
+
+
+def test_a_sweep_that_is_pruned_between_two_reads_has_left_the_history(box):
+    box.gpuq("drain")
+    sweep = box.submit("--array", "1-100", "true")
+    box.gpuq("cancel", sweep)
+    box.kill("daemon")
+    with connect(box.home) as redis:
+        assert redis.hdel(GRIDS, sweep)  # what a reader finds if it has read the sweep just before it was pruned
+    box.start()
+    assert "no longer in the history" in box.refusal("rerun", sweep)
+    assert gone(box, sweep + 100)
 
 
 def test_long_commands_cannot_make_the_history_large(make_box):
