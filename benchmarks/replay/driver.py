@@ -9,9 +9,9 @@ from gpuq.models.request import Resources
 from gpuq.models.settings import Settings
 from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.estimator import Estimator, RunStats, signature_of
-from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.plan import plan
-from gpuq.scheduler.snapshot import Card, Outsider, Pause, RunningJob, Snapshot, WaitingJob
+from gpuq.scheduler.snapshot import Card, Outsider, Pause, RecentUse, RunningJob, Snapshot, WaitingJob
 
 
 class Gpuq:
@@ -28,7 +28,7 @@ class Gpuq:
         self.requests: dict[int, WaitingJob] = {}
         self.backlog = Backlog()
         self.estimator = Estimator()
-        self.recent = RecentUse({}, 0)
+        self.recent = RecentUse()
 
     def submit(self, job: Job, now: float) -> None:
         mem_mib = None if self.auto_mem else job.declared_mib
@@ -46,7 +46,7 @@ class Gpuq:
 
     def elapse(self, runs: Sequence[RunningAttempt], now: float, later: float) -> None:
         running = [self._observe(run, now) for run in runs]
-        self.recent.advance(self.cards, running, later, self.settings.scheduling)
+        self.recent = advanced(self.recent, self.cards, running, later, self.settings.scheduling)
 
     def end(self, run: RunningAttempt, now: float, end: End) -> None:
         job, request = run.job, self.requests[run.job.id]
@@ -105,10 +105,7 @@ class Gpuq:
             running=[self._observe(run, now) for run in runs],
             backlog=self.backlog,
             estimator=self.estimator,
-            recent_use=self.recent.use,
-            recent_short_use=self.recent.short_use,
-            last_starts=self.recent.last_starts,
-            last_short_starts=self.recent.last_short_starts,
+            recent=self.recent,
             rules=self.settings.scheduling,
             cores=16,
             ram_mib=128 * 1024,

@@ -61,7 +61,6 @@ def measure(users: int, jobs: int, requests: list[Resources]) -> list[float]:
         running=running,
         backlog=backlog,
         estimator=estimator,
-        recent_use={},
         rules=Scheduling(),
         cores=16,
         ram_mib=128 * 1024,

@@ -262,7 +262,7 @@ class MultiHost(Cluster):
             at=self._roster.now,
             status=status,
             counts={user: counters.totals(user) for user in {user for user, _ in +counters.states}},
-            standings=standings(replace(snapshot, recent_use=self._state.recent_use.use)),  # of this host alone
+            standings=standings(replace(snapshot, recent=self._state.recent_use)),  # of this host alone
             cards=self._quotas.in_use(),
             ram_mib=self._monitor.total_ram_mib,
             reasons=reasons,

@@ -17,6 +17,7 @@ from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.state import uptime_s
 from gpuq.host.attribution import with_neighbours
 from gpuq.host.neighbours import Neighbours, Reservation
+from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.plan import plan
 from gpuq.scheduler.snapshot import Booking, Card, Plan, RunningJob, Snapshot, Start
 from gpuq.store.records import WHOLE_MACHINE
@@ -61,8 +62,8 @@ class Scheduler:
     def step(self) -> None:
         self._due = True  # the changes made here need no further step
         try:
-            rules = self._configuration.settings.scheduling
-            self._state.recent_use.advance(self._monitor.attribution.cards, self._running(), uptime_s(), rules)
+            rules, cards = self._configuration.settings.scheduling, self._monitor.attribution.cards
+            self._state.recent_use = advanced(self._state.recent_use, cards, self._running(), uptime_s(), rules)
             self._attempts.reconcile()
             self.allowances.forget_ended()
             self._job_table.begin_due()
@@ -169,10 +170,7 @@ class Scheduler:
             running=running,
             backlog=self._job_table.backlog,
             estimator=self._estimator,
-            recent_use=use,
-            last_starts=self._state.recent_use.last_starts,
-            last_short_starts=self._state.recent_use.last_short_starts,
-            recent_short_use=self._state.recent_use.short_use,
+            recent=replace(self._state.recent_use, use=use),
             cards_elsewhere=self._cluster.cards_elsewhere(),
             rules=self._configuration.settings.scheduling,
             cores=self._cores,

@@ -12,8 +12,7 @@ from gpuq.errors import Refused
 from gpuq.home import Home
 from gpuq.host.processes import boot_id
 from gpuq.models.bookings import BookingRecord, BookingView
-from gpuq.scheduler.fairshare import RecentUse
-from gpuq.scheduler.snapshot import Card
+from gpuq.scheduler.snapshot import Card, RecentUse
 from gpuq.store.records import SavedState
 
 REPAIR_SHOWN_S = 86400
@@ -61,7 +60,8 @@ class DaemonState:
         since_s = saved.uptime_s if saved.boot_id == boot_id() else None
         self._clock = SteadyClock(saved.steady_at or saved_at, since_s or uptime_s())
         # Use fades by uptime. Only the wall clock can tell how long the machine was off.
-        self.recent_use = RecentUse(saved.recent_use, since_s or uptime_s() - max(0, time.time() - saved_at))
+        charged_at = since_s or uptime_s() - max(0, time.time() - saved_at)
+        self.recent_use = RecentUse(at=charged_at, use=saved.recent_use, short_use=saved.recent_short_use)
         self._repair: tuple[float, str] | None = None
 
     def steady_time(self) -> float:
@@ -122,7 +122,8 @@ class DaemonState:
             last_booking=self.last_booking,
             gpu_numbers=self.gpu_numbers,
             boot_id=boot_id(),
-            recent_use=self.recent_use.use,
+            recent_use=dict(self.recent_use.use),
+            recent_short_use=dict(self.recent_use.short_use),
             recent_use_at=time.time(),
             steady_at=self.steady_time(),
             uptime_s=self._clock.uptime_s,

@@ -98,7 +98,6 @@ def without_jobs(reading: Reading, settings: Settings, attributor: Attributor) -
         running=(),
         backlog=Backlog(),
         estimator=Estimator(),
-        recent_use={},
         rules=settings.scheduling,
         cores=len(os.sched_getaffinity(0)),
         ram_mib=memory.available // MIB,

@@ -155,7 +155,7 @@ class BackfillReservation:
         asked, mib = self.job.resources, self._need.mib or math.inf
         if self.at_quota or asked.gpu_ids or asked.gpu_type or asked.ram_mib:
             return self.job.since
-        starts = self._node.snapshot.last_starts.items()
+        starts = self._node.snapshot.recent.last_starts.items()
         return max([self.job.since, *(at for size, at in starts if size[0] >= asked.gpus and size[1] >= mib)])
 
     def _end(self, job: RunningJob, mib: int) -> _End:

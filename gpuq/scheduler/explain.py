@@ -10,7 +10,7 @@ from gpuq.scheduler.backfill import BackfillReservation
 from gpuq.scheduler.backlog import request_key
 from gpuq.scheduler.bookings import barring
 from gpuq.scheduler.capacity import as_running, held_mib, promised_mib
-from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.order import candidate_for, first_in_order
 from gpuq.scheduler.plan import Obstacle, Round, Shortage, finished_round, plan
 from gpuq.scheduler.predictions import duration, time_left
@@ -250,11 +250,11 @@ def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dic
     """A job with no reliable duration is assumed never to end, so the jobs that wait for it get no estimate."""
     estimates = {job.id: time_left(job, snapshot, now) for job in snapshot.running}
     ends = {job_id: now + estimate.seconds for job_id, estimate in estimates.items() if estimate.reliable}
-    recent = RecentUse(snapshot.recent_use, now)
+    recent = replace(snapshot.recent, at=now)
     running = list(snapshot.running)
     starts: dict[int, float] = {}
     for _ in range(MOST_ROUNDS):
-        for start in plan(replace(snapshot, running=tuple(running), recent_use=recent.use), now, starts).starts:
+        for start in plan(replace(snapshot, running=tuple(running), recent=recent), now, starts).starts:
             job = snapshot.backlog[start.job]
             starts[job.id] = now
             running.append(as_running(job, start.gpus, start.reserved_mib, now))
@@ -263,7 +263,7 @@ def start_times(snapshot: Snapshot, now: float, job_ids: Collection[int]) -> dic
         if not ends or all(job_id in starts for job_id in job_ids):
             break
         now = min(ends.values())
-        recent.advance(snapshot.cards, running, now, snapshot.rules)
+        recent = advanced(recent, snapshot.cards, running, now, snapshot.rules)
         running = [job for job in running if job.id not in ends or ends[job.id] > now]
         ends = {job_id: at for job_id, at in ends.items() if at > now}
     return starts

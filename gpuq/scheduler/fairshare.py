@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gpuq.models.settings import Scheduling
 from gpuq.scheduler.capacity import held_mib
-from gpuq.scheduler.snapshot import Card, RunningJob, Snapshot
+from gpuq.scheduler.snapshot import Card, RecentUse, RunningJob, Snapshot
 
 # What a user holds now counts as if they had already had it for this long.
 AHEAD_S = 3600
@@ -45,56 +45,52 @@ def is_within_share(user: str, snapshot: Snapshot) -> bool:
 
     Only then do they go first, so chopping work into short jobs wins no more than a fair share.
     """
-    if not (use := snapshot.recent_short_use.get(user)):
+    if not (use := snapshot.recent.short_use.get(user)):
         return True
     people = {user, *snapshot.backlog.users(), *(job.user for job in snapshot.running)}
-    return use * len(people) < sum(snapshot.recent_use.get(person, 0) for person in people)
+    return use * len(people) < sum(snapshot.recent.use.get(person, 0) for person in people)
 
 
 def has_short_allowance(user: str, snapshot: Snapshot) -> bool:
-    little = snapshot.recent_short_use.get(user, 0) < SHORT_ALLOWANCE * snapshot.rules.short_s
+    little = snapshot.recent.short_use.get(user, 0) < SHORT_ALLOWANCE * snapshot.rules.short_s
     return little or is_within_share(user, snapshot)
 
 
 def standings(snapshot: Snapshot) -> defaultdict[str, float]:
     """Each user's recent use plus what they hold now, in GPU-seconds. The lowest goes first."""
-    standing: defaultdict[str, float] = defaultdict(float, snapshot.recent_use)
+    standing: defaultdict[str, float] = defaultdict(float, snapshot.recent.use)
     for user, share in shares(snapshot.cards, snapshot.running, snapshot.rules.preemptible_percent).items():
         standing[user] += share * AHEAD_S
     return standing
 
 
-class RecentUse:
-    """GPU-seconds by user, fading with age."""
+def advanced(
+    recent: RecentUse, cards: Sequence[Card], running: Sequence[RunningJob], now: float, rules: Scheduling
+) -> RecentUse:
+    """Charges for the time since `recent.at`, as if `running` had run throughout it."""
+    last_starts, last_short_starts = dict(recent.last_starts), dict(recent.last_short_starts)
+    for job in running:
+        if job.short:
+            last_short_starts[job.user] = max(job.started_at, last_short_starts.get(job.user, 0))
+        elif not job.resources.preemptible:
+            size = len(job.gpus), job.reserved_mib // 1024 * 1024 if job.reserved_mib else math.inf
+            last_starts[size] = max(job.started_at, last_starts.get(size, 0))
+    elapsed = max(0, now - recent.at)
+    rate = math.log(2) / rules.half_life_s
+    faded = -math.expm1(-rate * elapsed)
 
-    def __init__(self, use: Mapping[str, float], at: float) -> None:
-        self.use = dict(use)
-        self.short_use: dict[str, float] = {}  # the part of it by jobs that went first for being short
-        self.last_starts: dict[tuple[int, float], float] = {}  # see `Snapshot`
-        self.last_short_starts: dict[str, float] = {}
-        self.at = at
+    def charged(before: Mapping[str, float], held: Mapping[str, float]) -> dict[str, float]:
+        use = {user: seconds * (1 - faded) for user, seconds in before.items() if seconds > FORGOTTEN_GPU_S}
+        for user, share in held.items() if elapsed else ():
+            use[user] = use.get(user, 0) + share * faded / rate
+        return use
 
-    def advance(self, cards: Sequence[Card], running: Sequence[RunningJob], now: float, rules: Scheduling) -> None:
-        """Charge for the time since the last call, as if `running` had run throughout it."""
-        for job in running:
-            if job.short:
-                self.last_short_starts[job.user] = max(job.started_at, self.last_short_starts.get(job.user, 0))
-            elif not job.resources.preemptible:
-                size = len(job.gpus), job.reserved_mib // 1024 * 1024 if job.reserved_mib else math.inf
-                self.last_starts[size] = max(job.started_at, self.last_starts.get(size, 0))
-        elapsed, self.at = now - self.at, now
-        if elapsed <= 0:
-            return
-        rate = math.log(2) / rules.half_life_s
-        faded = -math.expm1(-rate * elapsed)
-
-        def advanced(before: Mapping[str, float], held: Mapping[str, float]) -> dict[str, float]:
-            use = {user: seconds * (1 - faded) for user, seconds in before.items() if seconds > FORGOTTEN_GPU_S}
-            for user, share in held.items():
-                use[user] = use.get(user, 0) + share * faded / rate
-            return use
-
-        self.use = advanced(self.use, shares(cards, running, rules.preemptible_percent))
-        short = [job for job in running if job.short and now - job.started_at <= elapsed + rules.short_s]
-        bare = [replace(card, outsiders=()) for card in cards] if short else []
-        self.short_use = advanced(self.short_use, shares(bare, short))
+    short = [job for job in running if job.short and now - job.started_at <= elapsed + rules.short_s]
+    bare = [replace(card, outsiders=()) for card in cards] if short else []
+    return RecentUse(
+        at=now,
+        use=charged(recent.use, shares(cards, running, rules.preemptible_percent)),
+        short_use=charged(recent.short_use, shares(bare, short)),
+        last_starts=last_starts,
+        last_short_starts=last_short_starts,
+    )

@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
 
 def _is_alone(job: WaitingJob, snapshot: Snapshot) -> bool:
     """Whether it came after its owner's last short job started, and no job of its program runs."""
-    if job.since <= snapshot.last_short_starts.get(job.user, -1):
+    if job.since <= snapshot.recent.last_short_starts.get(job.user, -1):
         return False
     return all(other.signature.program != job.signature.program for other in snapshot.running)
 

@@ -60,7 +60,7 @@ class Reclaimer:
     def _may_be_guest(self, other: RunningJob) -> bool:
         """A job in a paused job's room has none of its own to go on in."""
         running = self._node.snapshot.running
-        return other.short and any(host.pause and set(host.gpus).intersection(other.gpus) for host in running)
+        return any(_came_in_pause(other, host) and set(host.gpus).intersection(other.gpus) for host in running)
 
     @cached_property
     def _standings(self) -> dict[str, float]:

@@ -93,19 +93,27 @@ class RunningJob:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class RecentUse:
+    """Who has had the GPUs lately."""
+
+    at: float = 0
+    use: Mapping[str, float] = field(default_factory=dict)  # GPU-seconds by user, fading with age; outside use included
+    short_use: Mapping[str, float] = field(default_factory=dict)  # the part of it by short jobs
+    # When a long job of each size last started. A size is a number of GPUs, and the MiB on each, rounded down.
+    last_starts: Mapping[tuple[int, float], float] = field(default_factory=dict)
+    last_short_starts: Mapping[str, float] = field(default_factory=dict)  # by user
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     cards: Sequence[Card]
     running: Sequence[RunningJob]
     backlog: Backlog
     estimator: Estimator
-    recent_use: Mapping[str, float]  # decayed GPU-seconds by user, outside use included
     rules: Scheduling
     cores: int
     ram_mib: int  # host RAM that jobs may have between them: what is available, plus what they hold
-    recent_short_use: Mapping[str, float] = field(default_factory=dict)  # the part of that use by short jobs
-    # When a long job of each size last started. A size is a number of GPUs, and the MiB on each, rounded down.
-    last_starts: Mapping[tuple[int, float], float] = field(default_factory=dict)
-    last_short_starts: Mapping[str, float] = field(default_factory=dict)  # by user
+    recent: RecentUse = RecentUse()
     cards_elsewhere: Mapping[str, int] = field(default_factory=dict)  # by user: cards in use on other hosts
     paused: str | None = None  # why no job at all may start
     bookings: Sequence[Booking] = ()  # those that have not ended

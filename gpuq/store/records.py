@@ -66,6 +66,7 @@ class SavedState(Record):
     gpu_numbers: dict[str, int] = Field(default_factory=dict)  # by GPU UUID
     boot_id: str = ""  # of the boot in which those numbers were given
     recent_use: dict[str, float] = Field(default_factory=dict)
+    recent_short_use: dict[str, float] = Field(default_factory=dict)
     recent_use_at: float = 0
     steady_at: float = 0  # the time by the daemon's SteadyClock
     uptime_s: float = 0  # of the machine, at that time

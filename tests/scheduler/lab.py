@@ -10,7 +10,7 @@ from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.capacity import as_running
 from gpuq.scheduler.estimator import Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain
-from gpuq.scheduler.fairshare import RecentUse
+from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.plan import plan
 from gpuq.scheduler.snapshot import (
     Booking,
@@ -19,6 +19,7 @@ from gpuq.scheduler.snapshot import (
     Outsider,
     Pause,
     Plan,
+    RecentUse,
     RunningJob,
     Snapshot,
     Start,
@@ -47,7 +48,7 @@ class Lab:
         self.running: dict[int, RunningJob] = {}
         self.backlog = Backlog()
         self.estimator = Estimator()
-        self.recent = RecentUse({}, 0)
+        self.recent = RecentUse()
         self.paused: str | None = None
         self.bookings: list[Booking] = []
         self.plan = Plan()
@@ -60,10 +61,7 @@ class Lab:
             running=list(self.running.values()),
             backlog=self.backlog,
             estimator=self.estimator,
-            recent_use=self.recent.use,
-            recent_short_use=self.recent.short_use,
-            last_starts=self.recent.last_starts,
-            last_short_starts=self.recent.last_short_starts,
+            recent=self.recent,
             bookings=self.bookings,
             rules=self.rules,
             cores=2,
@@ -125,7 +123,7 @@ class Lab:
 
     def wait(self, seconds: float) -> None:
         self.now += seconds
-        self.recent.advance(self.cards, list(self.running.values()), self.now, self.rules)
+        self.recent = advanced(self.recent, self.cards, list(self.running.values()), self.now, self.rules)
         for job in list(self.running.values()):
             if job.pause:
                 self.observe(job.id, paused_s=job.paused_s + seconds)

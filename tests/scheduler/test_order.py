@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from gpuq.scheduler.explain import queue_order
@@ -44,7 +46,7 @@ def test_use_is_share_times_time_and_halves_daily() -> None:
 
 def test_priority_orders_only_ones_own_jobs() -> None:
     lab = Lab(gpus=2)
-    lab.recent.use = {"ann": 100}
+    lab.recent = replace(lab.recent, use={"ann": 100})
     lab.submit("ann")
     urgent, other = lab.submit("ann", priority=9), lab.submit("bob")
     assert list(lab.step()) == [other, urgent]
@@ -52,7 +54,7 @@ def test_priority_orders_only_ones_own_jobs() -> None:
 
 def test_a_job_moved_to_the_front_passes_everyone() -> None:
     lab = Lab(gpus=1)
-    lab.recent.use = {"ann": DAY}
+    lab.recent = replace(lab.recent, use={"ann": DAY})
     lab.submit("bob")
     moved = lab.submit("ann", front=True)
     assert list(lab.step()) == [moved]
@@ -61,7 +63,7 @@ def test_a_job_moved_to_the_front_passes_everyone() -> None:
 @pytest.mark.parametrize(("short_use", "winner"), [(2000, 2), (4000, 1)])
 def test_short_jobs_go_first_until_they_alone_have_had_a_fair_share(short_use: int, winner: int) -> None:
     lab = Lab(gpus=1)
-    lab.recent.use, lab.recent.short_use = {"ann": 1000, "bob": 5000}, {"bob": short_use}
+    lab.recent = replace(lab.recent, use={"ann": 1000, "bob": 5000}, short_use={"bob": short_use})
     lab.submit("ann")
     lab.submit("bob", time_s=5 * MINUTE)
     assert list(lab.step()) == [winner]
@@ -103,7 +105,7 @@ def test_adding_a_job_again_replaces_its_request() -> None:
 
 def test_the_listed_order_is_the_order_of_starting() -> None:
     lab = Lab()
-    lab.recent.use = {"bob": 1.2 * HOUR}
+    lab.recent = replace(lab.recent, use={"bob": 1.2 * HOUR})
     for user in ["ann"] * 6 + ["bob"] * 3 + ["cat"] * 3:
         lab.submit(user, mem_mib=3 * G)
     listed = [job.id for job in queue_order(lab.snapshot(), lab.now, 10)]
@@ -112,7 +114,7 @@ def test_the_listed_order_is_the_order_of_starting() -> None:
 
 def test_cpu_places_are_shared_whatever_the_gpu_use() -> None:
     lab = Lab()
-    lab.recent.use = {"bob": DAY}
+    lab.recent = replace(lab.recent, use={"bob": DAY})
     for user in ["ann", "ann", "ann", "bob"]:
         lab.submit(user, gpus=0)
     assert list(lab.step()) == [1, 4]
@@ -129,7 +131,7 @@ def test_a_job_that_fair_share_has_failed_goes_first(days: int, later_job_runs: 
     if later_job_runs:
         lab.start("ann")
     lab.wait(days * DAY)
-    lab.recent.use = {"ann": DAY}
+    lab.recent = replace(lab.recent, use={"ann": DAY})
     lab.submit("cat", gpu_ids=(0,))
     lab.end(blocker)
     assert (old in lab.step()) is goes_first

@@ -41,7 +41,7 @@ def test_each_place_is_given_once_and_in_its_owners_order(submits):
             if not as_sweep:
                 table.put(job.but(id=job_id))
         last_id += number
-    nothing = {"cards": (), "running": (), "recent_use": {}, "cores": 1, "ram_mib": 1}
+    nothing = {"cards": (), "running": (), "cores": 1, "ram_mib": 1}
     places = Places(Snapshot(backlog=table.backlog, estimator=Estimator(), rules=Scheduling(), **nothing), 0, table)
     singly = {job_id: places.of(job_id, sweep_id) for _, _, job_id, sweep_id in sorted(jobs)}
     assert sorted(singly.values()) == list(range(1, len(jobs) + 1))
