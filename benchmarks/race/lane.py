@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -19,10 +20,12 @@ from benchmarks.race.trials import TRIALS
 NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 # The shell stays as process 1, to collect orphans. Slurm resolves no address while 127.0.0.1 is the only one.
 INIT = ["sh", "-c", 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && "$@"; exit $?', "-"]
+# Each lane has its own clock. Lanes that started their jobs at the same instant would be timed fighting for the CPU.
+STAGGER_S = 0.7
 
 
 def run_together(prefixes: dict[str, Path], trial: str, cards: int, **arguments) -> dict[str, dict]:
-    """Prepares each contender of `prefixes`, then starts them all at once."""
+    """Prepares each contender of `prefixes`, then runs them side by side."""
     with ExitStack() as stack:
         lanes = {}
         for contender, prefix in prefixes.items():
@@ -32,6 +35,7 @@ def run_together(prefixes: dict[str, Path], trial: str, cards: int, **arguments)
             _next_line(contender, lanes[contender])
         for lane in lanes.values():
             print("go", file=lane.stdin, flush=True)
+            time.sleep(STAGGER_S)
         return {contender: json.loads(_next_line(contender, lane)) for contender, lane in lanes.items()}
 
 
