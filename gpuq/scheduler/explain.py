@@ -14,8 +14,9 @@ from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.order import candidate_for, first_in_order
 from gpuq.scheduler.plan import Obstacle, Round, Shortage, finished_round, plan
 from gpuq.scheduler.predictions import duration, time_left
+from gpuq.scheduler.reclaim import Reclaimer, resting_mib
 from gpuq.scheduler.sizing import Need, need_of
-from gpuq.scheduler.snapshot import Booking, Card, Explanation, Outsider, Snapshot, WaitingJob
+from gpuq.scheduler.snapshot import Booking, Card, Explanation, Outsider, RunningJob, Snapshot, WaitingJob
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration, format_room, format_size
 
@@ -43,11 +44,11 @@ def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool
     if not detail:
         return {job_id: Explanation(reason=reason, instead=instead.get(job_id)) for job_id, reason in reasons.items()}
     times = start_times(snapshot, now, reasons)
-    holders = [(card, _holders(card, state)) for card in snapshot.cards]
+    holders = {key: _holders(job, state) for key, job in {(job.user, request_key(job)): job for job in jobs}.items()}
     return {
         job.id: Explanation(
             reason=reasons[job.id],
-            holders=tuple(line for card, line in holders if job.resources.gpus and suits(job.resources, card)),
+            holders=holders[job.user, request_key(job)],
             starts_at=times.get(job.id),
             instead=instead.get(job.id),
         )
@@ -157,7 +158,25 @@ def _name(outsider: Outsider) -> str:
     return f"{outsider.user}'s {outsider.what}" if outsider.user else outsider.what
 
 
-def _holders(card: Card, state: Round) -> str:
+def _reclaimer(job: WaitingJob, state: Round) -> Reclaimer:
+    return Reclaimer(candidate_for(job, state.snapshot), need_of(job, state.snapshot), state.node, state.giving_way)
+
+
+def _holders(job: WaitingJob, state: Round) -> tuple[str, ...]:
+    """A line for each card that the job could use. The owner of a short job will wonder why nothing pauses."""
+    expects_pause = candidate_for(job, state.snapshot).short and job.id not in state.awaited
+    reclaimer = _reclaimer(job, state) if expects_pause else None
+    cards = [card for card in state.snapshot.cards if job.resources.gpus and suits(job.resources, card)]
+    return tuple(_holders_of(card, state, reclaimer) for card in cards)
+
+
+def _if_paused(job: RunningJob, card: Card, reclaimer: Reclaimer) -> str:
+    if cause := reclaimer.why_not(job):
+        return f", and {cause}"
+    return "" if job.pause else f", and would keep {format_size(resting_mib(job, card))} if paused"
+
+
+def _holders_of(card: Card, state: Round, reclaimer: Reclaimer | None) -> str:
     capacity = state.node.capacities.get(card.index)
     if capacity is None:
         return f"GPU {card.index}: {card.unavailable or 'not read yet'}"
@@ -168,7 +187,8 @@ def _holders(card: Card, state: Round) -> str:
         left = time_left(job, state.snapshot, state.now)
         until = f" for about {format_duration(left.seconds)}" if left.reliable else ""
         paused = f" while paused, and then {format_size(promised_mib(job, card))}" if job.pause else ""
-        parts.append(f"{job.user}'s job {job.id} holds {held}{paused}{until}")
+        pausing = "" if reclaimer is None else _if_paused(job, card, reclaimer)
+        parts.append(f"{job.user}'s job {job.id} holds {held}{paused}{until}{pausing}")
     for outsider in card.outsiders:
         pid = f" (pid {outsider.pid})" if outsider.pid else ""
         parts.append(f"{_name(outsider)}{pid} holds {format_size(outsider.mib)} outside the queue")
@@ -225,6 +245,8 @@ def _smaller(job: WaitingJob, need: Need, state: Round) -> Iterator[tuple[str, R
     if asked.ram_mib and LEAST_MIB <= (ram_mib := _rounded(node.ram_mib)) < asked.ram_mib:
         yield f"--ram {format_size(ram_mib)}", asked.but(ram_mib=ram_mib)
     rooms = {_rounded(capacity.room_mib) for capacity in node.gpus_for(job)}
+    reclaimer = _reclaimer(job, state)
+    rooms |= {_rounded(reclaimer.most_room(capacity)) for capacity in node.gpus_for(job)}
     rooms |= {
         _rounded(vacancy.spare_mib) for reservation in state.reservations for vacancy in reservation.cards.values()
     }

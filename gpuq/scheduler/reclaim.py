@@ -32,30 +32,34 @@ class Reclaimer:
         self._candidate, self._job, self._need = candidate, candidate.job, need
         self._node, self._ordered = node, ordered
         self._leaving = {job.id: job for job in node.snapshot.running if job.resources.preemptible}
-        self._pausing = {job.id: job for job in node.snapshot.running if self._may_pause(job)}
+        self._pausing = {job.id: job for job in node.snapshot.running if candidate.short and not self.why_not(job)}
 
     def __bool__(self) -> bool:
         return bool(self._leaving or self._pausing)
 
-    def _may_pause(self, other: RunningJob) -> bool:
+    def why_not(self, other: RunningJob) -> str | None:
+        """Why a running job does not pause for this short one, in words that follow its name."""
         job, snapshot, now = self._job, self._node.snapshot, self._node.now
         rules = snapshot.rules
-        if not self._candidate.short or other.resources.preemptible or other.stopping:
-            return False
+        if other.resources.preemptible or other.stopping:
+            return "can be preempted" if other.resources.preemptible else "is stopping"
         if other.pause and not other.pause.for_job:
-            return other.pause.for_job is None and other.pause.held_mib is not None
+            by_hand = other.pause.for_job is None and other.pause.held_mib is not None
+            return None if by_hand else "is being paused or released by hand"
         if not rules.pause_percent or (other.resting_mib is None and not other.pause):
-            return False
+            return "has --no-pause" if other.resources.no_pause else "cannot pause now"
         allowed_s = rules.short_s + age_s(other, now) * rules.pause_percent / 100
         if other.paused_s - other.paused_by_hand_s + min(limit_s(job, snapshot), rules.short_s) > allowed_s:
-            return False
+            return "may not be paused for that much longer"
         if not other.pause and (is_still_short(other, snapshot, now) or self._may_be_guest(other)):
-            return False
+            return "is short too"
         if other.user == job.user:
-            return True
+            return None
         if booked_now(other.user, snapshot, now).intersection(other.gpus):
-            return False
-        return has_short_allowance(job.user, snapshot) or self._standings[job.user] < self._standings[other.user]
+            return "is on a card that its owner has booked"
+        if has_short_allowance(job.user, snapshot) or self._standings[job.user] < self._standings[other.user]:
+            return None
+        return f"does not pause, as {job.user}'s short jobs have had their share"
 
     def _may_be_guest(self, other: RunningJob) -> bool:
         """A job in a paused job's room has none of its own to go on in."""
@@ -79,11 +83,15 @@ class Reclaimer:
         stopped = [job.id for job in self._pausing.values() if job.pause and job.pause.held_mib is not None]
         return self._room(capacity, stopped)
 
+    def most_room(self, capacity: GpuCapacity) -> float:
+        """The card's room if all gave way that can."""
+        return self._room(capacity, self._leaving.keys() | self._pausing.keys())
+
     def fits_now(self, capacity: GpuCapacity) -> bool:
         return capacity.fits(self._need) or self._is_enough(capacity, self.room_now(capacity))
 
     def could_fit(self, capacity: GpuCapacity) -> bool:
-        return self._fits_without(capacity, self._leaving.keys() | self._pausing.keys())
+        return capacity.fits(self._need) or self._is_enough(capacity, self.most_room(capacity))
 
     def _fits_without(self, capacity: GpuCapacity, yielding: Collection[int]) -> bool:
         return capacity.fits(self._need) or self._is_enough(capacity, self._room(capacity, yielding))
@@ -101,7 +109,7 @@ class Reclaimer:
             return 0
         if self._need.mib is None and any(job.id not in yielding for job in staying):
             return 0
-        held = [_resting_mib(job, card) if job.id in yielding else promised_mib(job, card) for job in staying]
+        held = [resting_mib(job, card) if job.id in yielding else promised_mib(job, card) for job in staying]
         return card.capacity_mib - capacity.outside_mib - sum(held)
 
     def _cost(self, job: RunningJob) -> float:
@@ -149,7 +157,7 @@ class Reclaimer:
         return victims
 
 
-def _resting_mib(job: RunningJob, card: Card) -> int:
+def resting_mib(job: RunningJob, card: Card) -> int:
     if (job.pause and job.pause.held_mib is not None) or job.resting_mib is None:
         return held_mib(job, card)
     return min(job.resting_mib, promised_mib(job, card))

@@ -57,6 +57,20 @@ def test_the_fewest_jobs_pause() -> None:
     assert list(lab.plan.pauses) == [large]
 
 
+def test_a_short_job_that_waits_is_told_why_nothing_pauses_and_which_size_would_start() -> None:
+    lab = Lab(gpus=3)
+    training(lab, 0, resting_mib=2 * G)
+    lab.occupy(1, no_pause=True)
+    lab.occupy(2)
+    explanation = lab.explain(lab.submit(time_s=5 * MINUTE, mem_mib=10 * G))
+    assert explanation.holders == (
+        "GPU 0: 0M free; bob's job 1 holds all, and would keep 2G if paused; kept for job 4",
+        "GPU 1: 0M free; bob's job 2 holds all, and has --no-pause",
+        "GPU 2: 0M free; bob's job 3 holds all, and cannot pause now",
+    )
+    assert explanation.instead == "--mem 8.5G"
+
+
 def test_a_job_is_told_which_time_would_start_it() -> None:
     lab = Lab(gpus=1)
     host, job = training(lab), lab.submit(mem_mib=G)
