@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched
+from operator import attrgetter
 
 from gpuq.client.connection import Client
 from gpuq.client.search import complete, pages
@@ -13,8 +14,10 @@ from gpuq.host.accounts import user_name
 from gpuq.models.found import Found, FoundJob
 from gpuq.models.search import Criteria
 from gpuq.models.views import SweepView
-from gpuq.protocol import MAX_LISTED, Search
-from gpuq.slurm.rows import STATES, Reference, Row, fold_arrays, is_folded, state_name
+from gpuq.protocol import MAX_LISTED, MAX_OFFSET, Search
+from gpuq.slurm.columns import Detail
+from gpuq.slurm.rows import STATES, Reference, Row, fold_arrays, is_folded, matches, state_name
+lazy from gpuq.models.alike import ArrayGroups, GroupArray
 
 
 @dataclass(kw_only=True)
@@ -28,6 +31,7 @@ class Selection:
     states: Collection[str] = ()
     since: float | None = None
     until: float | None = None
+    detail: Detail = Detail.ALL  # what must be right about each job of a large array
     # Told of the hosts that do not answer, whose jobs are then left out. Without it, they make the search fail.
     warn: Callable[[str], None] | None = None
 
@@ -48,21 +52,19 @@ class Selection:
         found: list[FoundJob] = []
         silent = set[str]()
         with Client.start() as client:
-            for page in pages(client, criteria):
+            for page in _pages(client, criteria, self.detail):
                 found += (page if self.warn else complete(page)).jobs
                 silent.update(page.silent_hosts)
         if silent and self.warn:
             self.warn(f"No word from {', '.join(sorted(silent))}: the jobs there are left out.")
-        by_id: dict[int | None, list[Reference]] = {}
-        for reference in self.references:
-            by_id.setdefault(reference.id, []).append(reference)
+        if self.references:
+            found = list({job.id: job for _, job in matches(self.references, found)}.values())
         return [
             job
-            for job in reversed(found)
+            for job in sorted(found, key=attrgetter("id"))
             # gpuq's search ignores case and takes wildcards, and Slurm's does neither.
             if (not self.names or job.name in self.names)
             and (not self.states or state_name(job.state, job.reason) in self.states)
-            and (not by_id or any(each.covers(job) for key in (job.id, job.sweep) for each in by_id.get(key, ())))
         ]
 
     def rows(self, fold: bool = True) -> list[Row]:
@@ -71,6 +73,28 @@ class Selection:
             return [Row(job, now) for job in jobs]
         arrays = find_arrays(filter(is_folded, jobs))
         return fold_arrays(jobs, {array.id: array.max_running for array in arrays}, now)
+
+
+def _pages(client: Client, criteria: Criteria, detail: Detail) -> Iterator[Found]:
+    """Reads an array that fills a page in groups, and copies what the jobs of a group have in common."""
+    if detail is Detail.ALL:
+        yield from pages(client, criteria)
+        return
+    yield (page := client.call(Search(criteria=criteria, limit=MAX_LISTED), Found))
+    if len(page.ids) < MAX_LISTED:
+        return
+    rest = client.call(Search(criteria=criteria, limit=2 * MAX_OFFSET, before=page.ids[-1], ids_only=True), Found)
+    yield rest  # for its silent hosts
+    left, grouped = dict.fromkeys(reversed(rest.ids), True), set[int]()  # the newest last
+    while left:
+        arrays = {job.sweep for job in page.jobs if job.array_index is not None}
+        if len(arrays) == 1 and (array := arrays.pop()) and array not in grouped:
+            grouped.add(array)
+            for group in client.call(GroupArray(id=array, succeeded=detail is Detail.STATE), ArrayGroups).groups:
+                wanted = [job_id for job_id in group.indices if left.pop(job_id, False)]
+                yield Found.model_construct(jobs=tuple(map(group.job, wanted)))
+        if batch := tuple(left.popitem()[0] for _ in range(min(len(left), MAX_LISTED))):
+            yield (page := client.call(Search(criteria=criteria.but(ids=batch), limit=MAX_LISTED), Found))
 
 
 def as_user_name(user: str) -> str:
@@ -95,8 +119,9 @@ def own_ids(references: Sequence[Reference]) -> tuple[int, ...]:
     members = [each for each in references if each.indices]
     if members == [_this_member()]:
         return (*ids, int(os.environ["GPUQ_JOB_ID"]))  # without reading through what may be a large array
-    found = Selection(references=members).jobs() if members else []
-    if missing := next((each for each in members if not any(map(each.covers, found))), None):
+    found = Selection(references=members, detail=Detail.STATE).jobs() if members else []
+    met = {reference for reference, _ in matches(members, found)}
+    if missing := next((each for each in members if each not in met), None):
         raise Refused(f"Job {missing.id} has no index {missing.indices[0].start}: `sacct -j {missing.id}` lists them.")
     return (*ids, *(job.id for job in found))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from gpuq.errors import Refused
@@ -11,16 +12,29 @@ MAX_WIDTH = 10_000
 LONG_FORMAT_WIDTH = 20
 
 
+class Detail(IntEnum):
+    """How much must be known of each job of an array. The less, the more of them can be read as a group."""
+
+    STATE = 1  # and what all its jobs that succeeded have in common, such as the name and the host
+    ATTEMPT = 2  # also its times and resources, which differ only once it has a record of its own
+    ALL = 3  # also its command, log and message
+
+
 class Field[Subject](NamedTuple):
     title: str
     value: Callable[[Subject], object]
     width: int = 0  # sacct's default. Here and in a `Column`, a negative one aligns to the left.
+    detail: Detail = Detail.ATTEMPT
 
 
 class Column[Subject](NamedTuple):
     field: Field[Subject]
     width: int = 0  # zero for as wide as the text
     suffix: str = ""
+
+
+def detail_for[Subject](columns: Iterable[Column[Subject]]) -> Detail:
+    return max(column.field.detail for column in columns)
 
 
 def _width(digits: str) -> int:
@@ -51,7 +65,7 @@ def by_names[Subject](text: str, fields: Mapping[str, Field[Subject]]) -> list[C
     """From --Format, such as `JobID:.10,State`."""
     named = {name: field for key, field in fields.items() for name in key.split() if len(name) > 1}
     columns = []
-    for item in filter(None, text.split(",")):
+    for item in list(filter(None, text.split(","))) or [text]:
         match = re.fullmatch(r"([^:]*)(?:(:)(\.?)([0-9]*)(.*))?", item, re.DOTALL)
         assert match
         if not (field := named.get(match[1].strip().lower())):
@@ -64,11 +78,12 @@ def by_names[Subject](text: str, fields: Mapping[str, Field[Subject]]) -> list[C
 def for_sacct[Subject](items: Sequence[str], fields: Sequence[Field[Subject]]) -> list[Column[Subject]]:
     """From items such as `JobName%-30`. A name can be shortened."""
     columns = []
-    for item in items:
+    every = [field.title for field in fields]
+    for item in (item for word in items for item in (every if word.lower() == "all" else [word])):
         match = re.fullmatch("([A-Za-z]+)(?:%(-?)([0-9]*))?", item)
         field = match and next((each for each in fields if each.title.lower().startswith(match[1].lower())), None)
         if not (match and field):
-            raise _unknown(item, (each.title for each in fields))
+            raise _unknown(item, every)
         columns.append(Column(field, _width(match[3]) * (-1 if match[2] else 1) if match[3] else field.width, " "))
     return columns
 

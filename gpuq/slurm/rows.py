@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ _REFERENCE = re.compile(
 )
 
 
+@cache
 def state_name(state: State, reason: Reason | None = None) -> str:
     if state is State.FAILED and reason in _FAILURES:
         return _FAILURES[reason]
@@ -85,10 +87,25 @@ class Reference(NamedTuple):
         if self.step:
             return False  # gpuq keeps no record of steps
         if self.indices:
-            return job.sweep == self.id and any(
-                job.array_index in span for span in self.indices if job.array_index is not None
-            )
+            index = job.array_index
+            return index is not None and array_id(job) == self.id and any(index in span for span in self.indices)
         return self.id in (job.id, job.sweep)
+
+
+def array_id(job: FoundJob) -> int:
+    """The rerun of one job of an array is an array of its own."""
+    return job.id if job.array_index is None else job.sweep or job.id
+
+
+def matches(references: Iterable[Reference], jobs: Iterable[FoundJob]) -> Iterator[tuple[Reference, FoundJob]]:
+    """Each job with each reference that covers it. A tool can name thousands of an array's jobs one by one."""
+    by_key = defaultdict[tuple[int, int | None], list[Reference]](list)
+    for reference in references:
+        is_single = len(reference.indices) == 1 and len(reference.indices[0]) == 1
+        by_key[reference.id, reference.indices[0].start if is_single else None].append(reference)
+    for job in jobs:
+        for key in by_key.keys() & {(job.id, None), (job.sweep, None), (array_id(job), job.array_index)}:
+            yield from ((reference, job) for reference in by_key[key] if reference.covers(job))
 
 
 def parse_references(words: Iterable[str]) -> list[Reference]:
@@ -112,8 +129,8 @@ class Row:
     @property
     def id(self) -> str:
         if self.indices:
-            return f"{self.job.sweep}_[{self.indices}]"
-        return str(self.job.id) if self.job.array_index is None else f"{self.job.sweep}_{self.job.array_index}"
+            return f"{self.array_id}_[{self.indices}]"
+        return str(self.job.id) if self.job.array_index is None else f"{self.array_id}_{self.job.array_index}"
 
     @property
     def raw_id(self) -> int:
@@ -121,7 +138,7 @@ class Row:
 
     @property
     def array_id(self) -> int:
-        return self.job.id if self.job.array_index is None else self.job.sweep or self.job.id
+        return array_id(self.job)
 
     @property
     def index(self) -> str:
@@ -172,12 +189,12 @@ def fold_arrays(jobs: Sequence[FoundJob], limits: Mapping[int, int | None], now:
     """Gives the jobs of an array that have yet to start one row. `limits` has each array's --max-running."""
     groups = defaultdict[tuple[int, State], list[FoundJob]](list)
     for job in jobs:
-        groups[(job.sweep or 0) if is_folded(job) else job.id, job.state].append(job)
+        groups[array_id(job) if is_folded(job) else job.id, job.state].append(job)
     rows = []
     for first, *others in groups.values():
         indices = None
         if others:
-            limit = limits.get(first.sweep or 0)
+            limit = limits.get(array_id(first))
             indices = _spans(sorted(job.array_index or 0 for job in (first, *others))) + (f"%{limit}" if limit else "")
         rows.append(Row(first, now, indices))
     return rows

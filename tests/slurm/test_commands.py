@@ -7,7 +7,9 @@ from datetime import datetime
 import pytest
 
 from gpuq.cli.slurm import sacct, scancel, scontrol, sinfo, squeue
+from gpuq.client import slurm_jobs
 from gpuq.errors import Refused
+from gpuq.models.alike import Alike
 from gpuq.slurm.site import COMMANDS
 from gpuq.slurm.times import parse_past_moment
 from tests.slurm.commands import sbatch, shell, with_slurm
@@ -45,6 +47,43 @@ def test_a_session_from_a_foreign_python_environment(box):
     )
     assert f"StdOut={box.work}/slurm-1_3.out" in printed and box.log(2).startswith("/nowhere\n")
     assert sorted(re.findall("rank .*", printed)) == ["rank 0 of 2", "rank 1 of 2"]
+
+
+@pytest.mark.extended
+def test_a_large_array_is_listed_as_if_each_job_had_been_read(box, monkeypatch, capsys):
+    """Pages are made small, so that a few jobs that really ran stand for thousands."""
+    array = sbatch(with_slurm(box), "--hold -a 0-198:2 -J big", "test $SLURM_ARRAY_TASK_ID != 2")
+    box.gpuq("edit", array + 4, "--name", "other")
+    box.gpuq("edit", array + 60, "--time", "5m")
+    box.gpuq("cancel", array + 50)
+    box.gpuq("release", *range(array + 1, array + 7))
+    assert [box.ended(array + place).state for place in range(1, 7)].count("succeeded") == 5
+    again = box.ended(int(box.gpuq("rerun", "-q", array + 2).stdout)).id
+    monkeypatch.setenv("GPUQ_HOME", str(box.home.folder))
+    monkeypatch.setattr(slurm_jobs, "MAX_LISTED", 2)
+    copied, copy = [], Alike.job
+    monkeypatch.setattr(Alike, "job", lambda group, job_id: copied.append(job_id) or copy(group, job_id))
+
+    def printed(command, *words):
+        command(list(words))
+        return capsys.readouterr().out
+
+    # A comment is each job's own, so asking for it turns the grouping off.
+    for fields, least_copied in {
+        "jobid,jobidraw,jobname,state,exitcode,nodelist": 60,
+        "jobid,end,timelimit": 55,
+    }.items():
+        copied.clear()
+        exact = printed(sacct.sacct, "-nP", "--array", "-o", f"{fields},comment")
+        assert not copied
+        assert printed(sacct.sacct, "-nP", "--array", "-o", fields) == re.sub(r"\|[^|\n]*\n", "\n", exact)
+        assert len(copied) >= least_copied and (array + 5 in copied) == ("state" in fields)
+    assert printed(squeue.squeue, "-ho", "%i").startswith(f"{array}_[12,14,") and array + 60 not in copied
+    assert printed(sacct.sacct, "-nPo", "jobid", "-j", f"{again}_2,{array}_[3-5],{array}_180").split() == [
+        f"{array}_4",
+        f"{array}_180",
+        f"{again}_2",
+    ]
 
 
 def test_a_script_requeues_itself_under_its_id(box):

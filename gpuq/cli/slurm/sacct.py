@@ -7,11 +7,12 @@ from functools import partial
 from gpuq.cli.slurm import tell
 from gpuq.client.slurm_jobs import Selection, find_arrays
 from gpuq.models.found import FoundJob
-from gpuq.slurm.columns import Column, Field, for_sacct, lines
+from gpuq.slurm.columns import Column, Detail, Field, detail_for, for_sacct, lines
 from gpuq.slurm.options import CommandLine, Dialect, names, pairs
 from gpuq.slurm.rows import Row, parse_references, parse_states
 from gpuq.slurm.site import CLUSTER, PARTITION
 from gpuq.slurm.times import format_moment, format_span, parse_past_moment
+from gpuq.text import split_lists
 
 _DIALECT = Dialect(
     "sacct",
@@ -28,29 +29,29 @@ _BRIEF = "JobID,State,ExitCode"
 _EMPTY = "Account AllocCPUS NCPUS ReqCPUS NTasks CPUTime TotalCPU AveRSS MaxRSS MaxVMSize QOS"
 # Of names that begin alike, an abbreviation means the first.
 _FIELDS: list[Field[Row]] = [
-    Field("JobID", lambda row: row.id, -12),
-    Field("JobIDRaw", lambda row: row.raw_id, -12),
-    Field("JobName", lambda row: row.job.name, 10),
-    Field("User", lambda row: row.job.user, 9),
-    Field("State", lambda row: row.state, 10),
-    Field("ExitCode", lambda row: row.exit_code, 8),
-    Field("Reason", lambda row: row.reason, 22),
-    Field("Comment", lambda row: row.job.message or "", 14),
+    Field("JobID", lambda row: row.id, -12, Detail.STATE),
+    Field("JobIDRaw", lambda row: row.raw_id, -12, Detail.STATE),
+    Field("JobName", lambda row: row.job.name, 10, Detail.STATE),
+    Field("User", lambda row: row.job.user, 9, Detail.STATE),
+    Field("State", lambda row: row.state, 10, Detail.STATE),
+    Field("ExitCode", lambda row: row.exit_code, 8, Detail.STATE),
+    Field("Reason", lambda row: row.reason, 22, Detail.STATE),
+    Field("Comment", lambda row: row.job.message or "", 14, Detail.ALL),
     Field("Submit", lambda row: format_moment(row.job.submitted_at), 19),
     Field("Start", lambda row: format_moment(row.job.started_at), 19),
     Field("End", lambda row: format_moment(row.job.ended_at), 19),
     Field("Elapsed", lambda row: format_span(row.run_s), 10),
     Field("ElapsedRaw", lambda row: int(row.run_s), 10),
     Field("Timelimit", lambda row: format_span(row.job.resources.time_s), 10),
-    Field("NodeList", lambda row: row.node or "None assigned", 15),
+    Field("NodeList", lambda row: row.node or "None assigned", 15, Detail.STATE),
     Field("NNodes", lambda _: 1, 8),
     Field("ReqMem", lambda row: row.ram, 10),
     Field("ReqTRES", lambda row: row.tres, 10),
     Field("AllocTRES", lambda row: row.tres if row.node else "", 10),
     Field("WorkDir", lambda row: row.job.folder or "", 20),
-    Field("Partition", lambda _: PARTITION, 10),
-    Field("Cluster", lambda _: CLUSTER, 10),
-    *(Field[Row](title, lambda _: "", 10) for title in _EMPTY.split()),
+    Field("Partition", lambda _: PARTITION, 10, Detail.STATE),
+    Field("Cluster", lambda _: CLUSTER, 10, Detail.STATE),
+    *(Field[Row](title, lambda _: "", 10, Detail.STATE) for title in _EMPTY.split()),
 ]
 
 
@@ -61,8 +62,8 @@ def sacct(arguments: list[str]) -> None:
         print(*(field.title for field in _FIELDS))
         return
     default = _BRIEF if "brief" in line else os.environ.get("SACCT_FORMAT") or _DEFAULT
-    columns = for_sacct(line.words("format") or default.replace(",", " ").split(), _FIELDS)
-    selection = _selection(line)
+    columns = for_sacct(line.words("format") or split_lists([default]), _FIELDS)
+    selection = _selection(line, detail_for(columns))
     rows = selection.rows(fold="array" not in line)
     titles = {column.field.title for column in columns}
     if "JobIDRaw" in titles and "JobID" not in titles and not selection.states:
@@ -80,12 +81,13 @@ def sacct(arguments: list[str]) -> None:
         print(text)
 
 
-def _selection(line: CommandLine) -> Selection:
+def _selection(line: CommandLine, detail: Detail) -> Selection:
     references, users, now = parse_references(line.values("jobs")), line.words("user", "uid"), time.time()
     since, until = line.value("starttime", "" if references else "midnight"), line.value("endtime")
     return Selection(
         warn=partial(tell, "sacct"),
         references=references,
+        detail=detail,
         names=line.listed("name"),
         users=() if "allusers" in line else users,
         mine=not (users or references or "allusers" in line or os.getuid() == 0),

@@ -1,10 +1,13 @@
-"""Cancels jobs: scancel ID..., or yours that the options name. With --signal, only sends that."""
+"""Cancels jobs: scancel ID..., or yours that the options name.
+
+With --signal, only sends that: to a script's steps, or with --batch to the script."""
 
 from gpuq.client.connection import ask
 from gpuq.client.slurm_jobs import Selection, as_user_name, own_ids
 from gpuq.errors import Refused
 from gpuq.models.signals import signal_number
 from gpuq.protocol import Cancel, Message
+from gpuq.slurm.columns import Detail
 from gpuq.slurm.options import CommandLine, Dialect, names, pairs
 from gpuq.slurm.rows import OPEN, parse_references, parse_states
 
@@ -40,8 +43,11 @@ def scancel(arguments: list[str]) -> None:
             users=[user] if user else (),
             mine="me" in line or not (user or references),
             states=states or OPEN,
+            detail=Detail.STATE,
         )
         request = Cancel(ids=tuple(job.id for job in selection.jobs() if not job.ended_at))
-    answer = ask(request.but(signal=number), Message)
+    # A script's trap passes its signal on in this way, and must not get it again.
+    steps_only = bool(number) and "batch" not in line and "full" not in line
+    answer = ask(request.but(signal=number, steps_only=steps_only), Message)
     if "verbose" in line:
         print(answer.text)

@@ -11,7 +11,7 @@ from itertools import count
 from gpuq.cli.slurm import tell
 from gpuq.client.slurm_jobs import Selection
 from gpuq.errors import Refused
-from gpuq.slurm.columns import Field, by_letters, by_names, lines
+from gpuq.slurm.columns import Detail, Field, by_letters, by_names, detail_for, lines
 from gpuq.slurm.options import CommandLine, Dialect, names, pairs
 from gpuq.slurm.rows import OPEN, STATES, Row, parse_references, parse_states
 from gpuq.slurm.site import LISTED_AFTER_END_S, PARTITION
@@ -67,10 +67,10 @@ _FIELDS: dict[str, Field[Row]] = {
     "b tres-per-node gres": Field("TRES_PER_NODE", _gpus),
     "tres-alloc": Field("TRES_ALLOC", lambda row: row.tres),
     "m minmemory": Field("MIN_MEMORY", lambda row: row.ram),
-    "k comment": Field("COMMENT", lambda row: row.job.message or "(null)"),
-    "o command": Field("COMMAND", lambda row: shlex.join(row.job.argv) if row.job.argv else "(null)"),
+    "k comment": Field("COMMENT", lambda row: row.job.message or "(null)", detail=Detail.ALL),
+    "o command": Field("COMMAND", lambda row: shlex.join(row.job.argv or ()) or "(null)", detail=Detail.ALL),
     "Z workdir": Field("WORK_DIR", lambda row: row.job.folder or "(null)"),
-    "stdout": Field("STDOUT", lambda row: row.job.log or "(null)"),
+    "stdout": Field("STDOUT", lambda row: row.job.log or "(null)", detail=Detail.ALL),
     "D numnodes": Field("NODES", lambda _: 1),
     "P partition": Field("PARTITION", lambda _: PARTITION),
     "a account": Field("ACCOUNT", lambda _: "(null)"),
@@ -95,7 +95,6 @@ _SORT_KEYS: dict[str, Callable[[Row], float | str]] = {
 
 def squeue(arguments: list[str]) -> None:
     line = CommandLine(arguments, _DIALECT)
-
     references = parse_references([*line.values("job", "jobs"), *line.operands])
     if "Format" in line:
         columns = by_names(line.value("Format"), _FIELDS)
@@ -103,7 +102,7 @@ def squeue(arguments: list[str]) -> None:
         default = _LONG if "long" in line else os.environ.get("SQUEUE_FORMAT") or _DEFAULT
         columns = by_letters(line.value("format", default), _FIELDS)
     states = parse_states(line.words("state", "states")) or OPEN
-    select = partial(Selection, references=references, warn=partial(tell, "squeue"))
+    select = partial(Selection, references=references, detail=detail_for(columns), warn=partial(tell, "squeue"))
     pause_s = parse_count(line.value("iterate"), "iterate") if "iterate" in line else 0
     for turn in count():
         since = None if states <= OPEN else time.time() - LISTED_AFTER_END_S
