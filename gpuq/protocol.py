@@ -114,6 +114,7 @@ class Cancel(Record):
     all_mine: bool = False
     all_of: str | None = None  # a user's name
     signal: Annotated[int, Field(ge=1, le=64)] | None = None  # only this is sent, and only SIGKILL also cancels
+    steps_only: bool = False  # of a Slurm script, only what srun has started gets the signal
 
 
 class Hold(Record):

@@ -30,6 +30,7 @@ from gpuq.daemon.pauses import Pauses
 from gpuq.daemon.pool import Pool
 from gpuq.daemon.requests.admit import Admission
 from gpuq.daemon.requests.adopt import Adoptions
+from gpuq.daemon.requests.arrays import Arrays
 from gpuq.daemon.requests.attach import Attachments
 from gpuq.daemon.requests.book import Bookings
 from gpuq.daemon.requests.change import JobChanges
@@ -48,6 +49,7 @@ from gpuq.daemon.views import Viewer
 from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
+from gpuq.models.alike import GroupArray
 from gpuq.models.base import Record
 from gpuq.models.bookings import Book, CancelBooking, ListBookings
 from gpuq.scheduler.estimator import Estimator, RunStats
@@ -133,6 +135,7 @@ class Daemon:
         attachments = Attachments(job_table, lookup, attempts, scheduler, viewer_for)
         bookings = Bookings(self.configuration, state, job_table, monitor, scheduler, cluster)
         operations = Operations(state, job_table, attempts, monitor, cluster, self.stop_asked)
+        searches = Searches(journal, lookup, viewer_for)
         hand_pauses = HandPauses(lookup, attempts, self.pauses, changes)
         return {
             protocol.Check: admission.check,
@@ -146,7 +149,8 @@ class Daemon:
             protocol.Edit: changes.edit,
             protocol.Look: status.status,
             protocol.ListWaiting: status.list_waiting,
-            protocol.Search: Searches(journal, lookup, viewer_for).search,
+            protocol.Search: searches.search,
+            GroupArray: Arrays(searches).group,
             protocol.Show: queries.show,
             protocol.Wait: queries.wait,
             protocol.ListMembers: queries.list_members,
