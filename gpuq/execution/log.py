@@ -5,9 +5,12 @@ import fcntl
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import BinaryIO
 
+from gpuq.execution.figures import Figures, as_report, reported
 from gpuq.home import under_umask
 from gpuq.models.job import Job
 from gpuq.text import printable
@@ -18,6 +21,8 @@ TAIL_BYTES = 64 * 1024
 LEAST_FREE_BYTES = MIB
 # Of its limit, a log that is cut keeps this share from its start, and as much from its end.
 KEPT_SHARE = 1 / 64
+# The search for its results stops after this long, since the job may be filling the disk meanwhile.
+SEARCH_S = 10
 # O_NONBLOCK keeps a FIFO or a device from holding the worker up.
 _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
 _RECEIPT = re.compile(r"^gpuq: job ([0-9]+) .*\n\Z", re.MULTILINE)
@@ -83,7 +88,7 @@ class Log:
         return ""
 
     def keep_within(self, limit_mib: int) -> None:
-        """Cuts out the middle of what this attempt wrote. The job appends, so it then writes at the new end."""
+        """Cuts out the middle of this attempt's output but for its results. The job then appends at the new end."""
         with suppress(OSError):
             if not self._is_file or self._size - self._start <= limit_mib * MIB:
                 return
@@ -91,11 +96,23 @@ class Log:
             mark = f"\ngpuq: the log passed {format_size(limit_mib)} (jobs.log_limit), so lines are left out here\n"
             # Opened anew, since the job's own descriptor can only append.
             with open(f"/proc/self/fd/{self.descriptor}", "r+b") as file:
-                file.seek(-kept, os.SEEK_END)
-                end = file.read(kept)
+                report = as_report(self._figures_before_last(kept // 2, file))
+                size = self._size
+                end = os.pread(self.descriptor, kept, size - kept)
                 file.seek(self._start + kept)
-                file.write(mark.encode() + end)
+                file.write(mark.encode() + report + end)
+                file.flush()
+                file.write(os.pread(self.descriptor, kept, size))  # what the job has added meanwhile
                 file.truncate()
+
+    def _figures_before_last(self, size: int, file: BinaryIO) -> Figures:
+        """Reads what the job adds meanwhile too, until no more than `size` bytes are unread."""
+        figures: Figures = {}
+        read_to, deadline = self._start, time.monotonic() + SEARCH_S
+        while (end := self._size) - read_to > size and time.monotonic() < deadline:
+            figures |= reported(file, read_to, deadline)
+            read_to = end
+        return figures
 
     def add(self, lines: Iterable[str]) -> None:
         """On a full disk the lines are dropped, and the job goes on."""

@@ -3,19 +3,22 @@
 import csv
 import json
 import math
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from gpuq.client import results
-from gpuq.client.results import Pattern, reported, sort_rows
+from gpuq.client.results import Pattern, sort_rows
 from gpuq.errors import Refused
+from gpuq.execution.figures import reported
+from gpuq.execution.log import Log
 from tests.box import GPUQ
 from tests.queue.test_api import run
 
 
 def test_the_last_report_of_each_name_counts_wherever_it_is_in_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "BLOCK", 97)
+    monkeypatch.setattr("gpuq.execution.figures.BLOCK", 97)
     lines = [b"gpuq-result early=1 loss=9", b"loss=8", *[b"gpuq-result steps=123456"] * 50, b"\xff" * 300]
     lines += [b"50%\r[INFO] gpuq-result loss = tensor(1e-8), val/acc=\x1b[1m-.5 bad=1.2.3 kind=info\r60% other=1\r"]
     lines += [b'    print(f"gpuq-result loss={loss}")', b"gpuq-result diverged=NaN"]
@@ -24,6 +27,18 @@ def test_the_last_report_of_each_name_counts_wherever_it_is_in_the_log(tmp_path,
         figures = reported(file)
     assert math.isnan(figures.pop("diverged"))
     assert figures == {"early": 1, "loss": 1e-8, "steps": 123456, "val/acc": -0.5}
+
+
+def test_results_outlast_every_cut_of_a_long_log(tmp_path):
+    command = SimpleNamespace(batch=None, output=str(path := tmp_path / "log"))
+    log, filler = Log(SimpleNamespace(command=command, attempts=()), str(path)), b"step\n" * 150_000
+    for line in (b"gpuq-result early=1 loss=9\n", b"gpuq-result loss=1e-8\n", b""):
+        os.write(log.descriptor, filler + line + filler)
+        log.keep_within(1)
+    log.close()
+    with path.open("rb") as file:
+        assert reported(file) == {"early": 1, "loss": 1e-8}
+    assert path.stat().st_size < 40_000 and path.read_text().count("gpuq-result") == 1
 
 
 @pytest.mark.parametrize(
