@@ -1,11 +1,12 @@
 """Starts the process that tells a job's owner. A worker never waits for it, and sends nothing itself."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from gpuq.execution.launch import NotStarted, launch
 from gpuq.execution.notifier import command_for
+from gpuq.execution.receipt import closing_lines
 from gpuq.host.processes import collect_orphans
 from gpuq.models.job import Job, Result
 from gpuq.models.states import State
@@ -23,7 +24,7 @@ def wants_to_hear(job: Job, result: Result) -> bool:
 def tell_of_idleness(job: Job, idle_s: float, environment: Mapping[str, str], log: int) -> None:
     """The sender is one of the job's processes, and is reaped with them."""
     body = f"It has left {name_gpus(job.attempt.gpus)} idle for {format_duration(idle_s)}."
-    _send(job, "is idle", f"{body}\nIf it is stuck: gpuq cancel {job.id}", environment, log)
+    _send(job, _sender(job, "is idle", [body, f"If it is stuck: gpuq cancel {job.id}"]), environment, log)
 
 
 def tell_of_end(job: Job, state: State, receipt: list[str], environment: Mapping[str, str], log: int) -> None:
@@ -33,7 +34,7 @@ def tell_of_end(job: Job, state: State, receipt: list[str], environment: Mapping
         with suppress(OSError):
             if not (pid := os.fork()):
                 try:
-                    _send(job, state, "\n".join(map(printable, receipt)), environment, log)
+                    _send(job, _sender(job, state, receipt), environment, log)
                 finally:
                     os._exit(0)
             os.waitpid(pid, 0)
@@ -41,8 +42,19 @@ def tell_of_end(job: Job, state: State, receipt: list[str], environment: Mapping
         collect_orphans(True)
 
 
-def _send(job: Job, news: str, body: str, environment: Mapping[str, str], log: int) -> None:
+def sender_of_end(job: Job) -> tuple[str, ...]:
+    """The command that tells how its last attempt ended."""
+    attempt = job.attempt
+    assert attempt.result and attempt.ended_at
+    return _sender(job, State.HELD if attempt.held else attempt.result.state, closing_lines(job, attempt.ended_at))
+
+
+def _sender(job: Job, news: str, lines: Sequence[str]) -> tuple[str, ...]:
     title = f"gpuq job {job.id} ({printable(job.name)}) {news} on {os.uname().nodename}"
-    command = job.command.but(argv=command_for(title, body), folder="/", limits={})
+    return command_for(title, "\n".join(map(printable, lines)))
+
+
+def _send(job: Job, argv: tuple[str, ...], environment: Mapping[str, str], log: int) -> None:
+    command = job.command.but(argv=argv, folder="/", limits={})
     with suppress(NotStarted, OSError):
         launch(job.but(command=command), environment, (log, log), lambda: None)

@@ -46,3 +46,4 @@ def _apprise(*arguments: str, environment: Mapping[str, str] | None = None) -> b
 if __name__ == "__main__" and not _apprise(f"--title={sys.argv[1]}", f"--body={sys.argv[2]}"):
     remedy = install_advice("notify", "--notify") or "check the address in your apprise settings"
     print(f"gpuq: the notification could not be sent: {remedy}")
+    sys.exit(1)

@@ -3,6 +3,7 @@
 import json
 import pwd
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
@@ -51,6 +52,29 @@ def test_only_the_occasions_asked_for_are_sent(box, server):
     box.ended(idle)
     titles = sorted(message["title"].rpartition(" on ")[0] for message in server.messages)
     assert titles == [f"gpuq job {failed} (false) failed", f"gpuq job {idle} (simjob) is idle"]
+
+
+def test_a_lost_job_is_told_of_once_by_the_daemon(make_box, server):
+    server.may_answer.set()
+    box = make_box([11264]).start()
+    jobs = [queue(box, server, ["sh", "-c", "echo up; sleep 600"], ("fail",), gpus=0) for _ in range(2)]
+
+    def kill(job):
+        worker = box.worker_of(job)
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    for job in jobs:
+        box.printed(job, "up")
+    kill(jobs[0])
+    until(lambda: server.messages, "the first message")
+    box.kill("daemon")
+    kill(jobs[1])
+    box.start()
+    until(lambda: len(server.messages) > 1, "the second message")
+    for job, message in zip(jobs, server.messages, strict=True):
+        assert f"job {job} failed (lost)" in message["message"] and "its worker was killed" in message["message"]
 
 
 def test_it_is_sent_as_the_user_from_their_file_and_holds_nothing_up(make_box, server):
