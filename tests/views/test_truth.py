@@ -224,7 +224,7 @@ def test_bad_filters_and_times_get_a_sentence(box):
     for query in ("state=x", "sweep=-1", "since=soon", "until=9999-12-31", "page=999999999", f"name={'x' * 300}"):
         status, page = dashboard.get(f"/jobs?{query}")
         assert status == 400 and 'class="notice">' in page, query
-    for query in ("last=0", "last=1e9", "until=-5", f"until={10**30}", "day=0001-01-01", "day=9999-12-31", "day=x"):
+    for query in ("last=0", "last=1e9", "until=0", f"until={10**30}", "day=0001-01-01", "day=9999-12-31", "day=x"):
         assert dashboard.get(f"/timeline?{query}")[0] == 404, query
     assert "2020-02-29 00:00 to 2020-03-01 00:00" in dashboard.words("/timeline?day=2020-02-29")
 

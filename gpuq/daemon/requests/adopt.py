@@ -114,7 +114,7 @@ def _check_room(snapshot: Snapshot, held_mib: Mapping[int, int], mem_mib: int | 
             advice = (
                 f"ask for at most --mem {format_room(load.room_mib)}" if fits else "try again when others have ended"
             )
-            raise Refused(f"Others leave it only {format_size(load.room_mib)} of GPU {card.index}: {advice}.")
+            raise Refused(f"GPU {card.index} has only {format_size(load.room_mib)} for it: {advice}.")
 
 
 def _check_rights(snapshot: Snapshot, caller: Caller, gpus: Collection[int]) -> None:

@@ -8,15 +8,13 @@ from datetime import datetime, timedelta
 from typing import Self
 from urllib.parse import urlencode
 
-from pydantic import ValidationError
-
 from gpuq.errors import Refused
-from gpuq.models.base import first_problem
 from gpuq.models.search import Criteria
 from gpuq.models.states import State
 from gpuq.protocol import MAX_OFFSET, Search
 
 PAGE = 50
+LONGEST_TEXT = 198  # what a search takes, less two wildcards
 FIELDS = ("name", "user", "state", "sweep", "since", "until")
 STATES = {"waiting": tuple(state for state in State if state.waiting)} | {str(state): (state,) for state in State}
 _NUMBER = "[1-9][0-9]{0,14}"
@@ -62,17 +60,17 @@ class Listing:
             raise Refused(f"{sweep[:40]!r} is not a sweep's id: give its number.")
         if self.offset > MAX_OFFSET:
             raise Refused(f"Only the first {MAX_OFFSET:,} jobs have pages: narrow the search.")
-        try:
-            criteria = Criteria(
-                names=(name if {"*", "?"} & set(name) else f"*{name}*",) if name else (),
-                users=(user,) if user else (),
-                states=STATES.get(state, ()),
-                sweep=int(sweep) if sweep else None,
-                since=_moment(since, whole_day=False),
-                until=_moment(until, whole_day=True),
-            )
-        except ValidationError as error:
-            raise Refused(first_problem(error)) from None
+        for text in (name, user):
+            if len(text) > LONGEST_TEXT or "\0" in text:
+                raise Refused(f"No job or user is called {text[:40]!r}: search for a part of a name.")
+        criteria = Criteria(
+            names=(name if {"*", "?"} & set(name) else f"*{name}*",) if name else (),
+            users=(user,) if user else (),
+            states=STATES.get(state, ()),
+            sweep=int(sweep) if sweep else None,
+            since=_moment(since, whole_day=False),
+            until=_moment(until, whole_day=True),
+        )
         return Search(criteria=criteria, limit=PAGE, offset=self.offset, public=True)
 
     def address(self, **changes: object) -> str:

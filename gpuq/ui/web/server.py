@@ -183,7 +183,7 @@ def _is_ours(header: str, names: Collection[str]) -> bool:
 
 
 def _choice(choices: Collection[str], default: str) -> str:
-    chosen = request.args.get("last", default)
+    chosen = request.args.get("last", default).strip().lower()
     return chosen if chosen in choices else abort(404)
 
 

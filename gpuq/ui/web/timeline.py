@@ -19,8 +19,8 @@ HOUR_S, DAY_S = 3600, 86400
 SPANS = {"hour": HOUR_S, "day": DAY_S, "week": 7 * DAY_S}
 SHORTEST_S, LONGEST_S, ZOOM = 60, 32 * DAY_S, 3
 LATEST = 2**33
-TICKS_S = (10, 30, 60, 120, 300, 600, 1800, *(hours * HOUR_S for hours in (1, 2, 4, 12, 24, 48, 120, 240)))
-MAX_TICKS = 7
+TICKS_S = (20, 60, 120, 300, 600, 1800, *(hours * HOUR_S for hours in (1, 2, 4, 12, 24, 48, 120, 240)))
+MAX_TICKS, MAX_TICKS_WITH_SECONDS = 7, 5
 LETTERS = 150  # about as many as fit across a desktop's page
 NARROW = 0.15  # a box below this width has room for no more than an id and a short name
 MAX_NAMED = 3
@@ -42,7 +42,8 @@ class Period(NamedTuple):
                 period = cls(end - int(midnight.timestamp()), end)  # a day on which the clocks change is not 24 hours
             else:
                 period = cls(SPANS.get(last) or int(last), int(until) if until else None)
-            if SHORTEST_S <= period.length_s <= LONGEST_S and LONGEST_S < (period.until or LATEST) <= LATEST:
+            ends_in_range = period.until is None or LONGEST_S < period.until <= LATEST
+            if ends_in_range and SHORTEST_S <= period.length_s <= LONGEST_S:
                 return period
         except ValueError, OverflowError:
             pass
@@ -200,11 +201,12 @@ def people(cards: Iterable[list[Row]]) -> list[str]:
 
 def ticks(since: float, until: float) -> Iterator[tuple[float, str]]:
     """At round local times, and none so near an edge that its label would be cut."""
-    every_s = next(each for each in TICKS_S if (until - since) / each <= MAX_TICKS)
-    form = "%a %d" if every_s >= DAY_S else "%H:%M" if every_s >= 60 else "%M:%S"
+    length_s = until - since
+    every_s = next(each for each in TICKS_S if length_s / each <= (MAX_TICKS if each >= 60 else MAX_TICKS_WITH_SECONDS))
+    form = "%a %d" if every_s >= DAY_S else "%H:%M" if every_s >= 60 else "%H:%M:%S"
     offset = time.localtime(until).tm_gmtoff
     for at in range(math.ceil((since + offset) / every_s) * every_s, int(until + offset), every_s):
         # The offset can change within the period.
         moment = at - time.localtime(at - offset).tm_gmtoff
-        if 0.04 < (place := (moment - since) / (until - since)) < 0.96:
+        if 0.04 < (place := (moment - since) / length_s) < 0.96:
             yield place, time.strftime(form, time.gmtime(at))
