@@ -22,6 +22,7 @@ def run(command, user=None, check=True):
         account = pwd.getpwnam(user)
         options = {"user": user, "group": account.pw_gid, "extra_groups": os.getgrouplist(user, account.pw_gid)}
         options["env"] = {"HOME": account.pw_dir, "PATH": f"{SIMGPU}/bin:/usr/local/bin:/usr/bin", "LANG": "C.UTF-8"}
+        options["env"]["APPRISE_URLS"] = "syslog://"
     done = subprocess.run(
         command, shell=True, cwd=WORK, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
@@ -56,6 +57,19 @@ def show(job, user=None):
 def ended(job, user=None):
     run(f"timeout {DEADLINE_S} gpuq wait {job}", user, check=False)
     return show(job, user)
+
+
+def gpus():
+    return json.loads(run("gpuq status --json"))["gpus"]
+
+
+def notified(user):
+    """What processes of this user have sent to syslog."""
+    return run(f"journalctl --quiet --output=cat _TRANSPORT=syslog _UID={pwd.getpwnam(user).pw_uid}")
+
+
+def ledger():
+    return [json.loads(line) for line in (SIMGPU / "ledger.jsonl").read_text().splitlines()]
 
 
 def unit(name, key):

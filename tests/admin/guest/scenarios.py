@@ -1,5 +1,6 @@
 """What scripts/test-systemd runs in the guest: one machine's life, in order, across one reboot."""
 
+import json
 import os
 import pwd
 import signal
@@ -22,7 +23,10 @@ from guest import (
     cgroup_of,
     ended,
     findings,
+    gpus,
+    ledger,
     logged_in,
+    notified,
     run,
     show,
     unit,
@@ -71,7 +75,7 @@ def without_gpuq_a_logout_deletes_shared_memory():
 
 
 def one_command_installs():
-    said = run(f"umask 077; {INSTALL} --login-defaults")
+    said = run(f"umask 077; {INSTALL} --login-defaults --slurm-commands")
     assert "Installed gpuq" in said and "Problem" not in said and "Warning" not in said, said
     assert {finding["level"] for finding in findings("alice")} == {"ok"}, findings("alice")
     assert logged_in("bob", "echo $TF_FORCE_GPU_ALLOW_GROWTH").endswith("true")
@@ -89,6 +93,22 @@ def a_job_runs_as_its_user_in_its_own_cgroup():
     until(lambda: show(job.id)["mem_mib"], "the job's GPU memory to be counted")
     job.finish()
     until(lambda: not cgroup.exists(), "the job's cgroup to go")
+
+
+def slurms_commands_are_on_the_path():
+    wrap = '--wrap "srun printenv CUDA_VISIBLE_DEVICES"'
+    logged_in("alice", f"sbatch --wait --gres=gpu:1 --output={WORK}/slurm.out {wrap}")
+    assert (WORK / "slurm.out").read_text().splitlines()[0].isdecimal(), (WORK / "slurm.out").read_text()
+
+
+def an_adopted_process_gives_its_exit_code():
+    """This kernel is too old to keep it for a pidfd."""
+    command = "sh -c 'simjob --mib 500 --seconds 3600 --tag adopted; exit 5' >/dev/null 2>&1 & echo $!"
+    shell = run(f"CUDA_VISIBLE_DEVICES=3 {command}", "alice")
+    until(lambda: gpus()[3]["outsiders"], "the outsider")
+    job = json.loads(run(f"gpuq adopt {shell} --mem 2G --json", "alice"))["id"]
+    os.kill(ledger()[-1]["pid"], signal.SIGTERM)
+    assert ended(job)["exit_code"] == 5
 
 
 def the_dashboard_runs_unprivileged():
@@ -160,7 +180,8 @@ def the_kernel_enforces_the_ram_limit():
 
 
 def a_killed_workers_orphans_are_found_by_cgroup():
-    job = Job("orphans", first="""(setsid sh -c 'echo $$ >stray.pid; exec sleep 600' &)""")
+    stray_process = "(setsid sh -c 'echo $$ >stray.pid; exec sleep 600' &)"
+    job = Job("orphans", first=stray_process, options="--mem 1G --notify")
     noted = WORK / "stray.pid"
     stray = int(until(lambda: noted.exists() and noted.read_text(), "the stray process"))
     worker = int((cgroup_of(job.pid).parent / "worker/cgroup.procs").read_text())
@@ -169,6 +190,7 @@ def a_killed_workers_orphans_are_found_by_cgroup():
     assert show(job.id)["state"] == "running"
     run(f"gpuq cancel {job.id}", "alice")
     assert ended(job.id)["state"] == "cancelled" and not alive(stray)
+    until(lambda: f"job {job.id} cancelled" in notified("alice"), "the daemon's notification")
 
 
 def a_damaged_redis_file_is_backed_up_and_repaired():
@@ -202,13 +224,14 @@ def an_upgrade_harms_no_job():
     assert f'\ngrace = "{GRACE_S}s"' in (LAB / "config.toml").read_text()
     job.finish()
     assert ended(waiting)["state"] == "succeeded"
+    slurms_commands_are_on_the_path()
 
 
 def start_jobs_for_the_shutdown():
     run("mkdir /srv/remote && systemd-mount --type=tmpfs --options=_netdev tmpfs /srv/remote")
     (WORK / "checkpointer.py").write_text(CHECKPOINTER)
     saver = run("gpuq submit --quiet --mem 1G --retries 1 python3 checkpointer.py", "alice")
-    stubborn = Job("stubborn", first="trap '' TERM", user="bob")
+    stubborn = Job("stubborn", first="trap '' TERM", options="--mem 1G --notify", user="bob")
     until((WORK / "checkpointer.ready").exists, "the job that checkpoints")
     (WORK / "shutdown.ids").write_text(f"{saver} {stubborn.id}")
 
@@ -220,6 +243,48 @@ def the_shutdown_gave_one_sigterm_and_time():
     assert (saver["state"], saver["attempt"]) == ("succeeded", 2), saver
     assert (stubborn["reason"], stubborn["exit_code"]) == ("lost", 137), stubborn
     assert "shut down" in stubborn["message"], stubborn
+    assert notified("bob").count("failed (lost)") == 1, notified("bob")
+
+
+def give_podman_gpus_and_an_image():
+    """The specification has the shape of `nvidia-ctk cdi generate`'s. The image is empty but for links into /usr."""
+    uuids = [gpu["uuid"] for gpu in gpus()]
+    devices = [{"name": uuid, "containerEdits": {"env": [f"NVIDIA_VISIBLE_DEVICES={uuid}"]}} for uuid in uuids]
+    paths = {"/usr": "/usr", str(SIMGPU): str(SIMGPU), "/proc": f"{SIMGPU}/host-proc"}
+    mounts = [{"hostPath": path, "containerPath": inside, "options": ["rbind"]} for path, inside in paths.items()]
+    run(f"mkdir -p /etc/cdi {SIMGPU}/host-proc && tar -cf image.tar -C / bin lib lib64")
+    specification = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+    Path("/etc/cdi/nvidia.json").write_text(json.dumps(specification | {"containerEdits": {"mounts": mounts}}))
+    logged_in("alice", f"podman import {WORK}/image.tar image")
+    await_logout("alice")
+
+
+def in_podman(options, podman_options, script):
+    command = f"podman run {podman_options} --rm --device nvidia.com/gpu=all image sh -c '{script}'"
+    job = run(f"gpuq submit --quiet {options} {command}", "alice")
+    return job, Path(show(job)["log"])
+
+
+def a_rootless_podman_container_is_the_jobs():
+    give_podman_gpus_and_an_image()
+    holder = f'trap "echo saved; exit" TERM; {SIMGPU}/bin/simjob --mib 500 --seconds 3600 & wait'
+    jobs = {gpu: in_podman(f"--mem 2G --gpu-ids {gpu}", "-it", holder) for gpu in (2, 3)}
+    for gpu, (job, log) in jobs.items():
+        until(lambda: (view := show(job))["mem_mib"] or view["ended_at"], "the container to be measured")  # noqa: B023
+        assert show(job)["state"] == "running", log.read_text()
+        assert not gpus()[gpu]["outsiders"]
+    # Each cancel must leave the other job's container, and Podman itself, in working order.
+    for gpu, (job, log) in jobs.items():
+        line = next(line for line in reversed(ledger()) if line["gpus"] == [gpu])
+        assert alive(line["pid"])
+        run(f"gpuq cancel {job}", "alice")
+        assert ended(job)["state"] == "cancelled" and not alive(line["pid"])
+        assert log.read_text().count("saved") == 1, log.read_text()
+        job, log = in_podman("--mem 2G", "-d", "exit 3")
+        assert ended(job)["exit_code"] == 3, log.read_text()
+    job, log = in_podman("--mem 2G --ram 300M", "", "tail /dev/zero")
+    assert ended(job)["reason"] == "out-of-ram", log.read_text()
+    assert not logged_in("alice", "podman ps --quiet")
 
 
 def uninstall_keeps_the_history():
@@ -265,6 +330,8 @@ BEFORE_THE_REBOOT = [
     without_gpuq_a_logout_deletes_shared_memory,
     one_command_installs,
     a_job_runs_as_its_user_in_its_own_cgroup,
+    slurms_commands_are_on_the_path,
+    an_adopted_process_gives_its_exit_code,
     hand_over_waits_for_no_new_scope,
     the_dashboard_runs_unprivileged,
     jobs_outlive_the_daemon_and_redis,
@@ -278,6 +345,7 @@ BEFORE_THE_REBOOT = [
 ]
 AFTER_THE_REBOOT = [
     the_shutdown_gave_one_sigterm_and_time,
+    a_rootless_podman_container_is_the_jobs,
     uninstall_keeps_the_history,
     a_user_service_outlives_restart_and_logout,
     a_personal_queue_outlives_a_logout_and_a_lab_install,
