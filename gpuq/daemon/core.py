@@ -24,6 +24,7 @@ from gpuq.daemon.inspection import Inspector
 from gpuq.daemon.job_table import JobTable
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.lookup import Lookup
+from gpuq.daemon.lost_jobs import notify_without_worker
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.names import Names
 from gpuq.daemon.pauses import Pauses
@@ -241,6 +242,7 @@ class Daemon:
         self.monitor.vacate(run)
         self.pauses.on_end(run)
         self.accounting.note_attempt(run.timed_job)
+        notify_without_worker(run, self.journal)
 
     def _on_sample(self) -> None:
         self.pauses.on_sample()
