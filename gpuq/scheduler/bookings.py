@@ -17,7 +17,8 @@ def barring(job: WaitingJob, snapshot: Snapshot, now: float) -> list[Booking]:
         if booking.user == job.user or booking.ends_at <= now or limit_s(job, snapshot) <= left_s:
             continue
         if limit_s(job, snapshot) <= snapshot.rules.short_s:
-            barred = booking.user in snapshot.backlog.users()
+            # Only once the booking has begun is it known whether its owner has work for the card.
+            barred = left_s > 0 or booking.user in snapshot.backlog.users()
         else:
             barred = bool(job.resources.time_s) or left_s < max(NOTICE_S, CAUTION * duration(job, snapshot).seconds)
         if barred:

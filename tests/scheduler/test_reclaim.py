@@ -180,6 +180,8 @@ def test_check_does_not_call_kept_cards_free() -> None:
         (0, {}, False),
         (0, {"time_s": HOUR}, True),
         (0, {"preemptible": True}, True),
+        (20 * MINUTE, {"time_s": HOUR}, False),
+        (20 * MINUTE, {"time_s": 10 * MINUTE}, True),
         (5 * HOUR, {"time_s": 4 * HOUR}, True),
         (5 * HOUR, {}, False),
         (3 * DAY, {}, True),
