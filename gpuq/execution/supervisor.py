@@ -63,7 +63,8 @@ class Supervisor:
 
     def step(self, control: ControlFile, now_s: float) -> float:
         """Does what is due, and returns how long the next step can wait unless the control file changes."""
-        self._paused_s = self._count_pauses(control)
+        # A process that dies in a pause takes its report's word with it, before the daemon has given the sum.
+        self._paused_s = max(self._paused_s, self._count_pauses(control))
         run_s = now_s - self._paused_s  # what the time limit and its warning go by
         if self._first_step_s is None:
             self._first_step_s = run_s

@@ -1,13 +1,16 @@
 """The limits and the stop sequence, with no process and no clock."""
 
+import os
 import signal
+import time
 from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuq.caps.pauses import PauseReport
 from gpuq.execution.supervisor import RAM_POLL_S, Supervisor
-from gpuq.models.attempt_files import ControlFile
+from gpuq.models.attempt_files import ControlFile, Pausing
 from gpuq.models.job import Stop
 from gpuq.models.request import Batch, EarlySignal, Resources
 from gpuq.models.states import Reason
@@ -105,3 +108,17 @@ def test_a_pause_puts_off_the_time_limit_and_its_warning():
     assert (supervisor.step(paused, 590), received) == (10, [signal.SIGUSR1])
     supervisor.step(paused, 600)
     assert received == [signal.SIGUSR1, *TERM]
+
+
+def test_a_pause_still_counts_once_a_paused_process_has_died(tmp_path):
+    """The worker may hear of the death before the daemon has told it how long the pause has been."""
+    processes, record = OneProcess(), job()
+    record = record.but(account=record.account.but(uid=os.getuid()))
+    supervisor = Supervisor(record, processes, GRACE_S, str(tmp_path), None)
+    (tmp_path / "0.pause").write_bytes(PauseReport(seen_s=0, kept={}, stopped=True).encode())
+    began_s = time.monotonic() - 1000
+    control = ControlFile(time_s=100, pausing=Pausing(began_s=began_s, asked_s=began_s, counted_s=began_s, pids=(0,)))
+    supervisor.step(control, 1010)
+    processes.leader.pid = 1
+    supervisor.step(control, 1011)
+    assert (supervisor.stop, processes.received) == (None, [])
