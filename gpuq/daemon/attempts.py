@@ -92,6 +92,8 @@ class Attempts:
             launch = self._files.read_launch(job.attempt_id) or LaunchFile(
                 job=job, grace_s=job.grace_s or settings.grace_s, context_mib=settings.context_mib
             )
+            if not launch.pause_file:  # with its order removed, it goes on once its room is free
+                control = control.but(pausing=None)
             run = self._add(job, claim, control, launch)
             if job.attempt.boot_id != boot_id():
                 self._settle(run, self._files.read_result(run.claim) or self._lost(run, "the machine went down"))
@@ -166,6 +168,10 @@ class Attempts:
         self._note_stage(run, claim)
         return run
 
+    def is_running(self, run: RunningAttempt) -> bool:
+        """For one that was kept across an `await`. Its job may be on its next attempt by now."""
+        return self.by_job.get(run.job.id) is run
+
     def edits_of(self, run: RunningAttempt) -> tuple[int, ...]:
         return self._files.read_edits(run.claim)
 
@@ -193,7 +199,8 @@ class Attempts:
 
     def preempt(self, run: RunningAttempt, message: str) -> None:
         """Stops it and queues it again. Every user can read `message`, such as "preempted for job 12"."""
-        self.stop(run, Stop(reason=Reason.PREEMPTED, message=message))
+        if run.understands(Reason.PREEMPTED):  # not known if its launch file was deleted
+            self.stop(run, Stop(reason=Reason.PREEMPTED, message=message))
 
     def report_exit(self, run: RunningAttempt, code: int, framework: FrameworkPeak | None, error: str) -> None:
         """Takes a client's word of how its command ended. The job lasts until its last process has gone."""
@@ -207,6 +214,8 @@ class Attempts:
 
     def save(self, run: RunningAttempt, **changes: Any) -> None:
         """Writes the control file, without waking the worker."""
+        if not self.is_running(run):  # its files are gone, and must not come back
+            return
         run.control = run.control.but(**changes, processes=tuple(run.processes.roots()[:MAX_ROOTS]))
         with suppress(OSError):  # the next sample writes it again
             self._files.write_control(run.claim.id, run.control)
@@ -349,7 +358,8 @@ class Attempts:
     def _settle(self, run: RunningAttempt, result_file: ResultFile) -> None:
         job = run.job = lifecycle.with_ended_attempt(run.job, result_file, run.control.notes)
         del self.by_job[job.id]
-        if run.supervisor and not _client_lives(job):  # its worker or its client would have done it
+        unfinished = run.supervisor or run.claim.stage is not Stage.ENDED
+        if unfinished and not _client_lives(job):  # its worker or its client would have done it
             private_folder.remove_as(job.account, run.launch.peaks_folder)
         if run_stats := run_stats_of(run.timed_job):
             self._estimator.learn(run_stats)

@@ -68,7 +68,7 @@ class Pauses:
         """Why the job cannot pause now, whatever its options say."""
         if not run.launch.pause_file or not run.understands("pausing"):
             return "it started before gpuq was upgraded"
-        if run.job.attempt.stop or run.control.stop:
+        if run.stopping:
             return "it is being stopped"
         if not run.job.attempt.gpus:
             return "it has no GPU"
@@ -176,7 +176,7 @@ class Pauses:
             self._attempts.tell(run, pausing=pausing.but(asked_s=now, counted_s=None, held_mib=None))
         elif now - pausing.asked_s > PATIENCE_S:
             run.pause.passed_over_until, run.pause.resting_mib = now + PASSED_OVER_S, None
-            if pausing.for_job is None:
+            if pausing.for_job is None and not run.stopping:
                 self._attempts.note(
                     run, f"it was not paused: it reached no safe point in {format_duration(PATIENCE_S)}"
                 )
@@ -201,10 +201,7 @@ class Pauses:
     def _give_order(self, run: RunningAttempt) -> None:
         pausing, path, now = run.control.pausing, run.launch.pause_file, time.monotonic()
         assert pausing and path
-        # A worker stops a job at its time limit without a word, and an edit can bring that forward.
-        run_s = pausing.counted_s - run.started_at - run.control.usage.paused_s if pausing.counted_s else 0
-        if run.job.attempt.stop or run.control.stop or run_s > (run.control.time_s or math.inf):
-            run.pause.stopping_since = run.pause.stopping_since or now
+        run.pause.stopping_since = (run.pause.stopping_since or now) if run.stopping else None
         ending = now - (run.pause.stopping_since or now) > SIGNAL_FIRST_S
         order = Order(
             until_s=0 if pausing.resumed else LEASE_S + math.ceil(now / 10) * 10,  # so that it is seldom rewritten

@@ -14,6 +14,7 @@ from gpuq.host.processes import boot_id
 from gpuq.models.attempt_files import ControlFile, LaunchFile
 from gpuq.models.job import Job
 from gpuq.models.usage import Share
+from gpuq.scheduler.overuse import Outside
 from gpuq.scheduler.snapshot import Pause, RunningJob, Signature
 
 CLOCK_TOLERANCE_S = 60
@@ -45,6 +46,7 @@ class RunningAttempt:
     offered_at: float = field(default_factory=time.monotonic)
     sampled_at: float = field(default_factory=time.monotonic)
     crowded_at: float = -math.inf
+    outside: Outside | None = None  # when it was placed; None until its first sample
     overusing_since: float | None = None
     uncapped: dict[int, tuple[str, float]] = field(default_factory=dict)  # by pid: its name, and when first seen
     cuda_checked: bool = False  # since it was slow to use its GPUs
@@ -63,6 +65,14 @@ class RunningAttempt:
     def paused(self) -> bool:
         """Whether it stands still now, with its clock stopped."""
         return self.control.pausing is not None and self.control.pausing.counted_s is not None
+
+    @property
+    def stopping(self) -> bool:
+        """A worker stops a job at its time limit without a word, and an edit can bring that forward."""
+        control = self.control
+        counted_s = (control.pausing and control.pausing.counted_s) or time.monotonic()
+        run_s = counted_s - self.started_at - control.usage.paused_s
+        return bool(self.job.attempt.stop or control.stop) or run_s > (control.time_s or math.inf)
 
     @property
     def seconds(self) -> float:

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from gpuq.errors import Refused
+from gpuq.protocol import Message, Pause
 from tests.box import CONTEXT_MIB, until
 
 STAND_IN = Path(__file__).parent / "stand_in"
@@ -31,3 +33,15 @@ def finish(box, name, job):
 
 def rests(box, job, mib=RESTING_MIB):
     return box.when(job, lambda view: view.paused and view.mem_mib == mib, "to pause")
+
+
+def pause(box, job, mib=RESTING_MIB):
+    def accepted():
+        try:
+            return box.ask(Pause(ids=(job,)), Message)
+        except Refused:  # until its first steps have been seen
+            return None
+
+    box.on_gpu(job)
+    until(accepted, "the pause to be accepted")
+    return rests(box, job, mib)

@@ -8,24 +8,12 @@ import pytest
 from gpuq.errors import Refused
 from gpuq.protocol import Amendment, Edit, Message, Pause, Release
 from tests.box import FOREVER, GPUQ, simjob, until
-from tests.pausing.jobs import RESTING_MIB, STAND_IN, finish, goes_on, rests, steps, training
+from tests.pausing.jobs import STAND_IN, finish, goes_on, pause, rests, steps, training
 
 
 @pytest.fixture
 def box(make_box):
     return make_box([11264]).start()
-
-
-def pause(box, job, mib=RESTING_MIB):
-    def accepted():
-        try:
-            return box.ask(Pause(ids=(job,)), Message)
-        except Refused:  # until its first steps have been seen
-            return None
-
-    box.on_gpu(job)
-    until(accepted, "the pause to be accepted")
-    return rests(box, job, mib)
 
 
 def test_a_pause_stops_the_clock_and_outlasts_the_daemon_the_worker_and_an_outsider(box):

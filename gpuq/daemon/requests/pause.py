@@ -37,7 +37,7 @@ class HandPauses:
             earlier = run.control.pausing.by if run.control.pausing and not run.control.pausing.resumed else None
             self.pauses.ask(run, None, by=earlier if caller.owns(run.job) else caller.account.name)
         deadline = time.monotonic() + ANSWER_S
-        while not all(map(_held_mib, runs)) and time.monotonic() < deadline:
+        while any(self._is_coming(run) for run in runs) and time.monotonic() < deadline:
             await asyncio.sleep(POLL_S)
         return Message(text=" ".join(map(self._outcome, runs)))
 
@@ -57,8 +57,13 @@ class HandPauses:
             raise Refused(f"Job {subject.id} has been paused by hand for {paused}: jobs.max_pause allows no more.")
         return run
 
+    def _is_coming(self, run: RunningAttempt) -> bool:
+        return self.attempts.is_running(run) and not _held_mib(run)
+
     def _outcome(self, run: RunningAttempt) -> str:
         job_id, pausing = run.job.id, run.control.pausing
+        if not self.attempts.is_running(run):
+            return f"Job {job_id} stopped running before it could pause: see `gpuq show {job_id}`."
         until = f"until `gpuq release {job_id}`"
         if not (pausing and pausing.by):
             until += f", or for {format_duration(self.pauses.by_hand_left_s(run))}"
@@ -73,9 +78,8 @@ class HandPauses:
             _check_release(caller, run)
         rest = tuple(any_id for any_id in request.ids if any_id not in runs)
         sentences = [(await self.changes.release(caller, Release(ids=rest))).text] if rest or not runs else []
-        for job_id, run in runs.items():
-            if self.attempts.by_job.get(job_id) is run:
-                self.pauses.release(run)
+        for run in filter(self.attempts.is_running, runs.values()):
+            self.pauses.release(run)
         return Message(text=" ".join([*sentences, *_released(list(runs))]))
 
 
