@@ -45,14 +45,15 @@ class Inspector:
         self._attempts, self._configuration, self._samples = attempts, configuration, samples
         self._open_files = OpenFileScanner()
         self._outside: Outside = {}  # in the last sample, by which any new job was placed
-        self._found: dict[int, Outside] = {}  # by job
 
     def inspect(
         self, attribution: Attribution, failing: Sequence[RunningAttempt], cuda_problems: Mapping[str, str]
     ) -> None:
         """`failing` had failed before the reading began. `cuda_problems` are by GPU UUID."""
         runs, now = self._attempts.all, time.monotonic()
-        self._found = {run.job.id: self._found.get(run.job.id, self._outside) for run in runs}
+        for run in runs:
+            run.outside = self._outside if run.outside is None else run.outside
+        found = {run.job.id: run.outside or {} for run in runs}
         self._outside = outside(attribution.cards)
         jobs_on = Counter(index for run in runs for index in run.job.attempt.gpus)
         peaks = {}
@@ -68,12 +69,12 @@ class Inspector:
         running = [run.as_running(self._configuration.settings.jobs.warm_after_s) for run in runs]
         idle_percent = self._configuration.settings.scheduling.idle_outsider_percent
         for run, job in zip(runs, running, strict=True):
-            if culprit := crowded_by(job, attribution.cards, running, idle_percent, self._found[job.id]):
+            if culprit := crowded_by(job, attribution.cards, running, idle_percent, found[job.id]):
                 run.crowded_at = now
             elif now - run.crowded_at < BLAME_LASTS_S:
                 culprit = run.control.crowded_by
             self._meter(run, attribution, now, culprit, peaks[run.job.id])
-        over = {overuse.job: overuse for overuse in overuses(attribution.cards, running, self._found)}
+        over = {overuse.job: overuse for overuse in overuses(attribution.cards, running, found)}
         for run in runs:
             since = run.overusing_since
             run.overusing_since = (since or now) if run.job.id in over else None
@@ -83,7 +84,7 @@ class Inspector:
                 if not run.capped.get(overuse.card) or now - since > CAPS_SETTLE_S:
                     self._evict(run, overuse)
         for run in failing:
-            if run.job.id in self._attempts.by_job:
+            if self._attempts.is_running(run):
                 self._attempts.tell(run, examined=True, gpu_fault=_gpu_fault(run, attribution, cuda_problems))
 
     def _check_open_files(self, runs: Sequence[RunningAttempt]) -> None:
@@ -228,9 +229,14 @@ def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Map
     if reading.problem:
         # A job that had the driver open carries on through an upgrade, so its failure is its own.
         return None if run.control.usage.peak_mem_mib else reading.problem
-    for card in attribution.cards:
-        if card.unavailable and card.index in run.job.attempt.gpus:
+    names = dict(zip(run.job.attempt.gpus, run.launch.cuda_names, strict=False))
+    own = [card for card in attribution.cards if card.index in run.job.attempt.gpus]
+    for card in own:
+        if card.unavailable:
             return f"GPU {card.index} failed under it: {card.unavailable}"
-        if card.uuid in cuda_problems and card.index in run.job.attempt.gpus and not run.control.usage.peak_mem_mib:
+    for card in () if run.control.usage.peak_mem_mib else own:
+        if card.uuid in cuda_problems:
             return cuda_problems[card.uuid]
+        if card.cuda_name and names.get(card.index) not in (None, card.cuda_name, card.uuid):
+            return f"GPU {card.index} changed its number in CUDA as the job started, since another GPU came or went"
     return None

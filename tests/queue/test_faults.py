@@ -8,6 +8,8 @@ import pytest
 from gpuq.protocol import Cancel, Message
 from tests.box import GPUQ, alive, simjob, until
 
+from .test_memory import later
+
 
 def gated(code=0):
     return ["sh", "-c", f"echo $GPUQ_JOB_ID >> ran; until [ -e go ]; do sleep 0.05; done; exit {code}"]
@@ -195,3 +197,13 @@ def test_jobs_keep_their_environments_through_a_repair_under_a_live_daemon(make_
     until(lambda: any("stored again" in notice for notice in box.status().notices), "the repair")
     box.gpuq("resume")
     box.printed(job, "kept")
+
+
+def test_a_job_runs_again_if_the_loss_of_another_gpu_renumbers_its_own_as_it_starts(make_box):
+    box = make_box([11264, 11264]).start()
+    job = box.submit("--gpu-ids", 1, *later(simjob(1000, 0.1)))
+    box.worker_of(job)
+    box.fault("lost-0")
+    (box.work / "go").touch()
+    view = box.ended(job)
+    assert view.state == "succeeded" and "GPU 1 changed its number" in view.earlier[0]
