@@ -41,10 +41,11 @@ class JobChanges:
         """Finds all of them, and refuses unless the caller may change every one."""
         subjects: dict[int, Job | Sweep] = {}
         for start in range(0, len(ids), CHUNK):
+            if start:  # never last, or the caller would act on jobs that have since started or ended
+                await asyncio.sleep(0)
             subjects |= (found := await self.lookup.find_all(ids[start : start + CHUNK]))
             for subject in found.values():
                 caller.must_own(job_of(subject))
-            await asyncio.sleep(0)
         return list(subjects.values())
 
     async def _change_each(self, subjects: Sequence[Job | Sweep], change: Callable[[int], None]) -> None:
