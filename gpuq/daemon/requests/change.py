@@ -80,7 +80,7 @@ class JobChanges:
             ids += [job.id for job in jobs if not job.sweep and caller.clears(request, job)]
         subjects = await self.find_own(caller, ids)
         if request.signal and request.signal != signal.SIGKILL:
-            return self._signal(subjects, request.signal)
+            return self._signal(subjects, request.signal, request.steps_only)
         cancelled = [subject for subject in subjects if not subject.ended_at]
         # Running ones last, or their places would go to jobs that are about to be cancelled.
         in_order = sorted(cancelled, key=lambda subject: job_of(subject).state is State.RUNNING)
@@ -96,9 +96,10 @@ class JobChanges:
         ids = {subject.id for subject in subjects}
         return [run for run in self.attempts.all if not ids.isdisjoint((run.job.id, run.job.sweep))]
 
-    def _signal(self, subjects: Sequence[Job | Sweep], number: int) -> Message:
+    def _signal(self, subjects: Sequence[Job | Sweep], number: int, steps_only: bool) -> Message:
         self.attempts.read_claims()
-        name, reached = EarlySignal(number=number).name, [run.job for run in send_signal(self._runs(subjects), number)]
+        name = EarlySignal(number=number).name
+        reached = [run.job for run in send_signal(self._runs(subjects), number, steps_only)]
         # The cluster passes the request on for a sweep's jobs on other hosts, and drops their answers.
         away = {stub.record.sweep for stub in self.job_table.stubs.values() if stub.state is State.RUNNING}
         covered = away | {any_id for job in reached for any_id in (job.id, job.sweep)}
