@@ -1,7 +1,6 @@
 """Jobs from several users, through seeded kills and stalls, judged by the simulator's ledger."""
 
 import os
-import pwd
 import random
 import signal
 import threading
@@ -13,10 +12,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from gpuq.client.connection import Client
 from gpuq.errors import Unavailable
 from gpuq.protocol import Submitted
 from tests.box import CAPACITY_MIB, simjob, until
+from tests.queue.crowd import Crowd, connect
 
 PARTS = ("daemon", "sampler", "redis", "worker", "worker", "template")
 
@@ -24,19 +23,14 @@ PARTS = ("daemon", "sampler", "redis", "worker", "worker", "template")
 class Chaos:
     def __init__(self, box, seed):
         self.box, self.seed = box, seed
-        self.users = [pwd.getpwnam(name) for name in ("daemon", "bin", "nobody")] if box.lab else [None]
+        self.users = ("daemon", "bin", "nobody") if box.lab else (None,)
         self.acknowledged = {}  # id -> tag, exit code
         self.bereaved = set()  # ids whose own worker was killed
         self.identity = threading.Lock()  # the effective uid is shared by all threads
 
     def connect(self, user):
         with self.identity:
-            try:
-                if user:
-                    os.seteuid(user.pw_uid)
-                return Client(self.box.home)
-            finally:
-                os.seteuid(os.getuid())
+            return connect(self.box, user)
 
     def submit(self, jobs, blows_struck):
         chance, tag = random.Random(self.seed), 0
@@ -47,7 +41,7 @@ class Chaos:
             argv = simjob(mib, chance.uniform(0.05, 0.6), warmup=chance.choice([0, 0.2]), tag=tag, exit=code)
             with self.identity:
                 request = self.box.request(argv, mib, gpus=chance.choice([1, 1, 1, 1, 2]))
-            folder = self.box.work / f"logs-{user and user.pw_name}"
+            folder = self.box.work / f"logs-{user}"
             request = request.but(command=request.command.but(log_folder=str(folder)))
             try:
                 with self.connect(user) as client:
@@ -121,3 +115,42 @@ def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
         assert starts[tag] == 1, view
         assert view.exit_code == code or (job in chaos.bereaved and view.reason == "lost"), view
     print(f"{len(chaos.acknowledged)} jobs through {blows} blows; {lost} lost their exit code with their worker")
+
+
+@pytest.mark.parametrize(
+    "blows",
+    [
+        pytest.param(20, marks=[pytest.mark.extended, pytest.mark.timeout(600)]),
+        pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(1200)]),
+    ],
+)
+def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_box, blows):
+    seed = int(os.environ.get("CHAOS_SEED", "1"))
+    box = make_box([11264] * 3, lab=os.geteuid() == 0).start()
+    chaos, chance, stalls, outages = Chaos(box, seed), random.Random(seed), [], []
+    crowd = Crowd([box], chaos.users, chance)
+    for _ in range(blows):
+        for _ in range(chance.randint(2, 10)):
+            time.sleep(chance.uniform(0, 0.3))  # the pace of the users
+            crowd.act()
+        stalls.append(chaos.strike(chance))
+        if chance.random() < 0.05:
+            gpu, began = chance.randrange(3), time.time()
+            box.fault(f"lost-{gpu}")
+            for _ in range(chance.randint(1, 8)):
+                time.sleep(chance.uniform(0, 0.3))
+                crowd.act()
+            box.fault(f"lost-{gpu}", on=False)
+            outages.append((began, time.time()))
+    for timer in filter(None, stalls):
+        timer.join()
+
+    def struck(view, attempt):
+        # The other GPUs change their numbers, and these outages can be over before the daemon has looked.
+        in_outage = any(attempt.started_at < ended and attempt.ended_at > began for began, ended in outages)
+        return in_outage or view.id in chaos.bereaved
+
+    crowd.leave(timeout_s=120)
+    crowd.check(struck)
+    print(f"{len(crowd.acknowledged)} jobs through {blows} blows: {crowd.events()}")
+    assert blows < 100 or all(crowd.events().values())  # a short run may miss one by chance
