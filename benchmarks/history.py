@@ -62,8 +62,8 @@ def fill_store(box, ended, waiting=0):
         journal.changes.jobs = {job.id: (None, job) for job in chunk}
         journal.changes.saved_state = saved_state.but(last_id=chunk[-1].id)
         journal.commit()
-    asyncio.run(accounting.forget_old(0))
-    journal.commit()
+        # As the daemon does each minute. Redis's file would otherwise hold a year of copies of the totals.
+        asyncio.run(accounting.forget_old(0))
     journal.store.index.close()
     server.stop()
     return model_id

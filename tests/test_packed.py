@@ -4,11 +4,15 @@ import json
 import time
 import tracemalloc
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 
+from gpuq.daemon import scheduler_inputs
 from gpuq.daemon.job_table import JobTable
-from gpuq.models.job import Job
+from gpuq.daemon.scheduler_inputs import as_waiting
+from gpuq.models.base import Record
+from gpuq.models.job import Job, Result
 from gpuq.models.packed import PackedJob, PackedJobs, unpacked
 from gpuq.models.request import Account, Batch, Command, Resources, Watched
 from gpuq.models.states import State
@@ -32,6 +36,9 @@ KINDS = [
     {"command": COMMAND.but(argv=("echo", "not UTF-8: \udcff"))},
     {"command": COMMAND.but(watched=(Watched(path="train.py", checksum=5),))},
     {"command": COMMAND.but(watched=(Watched(path="train.py"),))},
+    {"command": COMMAND.but(argv=("python", "other.py"))},
+    {"command": COMMAND.but(argv=("sh", "-c"), folder="/inline")},
+    {"name": 'ends with \\",'},
 ]
 
 
@@ -60,20 +67,50 @@ def contents(table):
         "singles": {user: list(ids) for user, ids in table.singles.items()},
         "backlog": [table.backlog.get(job_id) for job_id in table.jobs],
         "lines": {user: sorted(table.backlog.lines(user)) for user in table.backlog.users()},
+        "order": {user: table.backlog.sort_keys(user) for user in table.backlog.users()},
         "unmet": [table.dependencies.unmet(job_id) for job_id in table.jobs],
         "counts": (vars(table.counters), table.accounts, table.early),
     }
 
 
-def test_a_packed_load_gives_the_same_table_as_adding_each_job():
+@pytest.mark.parametrize("defaults", [False, True])
+def test_a_packed_load_gives_the_same_table_as_adding_each_job(defaults):
     jobs, added = mixed_jobs(), table_of([])
     for job in jobs:
         added.put(job)
-    entries = list(map(AlikeDecoder().decode, map(Job.encode, jobs)))
+    entries = list(map(AlikeDecoder().decode, (job.encode(defaults=defaults) for job in jobs)))
     assert list(map(unpacked, entries)) == jobs
     assert sum(isinstance(entry, PackedJob) for entry in entries) > len(jobs) / 2
     assert list(added.jobs.values()) == jobs
-    assert contents(table_of(entries)) == contents(added)
+    loaded = table_of(entries)
+    assert contents(loaded) == contents(added)
+    assert all(loaded.backlog.get(job.id) in (None, as_waiting(job, None)) for job in jobs)
+
+
+def test_jobs_that_were_never_looked_at_leave_the_backlog_after_their_group_is_renamed(monkeypatch):
+    jobs = mixed_jobs()
+    table = table_of(list(map(AlikeDecoder().decode, map(Job.encode, jobs))))
+    monkeypatch.setattr(scheduler_inputs, "group_names", lambda _: ("renamed",))
+    for job in reversed(jobs):
+        table.withdraw(job.id, Result(state=State.CANCELLED))
+    assert not (table.backlog or table.backlog.users() or table.jobs)
+
+
+def test_the_defaults_that_stored_jobs_leave_out_stay_as_they_are():
+    """To change one of these would change the meaning of what is stored."""
+
+    def not_empty(kind):
+        for name, field in kind.model_fields.items():
+            if not field.is_required() and field.default_factory is None and field.default:
+                yield f"{kind.__name__}.{name}", field.default
+        for inner in records_in([field.annotation for field in kind.model_fields.values()]):
+            yield from not_empty(inner)
+
+    def records_in(types):
+        for each in types:
+            yield from [each] if isinstance(each, type) and issubclass(each, Record) else records_in(get_args(each))
+
+    assert dict(not_empty(Job)) == {"Job.format": 1, "Job.state": State.QUEUED, "Resources.gpus": 1}
 
 
 def test_records_with_their_fields_in_another_order_are_read_whole():

@@ -5,14 +5,14 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable
-from dataclasses import fields, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 
 from gpuq.daemon.dependencies import Dependencies, never_runs
 from gpuq.daemon.journal import Journal
 from gpuq.daemon.queue_counters import QueueCounters
-from gpuq.daemon.scheduler_inputs import as_waiting, code_version
+from gpuq.daemon.scheduler_inputs import as_waiting
 from gpuq.errors import Unavailable
 from gpuq.host.accounts import group_names
 from gpuq.models.job import Job, Result, Stub, job_or_stub
@@ -20,8 +20,8 @@ from gpuq.models.packed import PackedJob, PackedJobs
 from gpuq.models.request import Account, Grid
 from gpuq.models.states import State
 from gpuq.models.sweep import Sweep
-from gpuq.scheduler.backlog import Backlog, WaitingJob
-from gpuq.scheduler.estimator import signature_of
+from gpuq.scheduler.backlog import Backlog, JobById, WaitingJob
+from gpuq.scheduler.estimator import program_words
 from gpuq.store.records import RECENT_JOBS, Saved
 
 # This many of a sweep's waiting members have records at a time.
@@ -48,6 +48,7 @@ class JobTable:
         self.recent_jobs = {job.id: job for job in saved.recent if _is_listed_singly(job)}
         self.recent_sweeps = {sweep.id: sweep for sweep in saved.recent_sweeps}
         self.backlog = Backlog()
+        self._builder: Callable[[tuple[str, ...]], JobById] = cache(lambda groups: partial(self._as_waiting, groups))
         self.counters = QueueCounters()
         self.dependencies = Dependencies()
         self._ended: deque[tuple[int, State]] = deque()
@@ -79,25 +80,27 @@ class JobTable:
             self._index(job_or_stub(job))
             if not (job.needs or job.singleton or job.begin_at):
                 alike[job.id] = job, self.singles[job.account.name], []
-        for like, _, members in alike.values():
-            if members:
-                self._index_alike(like, members)
+        groups = [self._index_alike(like, members) for like, _, members in alike.values() if members]
+        self.backlog.add_alike(filter(None, groups))
 
-    def _index_alike(self, like: Job, jobs: list[PackedJob]) -> None:
-        """Does for a group what `_open` and `_index` do for each job, several times faster."""
+    def _index_alike(self, like: Job, jobs: list[PackedJob]) -> tuple[WaitingJob, list[int], JobById] | None:
+        """Does for a group what `_open` and `_index` do for each job. Returns what the backlog can take in bulk."""
         self.counters.count_alike(like, jobs)
         self.accounts[like.account] += len(jobs)
         if not (first := self.backlog.get(like.id)):
-            return
-        values = {field.name: getattr(first, field.name) for field in fields(first)}
-        user, folder = like.account.name, like.command.folder
-        # Code with no checksum, as in a rerun, goes by the date of each job.
-        version = None if any(file.checksum is None for file in like.command.watched) else code_version(like)
+            return None
+        words, build, same_program = program_words(like.command.argv), self._builder(first.groups), []
         for job in jobs:
-            own_version = code_version(job.unpack()) if version is None else version
-            values["id"], values["since"] = job.id, job.queued_at
-            values["signature"] = signature_of(user, folder, job.argv, own_version)
-            self.backlog.add(WaitingJob(**values))
+            if words and job.argv[: len(words)] == words:
+                same_program.append(job.id)
+            else:
+                self.backlog.add(build(job.id))
+        return first, same_program, build
+
+    def _as_waiting(self, groups: tuple[str, ...], job_id: int) -> WaitingJob:
+        """The groups are those under which the backlog filed the job, since their names can change."""
+        waiting = as_waiting(self.jobs[job_id], None)
+        return waiting if waiting.groups == groups else replace(waiting, groups=groups)
 
     def is_open(self, any_id: int) -> bool:
         return any_id in self.jobs or any_id in self.stubs or any_id in self.sweeps
@@ -311,7 +314,9 @@ class JobTable:
             elif job.needs_host:
                 self.to_post[job.id] = job
             elif job.id not in self.suspended:
-                self.backlog.add(as_waiting(job, self.sweeps.get(job.sweep or 0)))
+                waiting = as_waiting(job, self.sweeps.get(job.sweep or 0))
+                is_packed = isinstance(self.jobs.entries[job.id], PackedJob)
+                self.backlog.add(waiting, self._builder(waiting.groups) if is_packed else None)
 
     def _unindex(self, job: Job | Stub) -> None:
         """Leaves it in `jobs`, so that a change keeps the order there."""

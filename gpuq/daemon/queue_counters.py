@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Collection
+from itertools import chain
 
 from gpuq.models.job import Job, Stub
 from gpuq.models.packed import PackedJob
@@ -63,7 +64,8 @@ class QueueCounters:
         self.count(like, len(jobs))
         self.environments[like.environment] += len(jobs)
         shared_bytes = job_bytes(like) - _words_bytes(like.command.argv)
-        self.bytes[like.account.name] += sum(shared_bytes + _words_bytes(job.argv) for job in jobs)
+        words = list(chain.from_iterable(job.argv for job in jobs))
+        self.bytes[like.account.name] += len(jobs) * shared_bytes + _words_bytes(words)
 
     def waiting(self, user: str) -> int:
         return self.states[user, State.QUEUED] + self.states[user, State.HELD] + self._stubs[user]
