@@ -49,10 +49,11 @@ def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
     with Client.start() as client:
         if not everything:
             return client.call(Look(user=user), Status), []
-        status, more = client.call(Look(user=user, ended=MAX_LISTED), Status), list[Alike]()
+        more = list[Alike]()
         for page in client.stream(ListWaiting(user=user), Lines):
             more += [page.alike] if page.alike else map(Alike.alone, page.jobs or ())
-    return status, more
+        # Asked last, so that it has any job that has started or ended meanwhile.
+        return client.call(Look(user=user, ended=MAX_LISTED), Status), more
 
 
 def _as_json(status: Status, more: list[Alike]) -> str:

@@ -23,6 +23,7 @@ from gpuq.models.sweep import Sweep
 from gpuq.models.usage import Usage
 from gpuq.models.views import AttemptView, JobLine, JobView, Shown, SweepView
 from gpuq.scheduler.explain import explain
+from gpuq.scheduler.plan import Round, finished_round
 from gpuq.scheduler.snapshot import Explanation, Snapshot
 from gpuq.text import count, name_gpus
 from gpuq.units import format_duration
@@ -45,6 +46,12 @@ class Viewer:
         return self.scheduler.snapshot()
 
     @cached_property
+    def round(self) -> Round | None:
+        """What the scheduler would do now, if any job is free to start."""
+        snapshot = self.snapshot
+        return finished_round(snapshot, self.now) if snapshot.backlog and not snapshot.paused else None
+
+    @cached_property
     def places(self) -> Places:
         return Places(self.snapshot, self.now, self.job_table)
 
@@ -53,7 +60,7 @@ class Viewer:
 
     def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
         free = [job_id for job_id in ids if self.job_table.backlog.get(job_id)]
-        return explain(self.snapshot, self.now, free, detail) if free else {}
+        return explain(self.snapshot, self.now, free, detail, self.round) if free else {}
 
     def lines(self, jobs: Sequence[Job], with_places: bool = True) -> list[JobLine]:
         explanations = self._explain(job.id for job in jobs)

@@ -138,12 +138,14 @@ class Queries:
         return await self.accounting.published_totals(self.attempts.all)
 
     async def read_intervals(self, caller: Caller, request: ReadIntervals) -> AllocationIntervals:
-        until = request.until or time.time()
+        until, running = request.until or time.time(), set(self.attempts.by_job)  # they may end during the read
         found = await self.accounting.intervals(self.attempts.all, until - request.last_s, until)
         viewer = self.viewer_for(caller)
         cards, host = viewer.snapshot.cards, viewer.cluster.name
         return found.but(
-            pruned=tuple(job_id for job_id in found.pruned if not viewer.job_table.record(job_id)),
+            pruned=tuple(
+                job_id for job_id in found.pruned if not (job_id in running or viewer.job_table.record(job_id))
+            ),
             gpus=tuple(card.index for card in cards),
             host=host,
             bookings=tuple(self.state.booking_views(cards, host)),

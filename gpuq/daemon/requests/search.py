@@ -36,6 +36,8 @@ class Searches:
             return Found(ids=tuple(ids), total=total)
         subjects = await self.lookup.find_those_left(ids)
         grids = await self._grids([job for job in subjects.values() if isinstance(job, Job) and caller.may_see(job)])
+        # Open jobs may have started or ended while the grids were read.
+        subjects |= await self.lookup.find_those_left([each.id for each in subjects.values() if not each.ended_at])
         jobs = [job for job in map(subjects.get, ids) if isinstance(job, Job)]
         sweeps = [sweep for sweep in map(subjects.get, ids) if isinstance(sweep, Sweep)]
         viewer = self.viewer_for(caller)

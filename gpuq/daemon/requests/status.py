@@ -14,12 +14,11 @@ from gpuq.daemon.caller import ANYONE, Caller
 from gpuq.daemon.cluster import Cluster
 from gpuq.daemon.configuration import Configuration
 from gpuq.daemon.job_table import JobTable
-from gpuq.daemon.kept_cards import kept_cards
 from gpuq.daemon.monitor import Monitor
 from gpuq.daemon.places import Places
 from gpuq.daemon.requests.queries import Watchers
 from gpuq.daemon.state import DaemonState
-from gpuq.daemon.views import ViewerFor
+from gpuq.daemon.views import Viewer, ViewerFor
 from gpuq.host.cuda_probe import REMEDY
 from gpuq.host.reading import Reading
 from gpuq.host.without_daemon import gpu_views
@@ -69,19 +68,21 @@ class StatusQueries:
         ended_sweeps = [sweep for sweep in job_table.recent_sweeps.values() if wanted(sweep.template)]
         return Status(
             now=viewer.now,
-            gpus=tuple(self._gpus(viewer.snapshot, viewer.now)),
+            gpus=tuple(self._gpus(viewer)),
             jobs=tuple(viewer.lines([*running, *waiting, *ended])),
             sweeps=tuple(viewer.sweeps([*open_sweeps, *ended_sweeps[::-1][: request.ended]])),
             counts=job_table.counters.totals(request.user),
             bookings=tuple(self.state.booking_views(viewer.snapshot.cards, self.cluster.name)),
-            notices=tuple(self._notices(caller, viewer.snapshot, caller is ANYONE)),
+            notices=tuple(self._notices(viewer)),
         )
 
-    def _gpus(self, snapshot: Snapshot, now: float) -> Iterator[GpuView]:
+    def _gpus(self, viewer: Viewer) -> Iterator[GpuView]:
+        snapshot, now = viewer.snapshot, viewer.now
         reading = self.monitor.attribution.reading if self.monitor.is_fresh else Reading()
         shares = ((run.job.id, index, share) for run in self.attempts.all for index, share in run.shares.items())
         untold = {(job_id, index) for job_id, index, share in shares if share.mib is None}
-        kept = kept_cards(snapshot, now)
+        reservations = viewer.round.reservations if viewer.round else []
+        kept = {index: each.job.id for each in reversed(reservations) for index in each.cards}  # for the first job
         booked = {index: each.user for each in snapshot.bookings if each.begins_at <= now for index in each.gpus}
         for gpu in gpu_views(snapshot, reading, untold):
             yield gpu.but(host=self.cluster.name, kept_for=kept.get(gpu.index), booked_by=booked.get(gpu.index))
@@ -110,8 +111,9 @@ class StatusQueries:
     def _sweeps_of(self, user: str) -> Iterator[Sweep]:
         return (sweep for sweep in self.job_table.sweeps.values() if sweep.template.account.name == user)
 
-    def _notices(self, caller: Caller, snapshot: Snapshot, public: bool) -> Iterator[str]:
-        """If `public`, they name none of the daemon's files."""
+    def _notices(self, viewer: Viewer) -> Iterator[str]:
+        """Those for the public name none of the daemon's files."""
+        caller, snapshot, public = viewer.caller, viewer.snapshot, viewer.caller is ANYONE
         if snapshot.paused:
             yield f"No job starts now: {snapshot.paused}."
         if problem := self.monitor.attribution.reading.problem:
@@ -129,7 +131,7 @@ class StatusQueries:
             yield "The stored state was repaired: `gpuq status` says how." if public else repair
         if snapshot.backlog:
             yield from _own_outsiders(caller, snapshot)
-            yield from blocking_notices(snapshot, time.time(), caller.account.name)
+            yield from blocking_notices(snapshot, viewer.now, caller.account.name, viewer.round)
 
     def _deadlock(self, snapshot: Snapshot) -> Iterator[str]:
         job_table, waits = self.job_table, defaultdict[int, set[int]](set)

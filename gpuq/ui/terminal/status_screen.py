@@ -71,7 +71,7 @@ def _sections(
     if listed := in_order(more, status, _waiting):
         headings = [">Waiting", ">Place", "User", "Name", ">Asks", ">For", "Why"]
         lines = column_lines(headings, _waiting_columns(listed, status.now, name_width), width)
-        yield [*lines, *_more(status.waiting_singly - len(listed), "waiting")]
+        yield [*lines, *_more(0 if everything else status.waiting_singly - len(listed), "waiting")]
     if sweeps:
         rows = [
             [
