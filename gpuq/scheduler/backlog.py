@@ -3,7 +3,7 @@
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Collection, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -54,14 +54,16 @@ def _discard(ordered: list[Any], start: tuple[Any, ...]) -> None:
     del ordered[bisect_left(ordered, start)]
 
 
-# One user's jobs with the same request key, in order. Sort keys are unique, so sorting never compares the jobs.
-Line = list[tuple[SortKey, WaitingJob]]
+# One user's jobs with the same request key, in order.
+Line = list[SortKey]
+JobById = Callable[[int], WaitingJob]
 
 
 class _Lines:
     """One user's jobs, in a line for each different request."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_by_id: JobById) -> None:
+        self._job_by_id = job_by_id
         self.keys: list[SortKey] = []  # of all the jobs, in order
         self.by_request: dict[Hashable, Line] = {}
         self.in_order: list[tuple[SortKey, Line]] = []
@@ -70,21 +72,20 @@ class _Lines:
 
     def add(self, job: WaitingJob) -> None:
         line = self.by_request.setdefault(request_key(job), [])
-        entry = _sort_key(job), job
-        insort(self.keys, entry[0])
-        if line and line[0][0] < entry[0]:
-            insort(line, entry)
+        insort(self.keys, key := _sort_key(job))
+        if line and line[0] < key:
+            insort(line, key)
             return
         if line:
             self._unlist(line)
-        line.insert(0, entry)
+        line.insert(0, key)
         self._list(line)
 
     def remove(self, job: WaitingJob) -> None:
         key = request_key(job)
         line = self.by_request[key]
         self._unlist(line)
-        _discard(line, (_sort_key(job),))
+        _discard(line, _sort_key(job))
         _discard(self.keys, _sort_key(job))
         if line:
             self._list(line)
@@ -92,13 +93,13 @@ class _Lines:
             del self.by_request[key]
 
     def _list(self, line: Line) -> None:
-        first, job = line[0]
+        first, job = line[0], self._job_by_id(line[0][-1])
         insort(self.in_order, (first, line))
         insort(self.by_size.setdefault(job.resources.gpus, []), (_size(job), first, line))
         insort(self.by_time, (job.resources.time_s or math.inf, first, line))
 
     def _unlist(self, line: Line) -> None:
-        first, job = line[0]
+        first, job = line[0], self._job_by_id(line[0][-1])
         _discard(self.in_order, (first,))
         _discard(self.by_time, (job.resources.time_s or math.inf, first))
         _discard(self.by_size[job.resources.gpus], (_size(job), first))
@@ -106,39 +107,57 @@ class _Lines:
             del self.by_size[job.resources.gpus]
 
 
-def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[tuple[SortKey, WaitingJob]]:
+def _heads(lines: Iterable[tuple[Any, ...]], without: Container[int]) -> Iterator[int]:
     for listed in lines:
-        for entry in listed[-1]:
-            if entry[1].id not in without:
-                yield entry
+        for key in listed[-1]:
+            if key[-1] not in without:
+                yield key[-1]
                 break
 
 
 class Backlog:
     def __init__(self) -> None:
-        self._jobs: dict[int, WaitingJob] = {}
+        # Most of a long queue is never looked at, so a function can stand in for a job until it is.
+        self._jobs: dict[int, WaitingJob | JobById] = {}
         self._lines: dict[str, _Lines] = {}
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def __getitem__(self, job_id: int) -> WaitingJob:
-        return self._jobs[job_id]
+        if not isinstance(job := self._jobs[job_id], WaitingJob):
+            job = self._jobs[job_id] = job(job_id)
+        return job
 
     def get(self, job_id: int) -> WaitingJob | None:
-        return self._jobs.get(job_id)
+        return self[job_id] if job_id in self._jobs else None
 
-    def add(self, job: WaitingJob) -> None:
+    def add(self, job: WaitingJob, build: JobById | None = None) -> None:
+        """`build` is kept in place of the job, and must give an equal one until that is removed."""
         self.remove(job.id)
-        self._jobs[job.id] = job
+        self._jobs[job.id] = build or job
         if job.user not in self._lines:
-            self._lines[job.user] = _Lines()
+            self._lines[job.user] = _Lines(self.__getitem__)
         self._lines[job.user].add(job)
 
+    def add_alike(self, groups: Iterable[tuple[WaitingJob, Sequence[int], JobById]]) -> None:
+        """Each group is a job that is here, and new, higher ids that have its request key and its rank."""
+        grown = {}
+        for like, ids, build in groups:
+            self._jobs |= dict.fromkeys(ids, build)
+            lines, (behind, preemptible, rank, _) = self._lines[like.user], _sort_key(like)
+            keys = [(behind, preemptible, rank, job_id) for job_id in ids]
+            for ordered in (lines.keys, lines.by_request[request_key(like)]):
+                ordered += keys
+                grown[id(ordered)] = ordered
+        for ordered in grown.values():
+            ordered.sort()
+
     def remove(self, job_id: int) -> None:
-        if job := self._jobs.pop(job_id, None):
+        if job := self.get(job_id):
             lines = self._lines[job.user]
             lines.remove(job)
+            del self._jobs[job_id]
             if not lines.in_order:
                 del self._lines[job.user]
 
@@ -158,28 +177,28 @@ class Backlog:
         The last two are included so that they do not wait behind many requests that cannot start.
         """
         lines = self._lines[user]
-        found = dict(islice(_heads(lines.in_order, without), lookahead))
+        found = dict.fromkeys(islice(_heads(lines.in_order, without), lookahead))
         if len(lines.in_order) > lookahead:
             for ascending in (*lines.by_size.values(), lines.by_time):
-                found.update(islice(_heads(ascending, without), 1))
-        return found.values()
+                found |= dict.fromkeys(islice(_heads(ascending, without), 1))
+        return [self[job_id] for job_id in found]
 
     def sort_key(self, job_id: int) -> SortKey:
-        return _sort_key(self._jobs[job_id])
+        return _sort_key(self[job_id])
 
     def sort_keys(self, user: str) -> list[SortKey]:
         """Of all the user's jobs, in order. Each ends with the job's id."""
         return self._lines[user].keys
 
     def first_alike(self, job: WaitingJob) -> WaitingJob:
-        return self._lines[job.user].by_request[request_key(job)][0][1]
+        return self[self._lines[job.user].by_request[request_key(job)][0][-1]]
 
     def lines(self, user: str) -> list[list[int]]:
         """The ids of the user's jobs, in order, in a line for each different request."""
         lines = self._lines[user].by_request.values() if user in self._lines else ()
-        return [[job.id for _, job in line] for line in lines]
+        return [[key[-1] for key in line] for line in lines]
 
     def first(self, user: str, limit: int) -> list[WaitingJob]:
         """The user's first jobs, in order."""
         lines = [line for _, line in self._lines[user].in_order[:limit]]
-        return [job for _, job in islice(heapq.merge(*lines), limit)]
+        return [self[key[-1]] for key in islice(heapq.merge(*lines), limit)]

@@ -96,6 +96,13 @@ def program_name(argv: Sequence[str]) -> str:
     return posixpath.basename(path if _SCRIPT.fullmatch(posixpath.basename(path)) else "".join(words[:1])) or "job"
 
 
+def program_words(argv: Words) -> Words | None:
+    """The first words of a command, if every command that begins with them has the same program."""
+    words = argv[: _program_at(argv) + 1]
+    # If they end with an interpreter or a launcher, a later word decides.
+    return words if _program_at([*words, "next.py"]) < len(words) < MAX_WORDS else None
+
+
 def _digest(text: str, size: int) -> str:
     return blake2b(text.encode(errors="backslashreplace"), digest_size=size).hexdigest()
 
@@ -105,7 +112,7 @@ def _with_option(before: str, word: str) -> str:
     return f"{before} {word}" if before.startswith("-") else word
 
 
-# These two are cached because a daemon starts by signing every waiting job, and most of their words are the same.
+# These two are cached because jobs come from loops, and most of their words are the same.
 @lru_cache(256)
 def _word_digest(before: str, word: str) -> str:
     return _digest(_with_option(before, word), 4)

@@ -27,12 +27,14 @@ def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[WaitingJob]:
     return list(first_in_order(snapshot, now, limit))
 
 
-def explain(snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool) -> dict[int, Explanation]:
-    """Ids that are not in the backlog are left out."""
+def explain(
+    snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool, state: Round | None = None
+) -> dict[int, Explanation]:
+    """Ids that are not in the backlog are left out. `state` is the finished round, if the caller has it."""
     jobs = [job for job in map(snapshot.backlog.get, job_ids) if job]
     if snapshot.paused or not jobs:
         return {job.id: Explanation(reason=snapshot.paused or "") for job in jobs}
-    state = finished_round(snapshot, now)
+    state = state or finished_round(snapshot, now)
     starting = {start.job for start in state.plan.starts}
     reasons = {job.id: "starting" if job.id in starting else reason_for(job, state) for job in jobs}
     # The members of a sweep differ only in their arguments, so one answer does for all.
@@ -134,11 +136,11 @@ def _no_room(job: WaitingJob, need: Need, state: Round) -> str:
     return f"needs {cards}; {fitting or 'none'} {'are' if fitting > 1 else 'is'} free"
 
 
-def blocking_notices(snapshot: Snapshot, now: float, user: str) -> list[str]:
+def blocking_notices(snapshot: Snapshot, now: float, user: str, state: Round | None = None) -> list[str]:
     """Tells a user of their jobs that hold up a larger one, and for which no end is in sight."""
     if snapshot.paused or not snapshot.backlog or all(job.user != user for job in snapshot.running):
         return []
-    state, notices = finished_round(snapshot, now), dict[int, str]()
+    state, notices = state or finished_round(snapshot, now), dict[int, str]()
     for reservation in state.unforeseen:
         waiting = reservation.job
         # On a full machine everyone is in someone's way, and that is no news.
