@@ -17,7 +17,7 @@ from gpuq.models.views import SweepView
 from gpuq.protocol import MAX_LISTED, MAX_OFFSET, Search
 from gpuq.slurm.columns import Detail
 from gpuq.slurm.rows import STATES, Reference, Row, fold_arrays, is_folded, matches, state_name
-lazy from gpuq.models.alike import ArrayGroups, GroupArray
+lazy from gpuq.models.arrays import ArrayGroups, GroupArray
 
 
 @dataclass(kw_only=True)

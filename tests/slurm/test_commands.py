@@ -9,7 +9,7 @@ import pytest
 from gpuq.cli.slurm import sacct, scancel, scontrol, sinfo, squeue
 from gpuq.client import slurm_jobs
 from gpuq.errors import Refused
-from gpuq.models.alike import Alike
+from gpuq.models.arrays import JobGroup
 from gpuq.slurm.site import COMMANDS
 from gpuq.slurm.times import parse_past_moment
 from tests.slurm.commands import sbatch, shell, with_slurm
@@ -61,8 +61,8 @@ def test_a_large_array_is_listed_as_if_each_job_had_been_read(box, monkeypatch, 
     again = box.ended(int(box.gpuq("rerun", "-q", array + 2).stdout)).id
     monkeypatch.setenv("GPUQ_HOME", str(box.home.folder))
     monkeypatch.setattr(slurm_jobs, "MAX_LISTED", 2)
-    copied, copy = [], Alike.job
-    monkeypatch.setattr(Alike, "job", lambda group, job_id: copied.append(job_id) or copy(group, job_id))
+    copied, copy = [], JobGroup.job
+    monkeypatch.setattr(JobGroup, "job", lambda group, job_id: copied.append(job_id) or copy(group, job_id))
 
     def printed(command, *words):
         command(list(words))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpuq.daemon.caller import Caller
 from gpuq.daemon.requests.search import Searches
 from gpuq.errors import Unavailable
-from gpuq.models.alike import Alike, ArrayGroups, GroupArray
+from gpuq.models.arrays import ArrayGroups, GroupArray, JobGroup
 from gpuq.models.request import ARRAY_PARAMETER, PLACEHOLDER, Grid
 from gpuq.models.search import Criteria
 from gpuq.models.states import State
@@ -39,7 +39,7 @@ class Arrays:
             # One that has been changed since the sweep was read no longer stands for the others.
             if page.jobs and (state is State.SUCCEEDED or not page.jobs[0].attempt):
                 by_id = {job_id: indices[job_id - sweep.id - 1] for job_id in ids}
-                groups.append(Alike(first=page.jobs[0], indices=by_id))
+                groups.append(JobGroup(first=page.jobs[0], indices=by_id))
         return ArrayGroups(groups=tuple(groups))
 
 

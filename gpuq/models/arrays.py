@@ -12,7 +12,7 @@ class GroupArray(Record):
     succeeded: bool = False  # also group those, though their times differ
 
 
-class Alike(Record):
+class JobGroup(Record):
     """Jobs of an array with the same name and state. Their commands, logs and messages can differ."""
 
     first: FoundJob
@@ -23,4 +23,4 @@ class Alike(Record):
 
 
 class ArrayGroups(Record):
-    groups: tuple[Alike, ...] = ()
+    groups: tuple[JobGroup, ...] = ()
