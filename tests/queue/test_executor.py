@@ -50,7 +50,13 @@ def test_results_and_exceptions_come_back(box):
             private = not any(os.stat(f"{folder}/{name}").st_mode & 0o077 for name in [".", "driver", *sys.argv[2:4]])
             return Point(helper.double(2)), os.getcwd(), sys.executable, optimizer["model"] is model, private
 
+        def shifted(point): return Point(point.x + 1)
+        def in_a_pool():
+            with cf.ProcessPoolExecutor(1) as pool:
+                return pool.submit(shifted, Point(1)).result() == Point(2)
+
         with gpuq.Executor(mem="1G") as executor:
+            assert executor.submit(in_a_pool).result()
             future = executor.submit(where, {"model": model})
             assert future.result() == (Point(4), os.getcwd(), sys.executable, True, True)
             assert (future.job.info().name, future.job.info().reserved_mib) == ("where", 1024)

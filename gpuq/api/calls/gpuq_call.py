@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import sys
+from types import FunctionType
 lazy import signal
 lazy import traceback
 
@@ -51,6 +52,20 @@ class _Reader:
         return self.file.readline()
 
 
+def _share_main_with_children() -> None:
+    """A DataLoader's workers cannot import the classes of the caller's script or notebook, so they get copies."""
+    from multiprocessing.reduction import ForkingPickler
+
+    def by_value(_: object, value: object) -> object:
+        if not (isinstance(value, type | FunctionType) and value.__module__ == "__main__"):
+            return NotImplemented
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(value),)
+
+    ForkingPickler.reducer_override = by_value  # type: ignore[method-assign, assignment]
+
+
 def _call(folder: str, function_name: str, arguments_name: str) -> list[object]:
     reader = _Reader()
     unpickler = pickle.Unpickler(reader)
@@ -60,6 +75,8 @@ def _call(folder: str, function_name: str, arguments_name: str) -> list[object]:
     with open(os.path.join(folder, arguments_name), "rb") as reader.file:
         calls = unpickler.load()
     del unpickler  # it would keep every object alive
+    if "cloudpickle" in sys.modules:
+        _share_main_with_children()
     return [function(*args, **kwargs) for args, kwargs in calls]
 
 
@@ -113,3 +130,5 @@ def main() -> int:
 
 if __name__ == "__main__":
     sys.exit(main())
+elif __name__ == "__mp_main__":  # in a process that the call has started, for what it sends back
+    _share_main_with_children()
