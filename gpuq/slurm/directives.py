@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gpuq.errors import Refused
 from gpuq.models.spec import Use, options_for
-from gpuq.slurm.options import SBATCH, Dialect, Directive, read_options
+from gpuq.slurm.options import SBATCH, Dialect, Directive, override, read_options
 
 _DIRECTIVE = re.compile(r"#(SBATCH|GPUQ)(?=\s|-|$)(.*)")
 _NEAR_MISS = re.compile(r"\s*#(?:S[BATCH]{4,6}|GPUQ)\s+-", re.IGNORECASE)
@@ -62,8 +62,7 @@ def read_header(text: str, script: str) -> Header:
             place = f"{script}, line {number}"
             with Directive(match[1], match[2], place).parsing() as written:
                 for name, value in read_options(split_words(written), dialect):
-                    found.pop(name, None)  # keeps the dict in the order of the winning lines
-                    found[name] = Directive(name, value, place)
+                    override(found, Directive(name, value, place))
         elif _OPENS_TEXT.match(line):
             break  # any directives below belong to a script that this one writes
         elif in_body:

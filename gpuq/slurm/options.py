@@ -74,6 +74,19 @@ class Directive(NamedTuple):
         return Refused(f"{self.place}: {problem}" if self.place else problem)
 
 
+def override(options: dict[str, Directive], later: Directive) -> None:
+    """The later of two wins, and moves to the end."""
+    earlier = options.pop(later.name, None)
+    # Slurm would drop the GPUs of a script to which someone has added a line for GPU memory.
+    if earlier and later.value.lower() != "none" and (_is_gpu_memory(earlier) or _is_gpu_memory(later)):
+        later = later._replace(value=f"{earlier.value},{later.value}")
+    options[later.name] = later
+
+
+def _is_gpu_memory(option: Directive) -> bool:
+    return option.name == "gres" and all(item.startswith("gpumem:") for item in option.value.lower().split(","))
+
+
 class AskedForHelp(Exception):
     """--help, --usage or --version came among a command's own options."""
 
@@ -94,8 +107,7 @@ class CommandLine:
                 raise AskedForHelp(dialect, word in ("--version", "-V"))
             if word != "--" and re.match("-.|[\u2010-\u2015\u2212]", word):
                 self._all.append(option := Directive(*_take_option(pending, strict)))
-                self.options.pop(option.name, None)
-                self.options[option.name] = option
+                override(self.options, option)
             elif word == "--" or takes_command:
                 self.operands += pending[::-1][word == "--" :]
                 break

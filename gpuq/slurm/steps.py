@@ -114,8 +114,12 @@ def _binding(options: Mapping[str, Directive], gpus: int | None, tasks: int) -> 
             return None, 1
         if match := re.fullmatch("(per_task|single):([1-9][0-9]{0,3})", word):
             return (1, int(match[2])) if match[1] == "single" else (int(match[2]), 1)
+        # A map puts each task near its CPUs. Cores are not reserved here, so only how many share a card matters.
+        if re.fullmatch("map_gpu:[0-9]+(,[0-9]+)*", word):
+            cards = word.partition(":")[2].split(",")
+            return 1, len(cards) // len(set(cards))
         if word and tasks > 1:
-            raise bind.refusal(f"--gpu-bind={word} is not supported: write none, per_task:N or single:N.")
+            raise bind.refusal(f"--gpu-bind={word} is not supported: write none, per_task:N, single:N or map_gpu.")
     if "gpus-per-task" in options:
         return (gpus or 0) // tasks, 1
     if "ntasks-per-gpu" in options:

@@ -42,6 +42,7 @@ def describe_reading(draft: Draft) -> str:
         read["tasks"] > 1 and count(read["tasks"], "task"),
         indices and f"an array of {len(indices):,}, from {indices[0]} to {indices[-1]}",
         read["max_running"] and f"{read['max_running']:,} at a time",
+        draft.batch and draft.batch.signal and f"signal {draft.batch.signal}",
         spec.begin_at and f"not before {format_moment(spec.begin_at)}",
         spec.output and f"output {spec.output}",
         read["error"] and f"errors {read['error']}",

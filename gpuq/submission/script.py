@@ -15,10 +15,10 @@ from gpuq.moments import parse_moment
 from gpuq.protocol import Look
 from gpuq.slurm import values
 from gpuq.slurm.directives import GPUQ, VARIABLES, Header, read_header
-from gpuq.slurm.options import Directive
+from gpuq.slurm.options import Directive, override
 from gpuq.slurm.site import PARTITION, node_name
 from gpuq.slurm.variables import AT_START, OF_AN_ARRAY
-from gpuq.submission.command import Draft, Script, named_output
+from gpuq.submission.command import Draft, Script, find_program, named_output
 from gpuq.submission.sweeps import parse_array
 from gpuq.units import format_size
 lazy from gpuq.client.slurm_jobs import own_ids
@@ -32,7 +32,7 @@ PREEMPTIBLE = "preemptible"  # as a --qos or a --partition
 _FOLLOWED = {
     *values.ALLOCATION_OPTIONS,
     *("job-name", "time", "array", "dependency", "output", "error", "open-mode", "chdir", "signal", "export"),
-    *("hold", "wait", "begin", "requeue", "no-requeue", "gpu-bind", "parsable"),
+    *("hold", "wait", "begin", "requeue", "no-requeue", "gpu-bind", "parsable", "exclusive"),
 }
 # These are refused, because ignoring them would run something other than what the user meant.
 _IMPOSSIBLE = {
@@ -139,6 +139,8 @@ def _follow_script(draft: Draft, text: str, header: Header, given: Directives) -
     directives = _overridden(header.sbatch, given, draft)
     default_name = os.path.basename(path)[:100] or "sbatch"
     interpreter = header.interpreter or ("bash",)
+    if not find_program(interpreter[0], draft.environment.get("PATH"), draft.submit_folder):
+        raise Refused(f"{path or 'The script'} needs {interpreter[0]}, which is missing: correct its #! line.")
     draft.argv = (path or default_name, *arguments)
     _follow_sbatch(draft, directives, text, path or "The script")
     draft.spec = draft.spec.but(name=draft.spec.name or default_name)
@@ -178,11 +180,7 @@ def _overridden(written: Directives, given: Directives, draft: Draft) -> Directi
     directives = dict(written)
     variables = (Directive(name, draft.environment.get(each, ""), f"${each}") for each, name in VARIABLES.items())
     for directive in (*(variable for variable in variables if variable.value), *given.values()):
-        earlier = directives.pop(directive.name, None)
-        # GPU memory alone is added to a script's --gres, and does not take its GPUs away.
-        if earlier and directive.name == "gres" and re.fullmatch("(?i)gpumem:[^,]*", directive.value):
-            directive = directive._replace(value=f"{earlier.value},{directive.value}")
-        directives[directive.name] = directive
+        override(directives, directive)
     return directives
 
 
@@ -230,7 +228,8 @@ def _follow_resources(draft: Draft, found: values.Allocation, directives: Direct
             _set_default(draft, "time", time, time_s=values.parse_time(text))
     if (ram := found.ram_from) and found.ram_mib and not draft.spec.ram_mib:
         draft.set_default("ram", ram.place, ram_mib=found.ram_mib)
-        in_all = "" if ram.name == "mem" else f", or {format_size(found.ram_mib)} in all,"
+        is_total = found.ram_mib == values.parse_ram(ram.value, ram.name)
+        in_all = "" if is_total else f", or {format_size(found.ram_mib)} in all,"
         draft.ram_as_written = f"--{ram.name}={ram.value}{in_all}"
     if found.gpus_from:
         _set_default(draft, "gpus", found.gpus_from, gpus=found.gpus)
@@ -241,6 +240,8 @@ def _follow_resources(draft: Draft, found: values.Allocation, directives: Direct
         draft.spec = spec.but(gpus=0)
         option = "--gpus=1" if subject == "The command" else "`#SBATCH --gpus=1`"
         draft.warnings.append(f"{subject} names no GPU, so it gets none: for one, add {option}.")
+    if (exclusive := directives.get("exclusive")) and draft.spec.gpus != 0:
+        _set_default(draft, "mem", exclusive, mem="whole")  # also where the lab's default is to share
     ignored = [f"--gres={other}" for other in found.other_gres]
     if found.gpu_types and draft.spec.gpus and not spec.gpu_type:
         if len(found.gpu_types) == 1 and (part := _part_of_a_name(found.gpu_types[0])):
@@ -315,6 +316,11 @@ def _batch(draft: Draft, directives: Directives) -> Batch:
         if not (directive := directives.get(option)) or not directive.value:
             return None
         path = pattern(os.devnull if directive.value.lower() == "none" else directive.value, draft.chdir or here)
+        # A script often names a folder of the cluster that it was written for. A command line is meant for here.
+        if directive.place and not (os.path.exists(folder := os.path.dirname(path)) or _is_usable_folder(folder)):
+            instead = "the default file" if option == "output" else "the output's file"
+            draft.warnings.append(f"{directive.place}: There is no folder {folder} here, so --{option} is {instead}.")
+            return None
         with directive.parsing():
             return _check_log_path(path)
 
@@ -338,14 +344,19 @@ def _batch(draft: Draft, directives: Directives) -> Batch:
     return Batch(error=error, append=append, signal=signal, no_requeue="no-requeue" in directives)
 
 
-def _check_log_path(pattern: str) -> str:
-    """Missing folders are made when the job starts, so the nearest one that exists must allow that."""
+def _is_usable_folder(pattern: str) -> bool:
+    """Missing folders are made when the job starts. sbatch expands no variable, and none is to be named $HOME."""
     existing = path = pattern.replace("%%", "%")
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
+    return "$" not in path[len(existing) :] and os.path.isdir(existing) and os.access(existing, os.W_OK)
+
+
+def _check_log_path(pattern: str) -> str:
+    path = pattern.replace("%%", "%")
     if os.path.isdir(path) or path.endswith("/"):
         raise Refused(f"{path} is a folder: name a file in it, such as slurm-%j.out.")
-    if not os.access(existing, os.W_OK) or (existing != path and not os.path.isdir(existing)):
+    if not (os.access(path, os.W_OK) if os.path.exists(path) else _is_usable_folder(os.path.dirname(pattern))):
         raise Refused(f"{path} is not yours to write: choose another file, or give `gpuq submit --output`.")
     return pattern
 

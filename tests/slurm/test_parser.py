@@ -76,6 +76,11 @@ def test_a_refusal_names_the_line(directives, problem):
     [
         ("--gres=gpu:2,gpumem:8G", {"gpus": 2, "mem": 8192}),
         ("--gres=gpumem:16384m", {"gpus": None, "mem": 16384}),
+        ("--gres=gpu:4\n--gres=gpumem:8G", {"gpus": 4, "mem": 8192}),
+        ("--gres=gpumem:8G\n--gres=gpu:4", {"gpus": 4, "mem": 8192}),
+        ("--gres=gpumem:8G\n--gres=none", {"gpus": 0, "mem": None}),
+        ("--gpus=1 --exclusive", {"mem": "whole"}),
+        ("--gres=gpumem:8G --exclusive", {"mem": 8192}),
         ("--gres=GPUMEM:Auto --gpus=1", {"mem": "auto"}),
         ("-d afterok:1:2,afternotok:3,singleton", {"after": (1, 2), "after_failure": (3,), "singleton": True}),
         ("--qos=preemptible --requeue", {"preemptible": True}),
@@ -86,6 +91,19 @@ def test_what_goes_into_the_job_spec(directives, fields):
     draft = read(script_with(directives))
     assert {name: getattr(draft.spec, name) for name in fields} == fields
     assert not any("Ignored" in warning for warning in draft.warnings)
+
+
+@pytest.mark.parametrize("folder", ["/dev/null/scratch/ann", "$HOME/logs"])
+def test_logs_in_a_folder_of_the_cluster_go_to_the_default_file(folder):
+    draft = read(script_with(f"-G1 -o {folder}/%j.out\n-e {folder}/%j.err"))
+    assert (draft.spec.output, draft.batch.error) == (os.path.abspath("slurm-%j.out"), None)
+    assert [re.findall(r"line \d|--\w+", text) for text in draft.warnings] == [
+        ["line 2", "--output"],
+        ["line 3", "--error"],
+    ]
+    draft = Draft(argv=("job.sh",), spec=parse_spec({}), environment={})
+    with pytest.raises(Refused, match="not yours to write"):
+        follow_script(draft, "true", CommandLine(["-o", f"{folder}/%j.out"], SBATCH).options)
 
 
 def test_the_count_of_ranks_is_set_only_for_a_script_that_states_and_reads_it():
@@ -148,6 +166,11 @@ def test_a_script_saved_elsewhere_reads_the_same(ending, encoding):
     text = script_with("-J name\n--gpus=2")
     assert read(text.replace("\n", ending).encode(encoding)) == read(text)
     assert has_directives("job.sh")
+
+
+def test_a_missing_interpreter_is_blamed_on_the_first_line():
+    with pytest.raises(Refused, match=r"job.sh needs /opt/site/zsh, .* #! line"):
+        read("#!/opt/site/zsh -l\n#SBATCH -G1\n")
 
 
 def test_utf16_is_refused_by_its_cause():

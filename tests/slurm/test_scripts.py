@@ -82,7 +82,7 @@ def test_the_early_signal_goes_to_the_shell_or_to_what_srun_started(box):
 def test_the_stand_ins_work_in_a_login_shell_and_stay_out_of_other_jobs(box):
     inner = "echo inner $SLURM_JOB_ID ${PATH##*slurm/bin*}"
     (box.work / "login.sh").write_text(
-        "#!/bin/bash -l\n#SBATCH -c 2\nset -e; module load x\n"
+        "#!/bin/bash -l\n#SBATCH -c 2\nset -e; module load x; ml y\n"
         "srun -u -N1 --cpu-bind none -c 2 --export=ALL,A=b -o step-%j sh -c 'echo $A $SLURM_NTASKS'\n"
         "scontrol show hostnames $SLURM_JOB_NODELIST; srun -N 2 true"
     )

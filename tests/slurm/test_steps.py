@@ -29,6 +29,7 @@ def plan(options, **variables):
         ("", {"TASKS_PER_NODE": 4, "NTASKS_PER_GPU": 2}, ["0", "0", "1", "1"]),
         ("-n1", {"TASKS_PER_NODE": 4, "GPUS_PER_TASK": 1}, ["0"]),
         ("-n3 -K1 --gpu-bind=verbose,per_task:1", {}, ["0", "1", "2"]),
+        ("-n4 --gpu-bind=map_gpu:1,1,0,0", {}, ["0", "0", "1", "1"]),
         ("--gres=none", {}, [""]),
     ],
 )
