@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 from gpuq.client.connection import Client
-from gpuq.client.results import MARK, reported
 from gpuq.client.search import find_jobs
+from gpuq.execution.figures import as_report, reported
 from gpuq.models.search import Criteria
 from gpuq.submission import snapshots
 
@@ -65,10 +65,9 @@ def _remove_log(path: Path) -> None:
     if not figures:
         path.unlink()
         return
-    results = " ".join(f"{name}={value}" for name, value in figures.items())
     # Over the old bytes and then cut, since a full disk has no room for a new file.
     with path.open("r+b") as file:
-        file.write(_CLEANED + MARK + f" {results}\n".encode())
+        file.write(_CLEANED + as_report(figures))
         file.truncate()
 
 

@@ -13,13 +13,16 @@ _CALL = re.compile(
     r"""(?P<sudo>(?<![\w-])sudo[ \t]+(?:-\S+[ \t]+){0,8})?(?<![^\s;&|(`"'])(?P<folder>/[\w./-]{0,200}/)?"""
     r"(?P<engine>docker|podman)(?P<compose>-compose)?[ \t]+(?P<rest>[^;&|\n]{1,4000})"
 )
+# These libraries talk to the engine's socket, and so pass the shim by.
+_IMPORT = re.compile(r"\b(?:import (?:[\w.]{1,80}, ?){0,20}|from )(?:aio)?(docker|podman)\b")
+_LIBRARY_CALL = re.compile(r"\.(?:containers\.(?:run|create)|create_container|exec_run)\(")
 _STARTING = ("run", "create", "start", "exec", "up")
 _OUTSIDE = "gets none of the job's limits, and outlives a cancel"
 
 
 def container_warnings(texts: Iterable[str], wants_gpus: bool) -> Iterator[str]:
     """`texts` are the command and its shell scripts. At most one warning of each kind."""
-    text = re.sub(r"(?m)^[ \t]*#.*", "", "\n".join(texts)).replace("\\\r\n", " ").replace("\\\n", " ")
+    text = _without_comments("\n".join(texts)).replace("\\\r\n", " ").replace("\\\n", " ")
     calls = [(call, CommandLine.parse(_words(call["rest"]))) for call in _CALL.finditer(text)]
     runs = [line for call, line in calls if line.verb in ("run", "create") and not call["compose"]]
     warnings = {}
@@ -45,6 +48,18 @@ def container_warnings(texts: Iterable[str], wants_gpus: bool) -> Iterator[str]:
     if wants_gpus and runs and not any(asks_for_gpus(line) or "$" in "".join(line.operands[:1]) for line in runs):
         warnings["gpus"] = "The container asks for no GPU: add --gpus all after `run`, and gpuq gives it the job's."
     yield from warnings.values()
+
+
+def library_warnings(texts: Iterable[str]) -> Iterator[str]:
+    """`texts` are the command and all of its scripts. At most one warning."""
+    text = _without_comments("\n".join(texts))
+    if (imported := _IMPORT.search(text)) and _LIBRARY_CALL.search(text):
+        engine = imported[1]
+        yield f"What {engine.title()}'s Python SDK starts {_OUTSIDE}: call `{engine} run` with subprocess."
+
+
+def _without_comments(text: str) -> str:
+    return re.sub(r"(?m)^[ \t]*#.*", "", text)
 
 
 def _words(text: str) -> list[str]:

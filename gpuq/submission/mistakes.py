@@ -12,7 +12,7 @@ from gpuq.execution.code import CODE_SUFFIXES, MAX_LOOKUPS, SHELL_SUFFIXES, name
 from gpuq.models.request import ARRAY_PARAMETER, Command, Grid, sweep_variable
 from gpuq.submission.command import Draft, find_program
 from gpuq.submission.sweeps import filled_in
-lazy from gpuq.submission.containers import container_warnings
+lazy from gpuq.submission.containers import container_warnings, library_warnings
 
 _SIZE = r"[0-9.]+[mg](i?b)?"
 # Each interpreter's common options that take no value. After any other, the next word need not be the script.
@@ -34,13 +34,14 @@ def container_mistakes(draft: Draft, command: Command) -> Iterator[str]:
     commands = draft.commands[:MAX_LOOKUPS] or [draft.argv]
     named = islice(chain.from_iterable(map(named_files, commands)), MAX_LOOKUPS)
     scripts = {os.path.join(command.folder, name) for name in (*named, draft.argv[0])}
-    texts = [draft.script.text] if draft.script else []
-    for path in scripts:
-        if (text := read_small(path)) and (path.endswith(SHELL_SUFFIXES) or re.match(rb"#![^\n]*sh\b", text)):
-            texts.append(os.fsdecode(text))
+    texts, others = [draft.script.text] if draft.script else [], list[str]()
+    for path in scripts.union(file.path for file in command.watched):
+        text = os.fsdecode(read_small(path) or b"")
+        (texts if path.endswith(SHELL_SUFFIXES) or re.match(r"#![^\n]*sh\b", text) else others).append(text)
     texts += [shlex.join(argv) for argv in commands]
-    if any("docker" in text or "podman" in text for text in texts):
+    if any("docker" in text or "podman" in text for text in (*texts, *others)):
         yield from container_warnings(texts, wants_gpus=draft.spec.gpus != 0)
+        yield from library_warnings([*texts, *others])
 
 
 def _possible_deadlock(draft: Draft) -> Iterator[str]:
