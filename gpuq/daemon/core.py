@@ -50,7 +50,7 @@ from gpuq.daemon.views import Viewer
 from gpuq.errors import Unavailable
 from gpuq.execution.attempt_files import AttemptFiles
 from gpuq.home import Home
-from gpuq.models.alike import GroupArray
+from gpuq.models.arrays import GroupArray
 from gpuq.models.base import Record
 from gpuq.models.bookings import Book, CancelBooking, ListBookings
 from gpuq.scheduler.estimator import Estimator, RunStats
