@@ -9,11 +9,28 @@ from collections import Counter
 import pytest
 
 from tests.box import CAPACITY_MIB, simjob, until
-from tests.cluster.site import USER
+from tests.cluster.site import OTHER_USER, USER
+from tests.queue.crowd import Crowd
 from tests.queue.test_chaos import most_held_mib
 
 SLOW = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ALL_KINDS = ["cut", "redis", "daemon", "daemon", "redis", "power"]
+
+
+def strike(site, victim, kind, chance):
+    """Returns the host and the times of the power cut, if it was one."""
+    began = time.time()
+    if kind == "cut":
+        site.link(victim, up=False)
+        time.sleep(chance.uniform(3, 5))
+        site.link(victim, up=True)
+    elif kind == "redis":
+        site.kill_redis()
+        site.start_redis()
+    else:
+        victim.kill("daemon") if kind == "daemon" else site.cut_power(victim)
+        site.start(victim)
+    return [(victim.name, began, time.time())] if kind == "power" else []
 
 
 @pytest.mark.parametrize(
@@ -33,22 +50,7 @@ def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):
         sweep = until(lambda box=box, words=[*options, *job]: box.gpuq("submit", *words, user=USER, code=None).stdout)
         sweeps[blow] = int(sweep)
         time.sleep(chance.uniform(0, 0.4))  # the pace of the blows
-        victim = chance.choice(boxes)
-        if kind == "cut":
-            site.link(victim, up=False)
-            time.sleep(chance.uniform(3, 5))
-            site.link(victim, up=True)
-        elif kind == "redis":
-            site.kill_redis()
-            site.start_redis()
-        elif kind == "daemon":
-            victim.kill("daemon")
-            site.start(victim)
-        else:
-            began = time.time()
-            site.cut_power(victim)
-            site.start(victim)
-            outages.append((victim.name, began, time.time()))
+        outages += strike(site, chance.choice(boxes), kind, chance)
     for sweep in sweeps.values():
         boxes[0].gpuq("wait", sweep, code=None)
     until(lambda: not any(box.status().counts for box in boxes), "every queue to empty")
@@ -64,7 +66,24 @@ def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):
         assert boxes[1].show(sweep).counts == Counter(view.state for view in views)
         for index, view in enumerate(views):
             succeeded = view.state == "succeeded" and f"{blow}-{index}" in finished
-            assert succeeded or (was_killed(view) and any(fell_in(view, *outage) for outage in outages)), repr(view)
+            assert succeeded or (was_killed(view) and any(fell_in(view, view.host, *outage) for outage in outages)), (
+                repr(view)
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(site):
+    chance = random.Random(int(os.environ.get("CHAOS_SEED", "1")))
+    boxes, outages = site.run("ab", [11264] * 2), []
+    crowd = Crowd(boxes, (USER, OTHER_USER), chance)
+    for kind in ALL_KINDS * 4:
+        crowd.act(chance.randint(10, 40))
+        outages += strike(site, chance.choice(boxes), kind, chance)
+    crowd.leave()
+    crowd.check(lambda view, attempt: any(fell_in(attempt, view.host, *outage) for outage in outages))
+    print(f"{len(crowd.acknowledged)} jobs: {crowd.events()}")
+    assert all(crowd.events().values())
 
 
 def was_killed(view):
@@ -72,5 +91,5 @@ def was_killed(view):
     return view.reason == "lost" or view.exit_code in (128 + signal.SIGKILL, 128 + signal.SIGHUP)
 
 
-def fell_in(view, host, began, ended):
-    return view.host == host and view.started_at < ended and view.ended_at > began
+def fell_in(attempt, host, victim, began, ended):
+    return host == victim and attempt.started_at < ended and attempt.ended_at > began

@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from gpuq.models.request import Resources
 from gpuq.models.signals import EarlySignal
 from gpuq.models.views import Status
 from gpuq.protocol import Cancel, Look, Message, Pause, Release, Requeue, Submitted
-from tests.box import GPUQ, simjob, until
+from tests.box import DEADLINE_S, GPUQ, simjob, until
 from tests.pausing.jobs import training
 
 # The jobs' own account of what ran. Every process of an attempt holds the lock.
@@ -26,7 +27,7 @@ flock -n 9 || touch twice-$GPUQ_JOB_ID
 MOST_OPEN_A_BOX = 12
 # How an attempt may end, other than the last, with no blow to explain it.
 HARMLESS = "requeued by|preempted: |reached its time limit|that gpuq estimated"
-LOGGED = "paused for job", "paused by its owner", "preempted: ", "requeued by", "time limit of", "gpuq estimated"
+LOGGED = "paused for job", "paused by", "preempted: ", "requeued by", "time limit of", "gpuq estimated"
 
 
 def connect(box, user):
@@ -50,7 +51,12 @@ class Crowd:
         self.acknowledged, self.cancelled, self.paused_by_hand = [], set(), set()
         self.training, self.clients, self.trainers = [], [], 0
 
-    def act(self):
+    def act(self, times):
+        for _ in range(times):
+            time.sleep(self.chance.uniform(0, 0.3))  # the pace of the users
+            self._act()
+
+    def _act(self):
         """One thing that somebody does. A blow may keep it from being done, or only from being answered."""
         box = self.chance.choice(self.boxes)
         with suppress(Refused, Unavailable):
@@ -117,7 +123,7 @@ class Crowd:
             (self.work / f"{name}.done").touch()
             self.training.remove(name)
 
-    def leave(self, timeout_s):
+    def leave(self):
         """Undoes the pauses by hand. Every other pause must end by itself, or the queue never empties."""
         self._end_training(list(self.training))
 
@@ -131,7 +137,7 @@ class Crowd:
             return not any(box.status().counts for box in self.boxes)
 
         left = []
-        until(all_gone, left, timeout_s)
+        until(all_gone, left, 5 * DEADLINE_S)
 
     def check(self, struck):
         """`struck` says whether a blow explains why that attempt of that job failed."""

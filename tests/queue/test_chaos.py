@@ -130,16 +130,12 @@ def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_bo
     chaos, chance, stalls, outages = Chaos(box, seed), random.Random(seed), [], []
     crowd = Crowd([box], chaos.users, chance)
     for _ in range(blows):
-        for _ in range(chance.randint(2, 10)):
-            time.sleep(chance.uniform(0, 0.3))  # the pace of the users
-            crowd.act()
+        crowd.act(chance.randint(2, 10))
         stalls.append(chaos.strike(chance))
         if chance.random() < 0.05:
             gpu, began = chance.randrange(3), time.time()
             box.fault(f"lost-{gpu}")
-            for _ in range(chance.randint(1, 8)):
-                time.sleep(chance.uniform(0, 0.3))
-                crowd.act()
+            crowd.act(chance.randint(1, 8))
             box.fault(f"lost-{gpu}", on=False)
             outages.append((began, time.time()))
     for timer in filter(None, stalls):
@@ -150,7 +146,7 @@ def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_bo
         in_outage = any(attempt.started_at < ended and attempt.ended_at > began for began, ended in outages)
         return in_outage or view.id in chaos.bereaved
 
-    crowd.leave(timeout_s=120)
+    crowd.leave()
     crowd.check(struck)
     print(f"{len(crowd.acknowledged)} jobs through {blows} blows: {crowd.events()}")
     assert blows < 100 or all(crowd.events().values())  # a short run may miss one by chance
