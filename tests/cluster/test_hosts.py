@@ -10,7 +10,7 @@ import pytest
 
 from gpuq.cluster.store import CARDS
 from gpuq.protocol import NOTHING_TO_CANCEL, Submitted
-from tests.box import GPUQ, peak_of, simjob, until
+from tests.box import DEADLINE_S, GPUQ, peak_of, simjob, until
 from tests.cluster.site import OTHER_USER, USER, glance
 
 ONE_GPU = [11264]
@@ -122,7 +122,7 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     a, b, c = site.run("abc", ONE_GPU, scheduling={"user_quotas": {USER: {"gpus": 2}}})
     limited = a.submit("--host", "any", "--array", "1-6", *simjob(100, tag="{index}"), user=USER)
     a.when(limited, lambda view: view.message and "quota of 2" in view.message, "to meet the quota")
-    assert len(site.ledger()) == 2
+    assert len(until(lambda: (lines := site.ledger())[1:] and lines, "two to start")) == 2
     a.gpuq("cancel", limited)
     a.ended(limited)
     brief = simjob(200, 0.2, tag="one")
@@ -182,7 +182,7 @@ def test_a_host_that_is_cut_off_carries_on_and_settles_up(site):
     (site.work / "go").touch()
     assert b.ended(next_there).state == "succeeded" and a.show(dependent).state == "queued"
     site.link(b, up=True)
-    assert a.ended(dependent).state == "succeeded" and waiter.wait(20) == 0
+    assert a.ended(dependent).state == "succeeded" and waiter.wait(DEADLINE_S) == 0
     assert (site.work / "ran").read_text() == "ran\n"
 
 

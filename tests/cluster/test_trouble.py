@@ -9,7 +9,7 @@ from gpuq.cluster.messages import Question, Response
 from gpuq.errors import Unavailable
 from gpuq.models.request import Account
 from gpuq.protocol import Cancel
-from tests.box import GPUQ, until
+from tests.box import DEADLINE_S, GPUQ, until
 from tests.cluster.site import OTHER_USER, USER, glance
 from tests.cluster.test_hosts import GATE, ONE_GPU, running
 
@@ -121,7 +121,7 @@ def test_a_waiter_follows_a_job_to_another_host_and_here_is_where_it_is_typed(si
     assert "has not started" in follower.stderr.readline()
     a.gpuq("status")  # by when the waiter has connected too
     b.gpuq("edit", job, "--host", "here", user=USER)
-    assert waiter.wait(20) == 7 and follower.wait(20) == 0 and a.show(job).host == "b"
+    assert waiter.wait(DEADLINE_S) == 7 and follower.wait(DEADLINE_S) == 0 and a.show(job).host == "b"
 
 
 @pytest.mark.slow

@@ -33,16 +33,21 @@ def test_a_pause_stops_the_clock_and_outlasts_the_daemon_the_worker_and_an_outsi
     box.when(job, lambda later: later.paused_s > (view.paused_s or 0) + 3, "to stay paused")
     box.worker_of(job).kill()
     later = box.when(job, lambda later: later.paused_s > (view.paused_s or 0) + 5, "to stay paused")
-    assert later.paused and later.gpu_hours * 3600 == pytest.approx(view.gpu_hours * 3600, abs=1.5)
+    # Between two counts of the pause, the charge runs a little ahead.
+    box.when(job, lambda later: later.paused and later.gpu_hours < view.gpu_hours + 1 / 3600, "to be charged no more")
 
     outsider = box.outsider(0, simjob(6000, spike_mib=0))
     until(lambda: box.status().gpus[0].outside_mib, "the outsider to be seen")
     box.gpuq("release", job)
     waits = box.when(job, lambda view: view.paused_s > later.paused_s + 2, "to wait for its room")
     assert (waits.message, steps(box, "a")) == ("paused until its room is free", made)
+    box.ask(Edit(id=job, amendment=Amendment(time_s=FOREVER)), Message)
     outsider.kill()
-    assert box.ended(job).reason == "timeout"
-    assert steps(box, "a") > made and "going on after" in box.log(job)
+    goes_on(box, "a")
+    limit_s = box.show(job).gpu_hours * 3600 + 1
+    box.ask(Edit(id=job, amendment=Amendment(time_s=limit_s)), Message)
+    view = box.ended(job)
+    assert view.reason == "timeout" and view.gpu_hours * 3600 > limit_s - 0.1 and "going on after" in box.log(job)
 
 
 def test_a_cancel_wakes_it_to_write_its_checkpoint_but_not_into_the_memory_of_others(box):
@@ -60,7 +65,6 @@ def test_a_cancel_wakes_it_to_write_its_checkpoint_but_not_into_the_memory_of_ot
 
 
 def test_attached_jobs_and_inference_pause_too_and_an_owner_cannot_pause_for_ever(box):
-    box.configure(jobs={"max_pause": "3s"})
     client = box.popen(GPUQ, "run", "--mem", "4G", *training("run", "inference", 2000))
     goes_on(box, "run")
     pause(box, 1)
@@ -72,6 +76,7 @@ def test_attached_jobs_and_inference_pause_too_and_an_owner_cannot_pause_for_eve
     box.ask(Release(ids=(2,)), Message)
     goes_on(box, "cell")
 
+    box.configure(jobs={"max_pause": "3s"})
     goes_on(box, "run")
     assert "jobs.max_pause allows no more" in box.refusal("pause", 1)
     view = finish(box, "run", 1)

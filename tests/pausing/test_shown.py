@@ -5,7 +5,7 @@ from gpuq.host.without_daemon import gpu_views
 from gpuq.scheduler.explain import blocking_notices
 from gpuq.scheduler.snapshot import Pause
 from gpuq.ui.memory_map import Kind, memory_map
-from tests.box import simjob
+from tests.box import simjob, until
 from tests.pausing.jobs import goes_on, rests, training
 from tests.scheduler.lab import HOUR, G, Lab
 
@@ -34,6 +34,7 @@ def test_a_job_whose_room_an_outsider_took_is_not_said_to_wait_for_a_guest_that_
     guest = box.submit("--time", "5m", "--mem", "2G", *simjob(1500))
     assert rests(box, long).message == f"paused for job {guest}"
     outsider = box.outsider(0, simjob(5000))
+    until(lambda: box.status().gpus[0].outside_mib >= 5000, "the outsider to be seen")
     box.gpuq("cancel", guest)
     box.ended(guest)
     assert box.show(long).message == "paused until its room is free"

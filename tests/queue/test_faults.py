@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from gpuq.protocol import Cancel, Message
-from tests.box import GPUQ, alive, simjob, until
+from tests.box import DEADLINE_S, GPUQ, alive, simjob, until
 
 from .test_memory import later
 
@@ -31,7 +31,7 @@ def test_jobs_reservations_and_exit_codes_come_through_a_kill(make_box, parts):
     assert [box.show(job).state for job in (first, second, third)] == ["running", "queued", "queued"]
     (box.work / "go").touch()
     assert [box.ended(job).exit_code for job in (first, second, third)] == [5, 6, 7]
-    assert runs(box) == [first, second, third] and waiter.wait(20) == 5
+    assert runs(box) == [first, second, third] and waiter.wait(DEADLINE_S) == 5
 
 
 def test_a_stale_lock_that_names_a_live_process_harms_nothing(box):
@@ -86,10 +86,11 @@ def test_the_job_of_a_killed_worker_is_lost_and_holds_its_card_until_it_is_gone(
 
 
 def test_an_orphaned_job_can_still_be_cancelled_and_timed_out(box):
-    cancelled, timed = box.submit(*simjob(100)), box.submit("--time", "3s", *simjob(100))
+    cancelled, timed = box.submit(*simjob(100)), box.submit("--time", "1h", *simjob(100))
     for job in (cancelled, timed):
         box.worker_of(job).kill()
     box.gpuq("cancel", cancelled)
+    box.gpuq("edit", timed, "--time", "1s")
     assert (box.ended(cancelled).reason, box.ended(timed).reason) == ("cancelled", "timeout")
     assert not any(alive(line["pid"]) for line in box.ledger())
 
