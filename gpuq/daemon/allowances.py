@@ -24,8 +24,9 @@ from gpuq.units import MIB
 # A process that has not followed by then is stopped or stuck, and its memory is counted as it stands.
 PATIENCE_S = 3
 SOONEST_LOOK_S = 0.01
-# How long the answer to a submit waits for a start that is held up here.
-ANSWER_PATIENCE_S = 1
+# How long the answer to a submit waits for a start that is held up here. A client that may not wait takes "queued"
+# for a lack of room, so the answer about an attached job outlasts a process that does not follow.
+ANSWER_PATIENCE_S, ATTACHED_PATIENCE_S = 1, 4 * PATIENCE_S
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +53,9 @@ class Allowances:
             with suppress(OSError):
                 os.unlink(self._folder / str(job_id))
 
-    async def made_way(self) -> None:
+    async def made_way(self, attached: bool = False) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_PATIENCE_S):
+            async with asyncio.timeout(ATTACHED_PATIENCE_S if attached else ANSWER_PATIENCE_S):
                 while not self._no_start_waits.is_set():
                     await self._no_start_waits.wait()
 

@@ -122,7 +122,7 @@ class RunningAttempt:
             early_need_mib=None if usage.peak_is_partial(self.seconds) else usage.early_need_mib,
             short=attempt.short,
             sweep=job.sweep,
-            stopping=attempt.stop is not None,
+            stopping=self.stopping,
             need_mib=usage.need_mib,
             resting_mib=self.pause.resting_mib,
             pause=self._pause(),

@@ -1,6 +1,7 @@
 """A short job in a paused job's room loses nothing by being there, and cannot keep that job waiting."""
 
 from gpuq.scheduler.growth import allowances
+from gpuq.scheduler.overuse import overuses
 from tests.box import simjob
 from tests.pausing.jobs import goes_on, rests, training
 from tests.scheduler.lab import CAPACITY, MINUTE, G, Lab
@@ -12,6 +13,7 @@ def test_a_guest_cannot_prolong_its_stay_and_is_not_blamed_for_the_room_that_it_
     box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
     guest = box.submit("--time", "5m", *training("guest"))
     rests(box, long)
+    goes_on(box, "guest")
     box.when(guest, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
     assert f"in the room of job {long}" in box.refusal("pause", guest)
     assert "at most 1h" in box.refusal("edit", guest, "--time", "10d")
@@ -45,6 +47,13 @@ def test_an_automatic_guest_may_grow_into_all_that_was_given_back():
     lab, _, guest = lab_with_guest(auto_mem=True)
     assert lab.running[guest].reserved_mib < 3 * G
     assert allowances(lab.cards[0], list(lab.running.values())) == {guest: CAPACITY - G}
+
+
+def test_a_guest_that_has_grown_is_not_stopped_for_a_job_that_wakes_only_to_end():
+    lab, long, guest = lab_with_guest(auto_mem=True)
+    lab.observe(guest, used_mib={0: 8 * G}, need_mib=8 * G, capped={0: 1})
+    lab.observe(long, used_mib={0: G}, pause=None, stopping=True)
+    assert not overuses(lab.cards, list(lab.running.values()), {})
 
 
 def test_a_job_is_not_woken_beside_its_guest_while_the_driver_lists_no_cards():

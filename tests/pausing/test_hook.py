@@ -1,5 +1,6 @@
 """The hook by itself, with the test in the daemon's place."""
 
+import json
 import os
 import signal
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 
 from gpuq.caps.pauses import Order, read_pause_reports, remove_order, write_order
-from tests.box import simjob, until
+from tests.box import CAPACITY_MIB, CONTEXT_MIB, DEADLINE_S, simjob, until
 from tests.caps.jobs import HOOK_PYTHON, environment_for
 from tests.pausing.jobs import goes_on, steps, training
 
@@ -53,14 +54,27 @@ def test_with_no_daemon_it_goes_on_once_the_order_has_lapsed_and_the_room_is_bac
     goes_on(job.box, "a")
 
 
+def test_it_does_not_wait_for_a_cache_that_it_is_no_longer_allowed(job):
+    """A neighbour that came meanwhile has a right to that room, and may stay for days."""
+    allowance = job.box.folder / "allowance"
+    allowance.write_text(json.dumps({job.uuid: 11000}))
+    job.start("a", "trial", 2000, GPUQ_JOB_ALLOWANCE=str(allowance), GPUQ_JOB_CONTEXT_MIB=str(CONTEXT_MIB))
+    job.pause()
+    until(job.stopped, "the pause")
+    allowance.write_text(json.dumps({job.uuid: 3000}))
+    job.box.outsider(0, simjob(CAPACITY_MIB - 3000, spike_mib=0))
+    remove_order(job.order)
+    goes_on(job.box, "a")
+
+
 def test_with_no_daemon_a_handled_sigterm_and_ctrl_c_still_reach_it(job):
     handles, plain = job.start("a", "checkpoint", 1000), job.start("b", "plain", 1000)
     job.pause()
     until(lambda: job.stopped() == 2, "both processes to pause")
     handles.terminate()
-    assert "wrote a checkpoint" in handles.communicate(timeout=20)[0] and job.stopped() == 1
+    assert "wrote a checkpoint" in handles.communicate(timeout=DEADLINE_S)[0] and job.stopped() == 1
     plain.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in plain.communicate(timeout=20)[1] and not job.stopped()
+    assert "KeyboardInterrupt" in plain.communicate(timeout=DEADLINE_S)[1] and not job.stopped()
 
 
 def test_a_rank_does_not_wait_for_long_without_the_others(job):

@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+from gpuq.daemon.allowances import PATIENCE_S
 from tests.box import CAPACITY_MIB, simjob, until
 from tests.caps.jobs import STAND_IN
 from tests.conveniences.test_notify import server  # noqa: F401
@@ -47,14 +48,22 @@ def test_a_neighbour_starts_only_once_the_allowance_has_shrunk(make_box):
     box.gpuq("daemon", "restart")
     box.gpuq("run", "--no-wait", "--mem", "8G", *simjob(8000, 0.1))
     allowance = box.home.allowances / str(job)
-    until(lambda: str(CAPACITY_MIB) in allowance.read_text(), "the room to be offered again")
     (process,) = box.worker_of(job).children()
     report = Path(process.environ()["GPUQ_JOB_PEAKS"], f"{process.pid}.json")
-    until(lambda: str(CAPACITY_MIB * 2**20) in report.read_text(), "the job to follow")
-    process.send_signal(signal.SIGSTOP)
+
+    def stop_with_the_whole_card():
+        process.resume()
+        until(lambda: str(CAPACITY_MIB) in allowance.read_text(), "the room to be offered again")
+        until(lambda: str(CAPACITY_MIB * 2**20) in report.read_text(), "the job to follow")
+        process.suspend()
+
+    stop_with_the_whole_card()
+    box.gpuq("run", "--no-wait", "--mem", "8G", "true")  # a slow neighbour is no lack of room
+    stop_with_the_whole_card()
     neighbour = box.queue(["true"], 8192)
-    assert (box.show(neighbour).state, box.show(neighbour).message) == ("queued", "starting")
-    assert box.ended(neighbour).state == "succeeded"
+    assert (view := box.show(neighbour)).started_at or view.message == "starting"
+    view = box.ended(neighbour)
+    assert view.state == "succeeded" and view.started_at >= view.submitted_at + PATIENCE_S
 
 
 def test_two_jobs_that_grow_at_once_leave_a_neighbour_its_room(make_box):
@@ -136,6 +145,7 @@ def test_a_job_that_meets_a_spike_which_nobody_saw_runs_again(make_box):
     job = box.queue(["sh", "-c", f"until [ -e go ]; do sleep 0.05; done; {honest}"], 6144)
     box.worker_of(job)
     (daemon,) = box.kill("daemon", signal.SIGSTOP)
+    until(lambda: all(each.status() == "sleeping" for each in box.processes("sampler")), "the last reading to end")
     neighbour = box.outsider(0, shlex.split(spike))
     (box.work / "go").touch()
     until(lambda: box.ledger()[-1]["event"] == "oom", "the job to run out")

@@ -2,6 +2,7 @@
 
 The size of the file NAME is the number of its steps. It skips its safe points while NAME.stuck exists. A "checkpoint"
 job handles SIGTERM as Lightning does, a "greedy" one makes another step first, and an "inference" one has no optimizer.
+A "trial" begins with a large workspace, as under cudnn.benchmark, which stays in its cache.
 """
 
 import os
@@ -16,6 +17,9 @@ signals = []
 if kind in ("checkpoint", "greedy"):
     signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
 torch.allocate(weights)
+if kind == "trial":
+    torch.allocate(3 * activations)
+    torch.allocate(-3 * activations)
 with open(name, "ab", 0) as steps:
     while not os.path.exists(f"{name}.done") and not signals:
         torch.allocate(activations)
