@@ -61,7 +61,9 @@ def overuses(cards: Sequence[Card], running: Sequence[RunningJob], found: Mappin
             victims = tuple(
                 other.id
                 for other in here
-                if other is not job and held_mib(other, card) - other.used_mib[card.index] > TOLERANCE_MIB
+                if other is not job
+                and not other.stopping  # as a paused job is that wakes to end, in what it still holds
+                and held_mib(other, card) - other.used_mib[card.index] > TOLERANCE_MIB
             )
             if victims and min(excess_mib, short_mib) > TOLERANCE_MIB and not _obeys_cap(job, card):
                 reserved_mib = used_mib - excess_mib

@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from . import allowance
 from .host_pid import host_pid
 
 LOOK_EVERY_S = 0.05
@@ -28,6 +29,8 @@ GATHER_S = 2.0
 # Another thread that has made a step this recently may be in the middle of its next.
 OTHER_THREAD_S = 600
 FILE_BYTES = 4096
+# So that a desktop that has grown a little does not keep a job that filled its card from going on.
+SLACK_BYTES = 64 * 2**20
 # The start of the report, which a rank overwrites at each safe point.
 _PASSED = b'{"passed":[%15d,%15d],'
 # What a framework of an unforeseen version raises. Not Exception, since a script's signal handler can raise anything.
@@ -246,8 +249,21 @@ class _Room:
             self._nvml = self._nvml or Nvml()
             # On every GPU of the job, since one rank that goes on takes the others with it.
             uuids = {uuid for need in needs for uuid in need}
-            return all(self._nvml.free_bytes(uuid) >= sum(need.get(uuid, 0) for need in needs) for uuid in uuids)
+            wanted = {uuid: sum(need.get(uuid, 0) for need in needs) for uuid in uuids}
+            return all(
+                self._nvml.free_bytes(uuid) >= self._within_allowance(file, uuid, wanted[uuid]) for uuid in uuids
+            )
         return True
+
+    def _within_allowance(self, file: _ReportFile, uuid: str, wanted: int) -> int:
+        """A cache that a `--mem auto` job had beyond its promise may be a neighbour's by now, for good."""
+        allowed, folder = allowance.read().get(uuid), os.path.dirname(file.path)
+        if allowed:
+            with suppress(OSError, AttributeError):
+                sizes = self._nvml.bytes_by_pid(uuid).items()
+                held = sum(size for pid, size in sizes if os.path.exists(os.path.join(folder, f"{pid}.json")))
+                return int(min(wanted, allowed - held - SLACK_BYTES))
+        return wanted
 
 
 class _Termination:

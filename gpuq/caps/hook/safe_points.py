@@ -9,12 +9,10 @@ import sys
 from typing import Any
 
 from .card_guard import visible_uuids
-from .pause import Pauser, Pool
+from .pause import SLACK_BYTES, Pauser, Pool
 
 # The allocator needs this much more than its tensors, for the gaps between them.
 FRAGMENTATION = 1.25
-# So that a desktop that has grown a little does not keep a job that filled its card from going on.
-SLACK_BYTES = 64 * 2**20
 
 _pauser: Any = None
 

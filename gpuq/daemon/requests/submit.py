@@ -180,7 +180,7 @@ class Submissions:
                 break
         # The scheduler runs now, so that one transaction stores the job and starts it.
         self.scheduler.step()
-        await self.scheduler.allowances.made_way()
+        await self.scheduler.allowances.made_way(attached=job.holder is not None)
         if not await self.journal.synced():
             self.changes.end(job.id, "it could not be stored in time")
             raise Unavailable("Redis does not answer, so the job was withdrawn: submit it again later.")
