@@ -1,41 +1,20 @@
-"""A job's results: the figures that it reports in its log, and those that a pattern finds there.
-
-A job reports by printing a line such as `gpuq-result loss=0.12 accuracy=0.9`, which takes no library in any language.
-"""
+"""Jobs' results side by side: the figures that they report, and those that a pattern finds in their logs."""
 
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from gpuq.client.logs import open_log
 from gpuq.client.search import readable_jobs
 from gpuq.errors import Refused
+from gpuq.execution.figures import FIGURE, Figures, as_number, blocks_from_end, plain_lines, reported
 from gpuq.models.found import FoundJob
 
-MARK = b"gpuq-result"
-BLOCK = 1024 * 1024
-LONGEST_LINE = 64 * 1024
-MAX_FIGURES, MAX_PATTERNS, LONGEST_PATTERN = 100, 20, 1000
-
-_NUMBER = r"[-+]?(?:(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][-+]?[0-9]{1,4})?|(?i:nan|inf(?:inity)?))"
-# A number ends here, so that 1.2.3, 3rd and info are not numbers.
-_END = r"(?!\w|[.,][0-9])"
-# PyTorch prints tensor(0.5), and NumPy np.float32(0.5).
-_WRAPPER = r"(?:(?:tensor|np\.\w+|Array)\()?"
-_REPORTED = re.compile(rf"(?<![\w./@-])([^\W\d][\w./@-]{{0,63}}) *= *{_WRAPPER}(?>({_NUMBER})){_END}")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-
-type Figures = dict[str, float]
-
-
-def as_number(text: str) -> float | None:
-    if not re.fullmatch(_NUMBER, word := text.strip()):
-        return None
-    return int(word) if word.lstrip("+-").isdecimal() else float(word)
+MAX_PATTERNS, LONGEST_PATTERN = 20, 1000
 
 
 @dataclass(frozen=True)
@@ -53,7 +32,7 @@ class Pattern:
         name = "_".join(label[0].strip(" .-").split()) if label else ""
         if "(" not in text or not re.search(r"\((\?P<|[^)]*[\\\[.+*])", text):  # as in `time (s)`
             words = r"[ \t]+".join(map(re.escape, text.split()))
-            regex = re.compile(rf"(?<![\w/]){words}[ \t:='\"]*{_WRAPPER}(?>({_NUMBER})){_END}", re.IGNORECASE)
+            regex = re.compile(rf"(?<![\w/]){words}[ \t:='\"]*{FIGURE}", re.IGNORECASE)
             return cls(name or "result", regex, 1)
         try:
             regex = re.compile(text)
@@ -72,42 +51,11 @@ class Pattern:
         return None
 
 
-def _blocks_from_end(file: BinaryIO) -> Iterator[bytes]:
-    """Each is whole lines, unless a line is longer than any that holds a result."""
-    end = file.seek(0, os.SEEK_END)
-    while end:
-        start = max(0, end - BLOCK)
-        block = os.pread(file.fileno(), end - start, start)
-        line_end = re.search(rb"[\r\n]", block[:LONGEST_LINE]) if start else None
-        skipped = line_end.start() if line_end else 0
-        yield block[skipped:]
-        end = start + skipped
-
-
-def _lines(block: bytes) -> list[str]:
-    return [line[:LONGEST_LINE] for line in _COLOUR.sub("", block.decode(errors="replace")).splitlines()]
-
-
-def reported(file: BinaryIO) -> Figures:
-    """The last value of each name."""
-    figures: Figures = {}
-    for block in _blocks_from_end(file):
-        end = len(block)
-        while (start := block.rfind(MARK, 0, end)) >= 0:
-            line_end = block.find(b"\n", start, end)
-            rest = _lines(block[start : min(end if line_end < 0 else line_end, start + LONGEST_LINE)])[0]
-            for name, text in dict(_REPORTED.findall(rest)).items():
-                if name not in figures and len(figures) < MAX_FIGURES and (number := as_number(text)) is not None:
-                    figures[name] = number
-            end = start
-    return figures
-
-
 def _matched(file: BinaryIO, patterns: Iterable[Pattern]) -> Figures:
     figures, left = dict[str, float](), list(patterns)
-    blocks = _blocks_from_end(file)
+    blocks = blocks_from_end(file)
     while left and (block := next(blocks, None)) is not None:
-        lines = [line for line in _lines(block) if not line.startswith("gpuq: ")]
+        lines = [line for line in plain_lines(block) if not line.startswith("gpuq: ")]
         figures |= {pattern.name: number for pattern in left if (number := pattern.last_in(lines)) is not None}
         left = [pattern for pattern in left if pattern.name not in figures]
     return figures

@@ -14,8 +14,12 @@ from gpuq.containers.folder import ContainerFolder, ContainerRecord
 from gpuq.containers.gpu_request import give_gpus
 from gpuq.containers.running import JobContainers
 from gpuq.containers.shims import SHIMS
+from gpuq.home import Home
 from gpuq.host.processes import ProcessId
+from gpuq.models.spec import JobSpec
+from gpuq.submission.command import Draft, capture
 from gpuq.submission.containers import container_warnings
+from gpuq.submission.mistakes import container_mistakes
 
 STAND_IN = """#!/bin/sh
 case $1 in
@@ -146,3 +150,20 @@ def test_a_record_alone_makes_no_process_the_jobs(tmp_path):
 def test_submit_names_what_would_escape_the_job(text, warning):
     warnings = list(container_warnings([text], wants_gpus=True))
     assert [warning in each for each in warnings] == [True] if warning else not warnings
+
+
+@pytest.mark.parametrize(
+    ("code", "warns"),
+    [
+        ("import os, docker\ndocker.from_env().containers.run('image')", True),
+        ("from docker import APIClient\nAPIClient().create_container('image')", True),
+        ("import docker\nprint(docker.from_env().images.list())", False),
+        ("# import docker\nlab.containers.run('docker')", False),
+    ],
+)
+def test_submit_names_the_python_sdk(tmp_path, code, warns):
+    (tmp_path / "start.py").write_text(code)
+    for argv in (("python", "start.py"), ("python", "-c", code.replace("# ", "\n# "))):
+        command = capture(argv, None, Home(tmp_path), str(tmp_path))
+        warnings = container_mistakes(Draft(argv=argv, spec=JobSpec(), environment={}), command)
+        assert ["Docker's Python SDK" in each for each in warnings] == [True] * warns
