@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched
 from operator import attrgetter
 
-from gpuq.client.connection import Client
+from gpuq.client.connection import Client, ask
+from gpuq.client.naming import OPEN
 from gpuq.client.search import complete, pages
 from gpuq.errors import Refused
 from gpuq.host.accounts import user_name
@@ -109,6 +111,17 @@ def find_arrays(members: Iterable[FoundJob]) -> list[SweepView]:
             request = Search(criteria=Criteria(ids=ids, whole_sweeps=True), limit=MAX_LISTED)
             arrays += client.call(request, Found).sweeps
     return arrays
+
+
+def fewest_ids(jobs: Sequence[FoundJob]) -> tuple[int, ...]:
+    """Where these are all that is left of a large sweep, its id stands for them, and changing it takes one write."""
+    chosen, whole = {job.id for job in jobs}, set[int]()
+    for sweep, number in Counter(job.sweep for job in jobs).items():
+        if sweep and number > MAX_LISTED:
+            request = Search(criteria=Criteria(ids=(sweep,), states=OPEN), limit=MAX_OFFSET, ids_only=True)
+            if chosen.issuperset(complete(ask(request, Found)).ids):
+                whole.add(sweep)
+    return (*whole, *(job.id for job in jobs if job.sweep not in whole))
 
 
 def own_ids(references: Sequence[Reference]) -> tuple[int, ...]:

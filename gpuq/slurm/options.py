@@ -28,6 +28,11 @@ def pairs(text: str) -> dict[str, str]:
     return dict(pair.split("=") for pair in text.split())
 
 
+def split_outside_brackets(text: str) -> list[str]:
+    """At commas and spaces, so that `7_[1,3],8` is two items."""
+    return re.findall(r"(?:[^\s,[]|\[[^]]*\]?)+", text)
+
+
 SBATCH = Dialect(
     "sbatch",
     valued=names("""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpuq.errors import Refused
 from gpuq.models.found import FoundJob
 from gpuq.models.states import Reason, State
+from gpuq.slurm.options import split_outside_brackets
 from gpuq.slurm.site import node_name
 
 # Each of Slurm's states, its code, and the states here that can show as it. A paused job is RUNNING, since submitit
@@ -110,7 +111,7 @@ def matches(references: Iterable[Reference], jobs: Iterable[FoundJob]) -> Iterat
 
 def parse_references(words: Iterable[str]) -> list[Reference]:
     references = []
-    for word in (word for text in words for word in re.findall(r"(?:[^\s,[]|\[[^]]*\]?)+", text) or [text]):
+    for word in (word for text in words for word in split_outside_brackets(text) or [text]):
         if not (match := _REFERENCE.fullmatch(word)):
             raise Refused(f"Invalid job id {word[:100]!r}: write it like 12, or 12_3 for a job of an array.")
         spans = (span.split("-") for span in (match[2] or match[3] or "").split(",") if span)

@@ -56,7 +56,7 @@ def parse_gres(text: str) -> tuple[list[tuple[str | None, int]], list[str]]:
     """The GPUs, as from `parse_gpus`, and the other resources."""
     gpus: list[tuple[str | None, int]] = []
     others = []
-    for item in text.split(","):
+    for item in map(str.strip, text.split(",")):
         name, _, rest = re.sub("^gres[:/]", "", item).partition(":")
         if name.lower() == "gpu":
             if "=" in rest or rest.startswith("-"):

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuq.errors import Refused
@@ -69,6 +70,13 @@ def capture(argv: Sequence[str], output: str | None, home: Home, folder: str | N
         log_folder=str(home.log_folder),
         output=None if output is None else _check_output(os.path.join(folder, os.path.expanduser(output))),
     )
+
+
+def make_private_folder(folder: Path) -> None:
+    """Unlike `mkdir(parents=True)`, it makes any missing parents private too."""
+    for each in (*reversed(folder.parents), folder):
+        if not each.is_dir():
+            each.mkdir(0o700, exist_ok=True)
 
 
 def _umask() -> int:

@@ -12,7 +12,15 @@ from gpuq.execution.code import SHELL_SUFFIXES, argv_to_run, in_snapshot, named_
 from gpuq.home import Home
 from gpuq.models.request import MAX_WATCHED, Command, Grid, ScriptCopy
 from gpuq.protocol import Show, Submit, Submitted
-from gpuq.submission.command import Draft, Script, capture, check_programs, has_directives, named_output
+from gpuq.submission.command import (
+    Draft,
+    Script,
+    capture,
+    check_programs,
+    has_directives,
+    make_private_folder,
+    named_output,
+)
 from gpuq.submission.mistakes import check_logs, likely_mistakes
 from gpuq.submission.sweeps import check_stray_values, make_grid
 lazy from gpuq.execution.notifier import check_settings
@@ -126,9 +134,7 @@ def _private_folder(command: Command, name: str) -> Iterator[Path]:
     """Makes a private folder beside the logs, where every host that shares the home folder finds it."""
     folder = Path(command.log_folder, name)
     try:
-        for each in (*reversed(folder.parents), folder):
-            if not each.is_dir():
-                each.mkdir(0o700, exist_ok=True)
+        make_private_folder(folder)
         yield folder
     except OSError as error:
         raise Refused(f"No copy of the code can be made in {folder} ({error.strerror}): make room there.") from None

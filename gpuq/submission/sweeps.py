@@ -17,6 +17,7 @@ MAX_PARAMETERS = 31
 MAX_FILE_CHARACTERS = 16 * 1024 * 1024
 
 _SHELL = ("bash", "-c")
+_QUOTED_OR_HARD_SPACE = re.compile(r"""(\\.|"(?:\\.|[^"\\])*"|'[^']*')|\xa0""")
 _NUMBER = r"\s*(-?[0-9]{1,18})\s*"
 
 
@@ -104,6 +105,8 @@ def read_commands(file: TextIO, name: str) -> tuple[tuple[str, ...], ...]:
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
+        if "\xa0" in line:  # pasted from a page, it looks like a space
+            line = _QUOTED_OR_HARD_SPACE.sub(lambda match: match[1] or " ", line)
         try:
             if SHELL_SYNTAX.search(line):
                 commands.append((*_SHELL, line))

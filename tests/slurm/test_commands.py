@@ -84,6 +84,8 @@ def test_a_large_array_is_listed_as_if_each_job_had_been_read(box, monkeypatch, 
         f"{array}_180",
         f"{again}_2",
     ]
+    assert printed(scancel.scancel, "-v", "-n", "big", f"{array}_12") == f"Cancelled job {array + 7}.\n"
+    assert printed(scancel.scancel, "-v", "-n", "big") == f"Cancelled sweep {array}.\n"
 
 
 def test_a_script_requeues_itself_under_its_id(box):
@@ -95,10 +97,14 @@ def test_a_script_requeues_itself_under_its_id(box):
 
 
 def test_scancel_sends_a_signal_and_leaves_the_job_to_act_on_it(box):
-    job = sbatch(with_slurm(box), "", "trap 'kill $!; exit 0' USR1; sleep 600 & echo ready; wait")
+    body = """trap 'echo shell warned; scancel -s USR1 $SLURM_JOB_ID' USR1
+    srun bash -c "trap 'kill \\$!; echo step warned; exit' USR1; sleep 600 & echo ready; wait" &
+    until wait; do :; done"""
+    job = sbatch(with_slurm(box), "", body)
     box.printed(job, "ready")
     shell(box, f"scancel {job} --batch --signal SIGUSR1")
     assert box.ended(job).state == "succeeded"
+    assert re.findall(r"(\w+) warned", box.log(job)) == ["shell", "step"]
 
 
 def test_users_see_and_cancel_only_their_own(lab):

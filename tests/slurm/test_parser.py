@@ -1,5 +1,6 @@
 """How a script is read, with no daemon."""
 
+import io
 import os
 import re
 import shlex
@@ -18,6 +19,7 @@ from gpuq.slurm.values import parse_time
 from gpuq.submission import script
 from gpuq.submission.command import Draft, has_directives
 from gpuq.submission.script import follow_directives, follow_script
+from gpuq.submission.sweeps import read_commands
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
 quickly = settings(max_examples=150, deadline=None)
@@ -81,6 +83,7 @@ def test_a_refusal_names_the_line(directives, problem):
         ("--gres=gpumem:8G\n--gres=none", {"gpus": 0, "mem": None}),
         ("--gpus=1 --exclusive", {"mem": "whole"}),
         ("--gres=gpumem:8G --exclusive", {"mem": 8192}),
+        ("--gres='GPU:2, gpumem:8g'", {"gpus": 2, "mem": 8192}),
         ("--gres=GPUMEM:Auto --gpus=1", {"mem": "auto"}),
         ("-d afterok:1:2,afternotok:3,singleton", {"after": (1, 2), "after_failure": (3,), "singleton": True}),
         ("--qos=preemptible --requeue", {"preemptible": True}),
@@ -171,6 +174,11 @@ def test_a_script_saved_elsewhere_reads_the_same(ending, encoding):
 def test_a_missing_interpreter_is_blamed_on_the_first_line():
     with pytest.raises(Refused, match=r"job.sh needs /opt/site/zsh, .* #! line"):
         read("#!/opt/site/zsh -l\n#SBATCH -G1\n")
+
+
+def test_a_list_of_commands_pasted_from_a_page_keeps_hard_spaces_only_in_quotes():
+    commands = read_commands(io.StringIO("echo\xa0'a\xa0b'\necho\xa0a\xa0|\xa0cat\n"), "list")
+    assert commands == (("echo", "a\xa0b"), ("bash", "-c", "echo a | cat"))
 
 
 def test_utf16_is_refused_by_its_cause():

@@ -18,6 +18,7 @@ import cloudpickle
 from gpuq.api.calls.gpuq_call import CALLS_FOLDER, DRIVER_FILE, guard_command
 from gpuq.api.calls.words import digest
 from gpuq.home import Home
+from gpuq.submission.command import make_private_folder
 
 IDS_FILE = "ids"
 # A shell does the waiting, so that the guard costs next to nothing until the driver dies and the pipe closes.
@@ -63,9 +64,7 @@ class CallFiles:
 
     def open(self) -> None:
         with ExitStack() as undo:
-            for each in (*reversed(self.folder.parents), self.folder):
-                if not each.is_dir():
-                    each.mkdir(0o700, exist_ok=True)
+            make_private_folder(self.folder)
             undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
             undo.callback(self.close_descriptors)
             self._descriptors.append(driver := os.open(self.folder / DRIVER_FILE, os.O_RDWR | os.O_CREAT, 0o600))

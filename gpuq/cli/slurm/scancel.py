@@ -3,7 +3,7 @@
 With --signal, only sends that: to a script's steps, or with --batch to the script."""
 
 from gpuq.client.connection import ask
-from gpuq.client.slurm_jobs import Selection, as_user_name, own_ids
+from gpuq.client.slurm_jobs import Selection, as_user_name, fewest_ids, own_ids
 from gpuq.errors import Refused
 from gpuq.models.signals import signal_number
 from gpuq.protocol import Cancel, Message
@@ -45,7 +45,7 @@ def scancel(arguments: list[str]) -> None:
             states=states or OPEN,
             detail=Detail.STATE,
         )
-        request = Cancel(ids=tuple(job.id for job in selection.jobs() if not job.ended_at))
+        request = Cancel(ids=fewest_ids([job for job in selection.jobs() if not job.ended_at]))
     # A script's trap passes its signal on in this way, and must not get it again.
     steps_only = bool(number) and "batch" not in line and "full" not in line
     answer = ask(request.but(signal=number, steps_only=steps_only), Message)

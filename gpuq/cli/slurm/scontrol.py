@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 from gpuq.errors import Refused
-from gpuq.slurm.options import CommandLine, Dialect, names, pairs
+from gpuq.slurm.options import CommandLine, Dialect, names, pairs, split_outside_brackets
 from gpuq.slurm.site import CLUSTER, LISTED_AFTER_END_S, PARTITION, VERSION
 from gpuq.text import printable
 lazy from gpuq import protocol
 lazy from gpuq.cli.slurm.sinfo import find_nodes
 lazy from gpuq.client.connection import ask
 lazy from gpuq.client.slurm_jobs import Selection, own_ids
-lazy from gpuq.models.views import Shown
 lazy from gpuq.slurm.rows import OPEN, Row, parse_references
 lazy from gpuq.slurm.times import format_moment, format_span
 lazy from gpuq.submission.sweeps import MAX_VALUES
@@ -90,7 +89,7 @@ def _show(kind: str, words: Sequence[str], one_line: bool) -> None:
 def _host_names(listed: str) -> list[str]:
     """Expands `a[08-10],b`."""
     hosts: list[str] = []
-    for pattern in re.findall(r"(?:[^\s,[]|\[[^]]*\]?)+", listed):
+    for pattern in split_outside_brackets(listed):
         parts = re.split(r"\[([0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9})?)*)\]", pattern)
         if any("[" in part for part in parts):
             raise Refused(f"{pattern[:100]!r} is not a list of hosts: write it like node[1-4].")
@@ -138,8 +137,7 @@ def _job(row: Row) -> Record:
         paths = (os.path.normpath(os.path.join(job.folder, word)) for word in job.argv[1:3])
         record += [f"Command={next(filter(os.path.isfile, paths), job.argv[0])}", f"WorkDir={job.folder}"]
     if job.log:
-        shown = ask(protocol.Show(id=job.id, brief=True), Shown).job
-        record += [f"StdErr={(shown and shown.error_log) or job.log}", "StdIn=/dev/null", f"StdOut={job.log}"]
+        record += [f"StdErr={job.error_log or job.log}", "StdIn=/dev/null", f"StdOut={job.log}"]
     return record
 
 
