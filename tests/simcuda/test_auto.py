@@ -35,7 +35,7 @@ def learned_mib(box, *command):
 
 
 def printed(box, job, text):
-    until(lambda: text in box.log(job) or box.show(job).ended_at, f"job {job} to print {text!r}", timeout_s=100)
+    until(lambda: text in box.log(job) or box.show(job).ended_at, f"job {job} to print {text!r}")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_running_job_gives_its_cache_to_a_new_neighbour_and_trains_on(cuda_box
     finished(box, box.submit("--mem", "auto", *script(box, train.format(3))))
     job = box.submit("--mem", "auto", *script(box, train.format(10**6)))
     rest_mib = CAPACITY_MIB - box.show(job).reserved_mib
-    until(lambda: (box.show(job).mem_mib or 0) > 4300, "its cache to pass its reservation", timeout_s=100)
+    until(lambda: (box.show(job).mem_mib or 0) > 4300, "its cache to pass its reservation")
     # While it is stopped it cannot give its cache back, so the neighbour has to wait.
     (process,) = box.worker_of(job).children()
     process.suspend()

@@ -64,7 +64,7 @@ def test_two_ranks_settle_within_the_reservation(cuda_box, cards, words):
     box = with_neighbours(cuda_box, 6, cards)
     (box.work / "hungry.py").write_text(CACHE_HUNGRY)
     job = box.submit("--mem", "6G", "--gpus", cards, *TORCHRUN, "hungry.py", *words, env=LARGE_CONTEXT)
-    until(lambda: box.log(job).count("filled") == 2 or box.show(job).ended_at, "both caches to fill", timeout_s=100)
+    until(lambda: box.log(job).count("filled") == 2 or box.show(job).ended_at, "both caches to fill")
 
     def has_settled():
         samples = box.ask(ReadSamples(id=job), Samples).rows

@@ -7,7 +7,7 @@ import pytest
 
 from tests.box import until
 
-pytestmark = [pytest.mark.simcuda, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.simcuda
 
 JOBS = Path(__file__).parent / "jobs"
 HYDRA = ["python", JOBS / "with_hydra.py"]
@@ -22,7 +22,7 @@ def box(cuda_box):
 def succeed(box, *arguments):
     """Importing a framework on a busy machine can take longer than the box's own deadline."""
     submitted = box.submit(*arguments)
-    view = until(lambda: (view := box.show(submitted)).ended_at and view, "the jobs to end", timeout_s=240)
+    view = until(lambda: (view := box.show(submitted)).ended_at and view, "the jobs to end")
     assert view.state == "succeeded", [box.log(job.id) for job in box.status().jobs]
     return submitted
 

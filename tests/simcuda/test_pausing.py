@@ -9,7 +9,7 @@ from tests.box import simjob, until
 from tests.caps.jobs import FRAMEWORKS_PYTHON, Job
 from tests.simcuda.test_training import JOBS, TORCHRUN
 
-pytestmark = [pytest.mark.simcuda, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.simcuda
 
 LOOPS = ["plain", "accumulation", "two_optimizers", "inference", "compiled", "lightning", "trainer", "generate"]
 RESNET = """
@@ -57,7 +57,7 @@ def test_ranks_stay_paused_for_longer_than_their_collective_timeout(job):
 def test_ranks_on_two_gpus_pause_together_and_never_inside_a_graph_capture(cuda_box):
     box = cuda_box([11264, 11264])
     job = box.submit("--gpus", 2, *TORCHRUN, JOBS / "pausing_ranks.py")
-    until(lambda: box.log(job).count("capturing") == 2, "both ranks to capture", timeout_s=200)
+    until(lambda: box.log(job).count("capturing") == 2, "both ranks to capture")
     box.when(job, lambda view: (view.mem_mib or 0) > 2000, "to be measured")
     assert "will pause at the end of its step" in box.gpuq("pause", job).stdout
     assert not box.show(job).paused
@@ -73,7 +73,7 @@ def test_a_short_job_starts_within_a_step_and_a_second(cuda_box):
     """With -s it prints the figures of docs/benchmarks.md."""
     box = cuda_box([11264])
     long = box.submit("python", "-c", RESNET)
-    until(lambda: box.log(long).count("step") > 2, "the first steps", timeout_s=200)
+    until(lambda: box.log(long).count("step") > 2, "the first steps")
     for turn in range(1, 4):
         working = box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to work")
         short = box.submit("--mem", "9G", "--time", "1m", *simjob(9000, seconds=1))

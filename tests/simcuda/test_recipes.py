@@ -10,7 +10,7 @@ from tests.box import GPUQ, until
 from tests.clients.recipes import reach_time_limit, recipe
 from tests.slurm.commands import sbatch, shell, with_slurm
 
-pytestmark = [pytest.mark.simcuda, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.simcuda
 
 JOBS = Path(__file__).parent / "jobs"
 IMPORT_S = 250  # on a busy machine

@@ -30,7 +30,7 @@ def box(cuda_box):
 
 def finished(box, job):
     """Importing a framework on a busy machine can take longer than the box's own deadline."""
-    return until(lambda: (view := box.show(job)).ended_at and view, f"job {job} to end", timeout_s=100)
+    return until(lambda: (view := box.show(job)).ended_at and view, f"job {job} to end")
 
 
 def train(box, gib, *argv, gpus=1, pace=PACE):
