@@ -35,7 +35,8 @@ FRAMEWORKS = {"torch": "PyTorch", "tensorflow": "TensorFlow", "jax": "JAX", "cup
 CUDA_MIB, FRAMEWORK_MIB = 1024, 3072
 # A trial starts only where this much more is free, so that even a cap which fails takes nobody's room.
 SPARE_MIB = 512
-DEADLINE_S = 50
+# The first import of a framework from a network folder can alone take a minute.
+DEADLINE_S = 180
 # The longest that the daemon takes to sample a trial after it has stopped allocating.
 SAMPLED_WITHIN_S = 1.5
 REPORT_IT = "Please report this, with the block below."
