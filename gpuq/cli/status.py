@@ -1,8 +1,10 @@
 """`gpuq status`."""
 
 import gc
+import sys
 import time
 from contextlib import suppress
+from itertools import batched, chain
 from json import dumps
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Annotated
@@ -23,6 +25,9 @@ lazy from gpuq.client.feed import REFRESH_S, Feed
 lazy from gpuq.ui.terminal.status_screen import status_lines
 lazy from gpuq.ui.terminal.tables import Screen, text
 
+# One string for a long list would take longer to copy than to make.
+JOBS_A_WRITE = 100
+
 
 def status(
     user: options.User = None,
@@ -37,42 +42,40 @@ def status(
         _watch(user)
         return
     gc.disable()  # a long list leaves no garbage, and each collection would scan all of it
-    status, more = _fetch(user, json or everything)
-    if json:
-        print(_as_json(status, more))
-    else:
-        screen = Screen()
-        screen.show(status_lines(status, everything, screen, more=more))
-
-
-def _fetch(user: str | None, everything: bool) -> tuple[Status, list[Alike]]:
+    everything, more = everything or json, list[Alike]()
     with Client.start() as client:
-        if not everything:
-            return client.call(Look(user=user), Status), []
-        more = list[Alike]()
-        for page in client.stream(ListWaiting(user=user), Lines):
+        if everything:
+            client.send(ListWaiting(user=user))
+        screen = None if json else Screen()  # rich is imported while the daemon works
+        while everything and (page := client.receive(Lines)):
             more += [page.alike] if page.alike else map(Alike.alone, page.jobs or ())
         # Asked last, so that it has any job that has started or ended meanwhile.
-        return client.call(Look(user=user, ended=MAX_LISTED), Status), more
+        status = client.call(Look(user=user, ended=MAX_LISTED) if everything else Look(user=user), Status)
+    if screen:
+        screen.show(status_lines(status, everything, screen, more=more))
+    else:
+        _print_json(status, more)
 
 
-def _as_json(status: Status, more: list[Alike]) -> str:
+def _print_json(status: Status, more: list[Alike]) -> None:
     """Joins the JSON as text, so that the fields that many waiting jobs have in common are encoded only once."""
 
     def members(record: Record, *left_out: str) -> str:
         return dumps(record.model_dump(exclude=set(left_out)))[1:-1]
 
     waiting = in_order(more, status, lambda line: members(line, "id", "name", "submitted_at", "place"))
-    jobs = (
-        *(members(job) for job in status.jobs if job.state is State.RUNNING),
-        *(
+    jobs = chain(
+        (members(job) for job in status.jobs if job.state is State.RUNNING),
+        (
             f'"id": {job_id}, "name": {quoted(name)}, "submitted_at": {at}, "place": {place or "null"}, {rest}'
             for place, job_id, name, at, rest in waiting
         ),
-        *(members(job) for job in status.jobs if job.state.ended),
+        (members(job) for job in status.jobs if job.state.ended),
     )
-    listed = "}, {".join(jobs)
-    return f'{{{members(status, "jobs")}, "jobs": [{f"{{{listed}}}" if jobs else ""}]}}'
+    sys.stdout.write(f'{{{members(status, "jobs")}, "jobs": [')
+    for number, batch in enumerate(batched(jobs, JOBS_A_WRITE, strict=False)):
+        sys.stdout.write(f"{', ' * bool(number)}{{{'}, {'.join(batch)}}}")
+    print("]}")
 
 
 def _watch(user: str | None) -> None:

@@ -63,9 +63,12 @@ class Viewer:
         return explain(self.snapshot, self.now, free, detail, self.round) if free else {}
 
     def lines(self, jobs: Sequence[Job], with_places: bool = True) -> list[JobLine]:
+        return [JobLine(**fields) for fields in self.line_fields(jobs, with_places)]
+
+    def line_fields(self, jobs: Sequence[Job], with_places: bool = True) -> list[dict[str, Any]]:
         explanations = self._explain(job.id for job in jobs)
         return [
-            JobLine(**self._public(job, explanations.get(job.id)), place=self._place(job) if with_places else None)
+            self._public(job, explanations.get(job.id)) | {"place": self._place(job) if with_places else None}
             for job in jobs
         ]
 

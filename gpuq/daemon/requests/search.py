@@ -15,7 +15,6 @@ from gpuq.models.found import Found, FoundJob
 from gpuq.models.job import Job
 from gpuq.models.request import SWEEP_PREFIX, Grid
 from gpuq.models.sweep import Sweep
-from gpuq.models.views import JobLine
 from gpuq.protocol import MAX_LISTED, Search
 from gpuq.store.records import Store
 from gpuq.store.search_index import Hits, Query
@@ -43,7 +42,7 @@ class Searches:
         viewer = self.viewer_for(caller)
         return Found(
             ids=tuple(ids),
-            jobs=tuple(map(partial(_found, caller, grids), jobs, viewer.lines(jobs), strict=True)),
+            jobs=tuple(map(partial(_found, caller, grids), jobs, viewer.line_fields(jobs), strict=True)),
             sweeps=tuple(viewer.sweeps(sweeps)),
             total=total,
         )
@@ -73,9 +72,9 @@ def _stored_grids(ids: Collection[int], store: Store) -> dict[int, Grid]:
     return {sweep.id: grid for sweep, grid in filter(None, map(store.sweep_around, ids))}
 
 
-def _found(caller: Caller, grids: dict[int, Grid], job: Job, line: JobLine) -> FoundJob:
-    index = job.array_index
-    fields: dict[str, Any] = line.__dict__ | {"array_index": int(index) if index else None}
+def _found(caller: Caller, grids: dict[int, Grid], job: Job, fields: dict[str, Any]) -> FoundJob:
+    if job.variables and (index := job.array_index):
+        fields["array_index"] = int(index)
     fields |= {"mine": caller.owns(job), "rerun_of": job.rerun_of}
     if caller.may_see(job):
         fields["copies"] = tuple(filter(None, (job.command.script and job.command.script.path, job.command.snapshot)))

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from rich.text import Text
@@ -122,8 +123,8 @@ def _waiting(job: JobLine) -> tuple[str, str, str]:
 
 def _waiting_columns(listed: Sequence[tuple[Any, ...]], now: float, name_width: int) -> list[Sequence[Cell]]:
     """A column at a time, which takes half as long as a row at a time for 100,000 jobs."""
-    places, ids, names, times, shared = ([row[field] for row in listed] for field in range(5))
-    users, asks, whys = ([each[field] for each in shared] for field in range(3))
+    places, ids, names, times, shared = (list(map(itemgetter(field), listed)) for field in range(5))
+    users, asks, whys = (list(map(itemgetter(field), shared)) for field in range(3))
     if max(map(len, names), default=0) > name_width or not (
         (joined := "".join(names)).isascii() and joined.isprintable()
     ):

@@ -7,7 +7,7 @@ import functools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -91,16 +91,12 @@ def wrap(line: Text, width: int) -> list[Text]:
 
 def table(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Text]:
     """A heading that starts with > is aligned right. Only the last column wraps, and only given a width."""
-    return [line if isinstance(line, Text) else Text(line) for line in table_lines(headings, rows, width)]
-
-
-def table_lines(headings: Sequence[str], rows: Iterable[Row], width: int | None = None) -> list[Line]:
-    """Like `table`, but a line with no style may stay a string, which halves the time for a long list."""
-    return column_lines(headings, list(zip(*rows, strict=True)) or [()] * len(headings), width)
+    lines = column_lines(headings, list(zip(*rows, strict=True)) or [()] * len(headings), width)
+    return [line if isinstance(line, Text) else Text(line) for line in lines]
 
 
 def column_lines(headings: Sequence[str], cells: Sequence[Row], width: int | None = None) -> list[Line]:
-    """Like `table_lines`, from the cells of each column."""
+    """Like `table`, from the cells of each column. A line with no style may stay a string, which is much faster."""
     *columns, lasts = ((heading.removeprefix(">"), *column) for heading, column in zip(headings, cells, strict=True))
     padded = [_pad(column, heading.startswith(">")) for column, heading in zip(columns, headings, strict=False)]
     if headings[-1].startswith(">"):
@@ -118,24 +114,28 @@ def column_lines(headings: Sequence[str], cells: Sequence[Row], width: int | Non
         return [line if line.style or line.spans else line.plain for line in lines]
 
     # A long list has no styles and repeats a few reasons, so it is joined as strings and its last cells are cached.
-    plain = not any(Text in map(type, column) for column in padded)
+    plain = not any(isinstance(column[0], Text) for column in padded)
     lay_out: Callable[[Any], list[Line]] = ending if {Text, list} & set(map(type, lasts)) else functools.cache(ending)
-    endings = map(lay_out, lasts)
-    lines, gap = list[Line](), " " * GAP
-    for row, (last, *under) in zip(zip(*padded, strict=True), endings, strict=True):
-        if plain and isinstance(last, str):
-            lines.append(f"{gap.join(row)}{gap}{last}".rstrip())
+    gap, lines = " " * GAP, list[Line]()
+    rows: Iterable[Any] = zip(*padded, repeat(""))
+    for row, ends in zip(map(gap.join, rows) if plain else rows, map(lay_out, lasts), strict=True):
+        if plain and isinstance(ends[0], str):
+            lines.append((row + ends[0]).rstrip())
         else:
-            lines.append(line := Text.assemble(*(part for cell in row for part in (cell, gap)), last))
+            start = Text(row) if plain else Text.assemble(*(part for cell in row[:-1] for part in (cell, gap)))
+            lines.append(line := Text.assemble(start, ends[0]))
             line.rstrip()
-        lines += under
+        if len(ends) > 1:
+            lines += ends[1:]
     lines[0] = Text(str(lines[0]), "bold")
     return lines
 
 
 def _pad(column: Sequence[Cell | list[Text]], to_right: bool) -> Sequence[str | Text]:
-    words = list(map(str, column))
-    if Text not in map(type, column) and (joined := "".join(words)).isascii() and joined.isprintable():
+    """All strings, or all `Text`."""
+    kinds = set(map(type, column))
+    words = cast(Sequence[str], column) if kinds == {str} else list(map(str, column))
+    if Text not in kinds and (joined := "".join(words)).isascii() and joined.isprintable():
         return list(map(str.rjust if to_right else str.ljust, words, repeat(max(map(len, words)))))
     cells = [cell if isinstance(cell, Text) else printable(str(cell)) for cell in column]
     words = list(map(str, cells))
