@@ -12,6 +12,7 @@ from typing import Any, override
 import rq
 from redis import RedisError
 from redis.client import Pipeline
+from rq.exceptions import DequeueTimeout
 from rq.job import JobStatus
 from rq.serializers import JSONSerializer
 from rq.worker import BaseWorker, WorkerStatus
@@ -26,6 +27,7 @@ from gpuq.worker.link import BUSY, IDLE, WAKE, Link
 
 # A worker's key must outlast any job. The daemon removes the keys of workers that have died.
 WORKER_TTL_S = 10 * 365 * 86400
+IDLE_AFTER_S = 1
 
 
 @contextmanager
@@ -79,6 +81,18 @@ class AttemptWorker(BaseWorker):
                 os._exit(0)
             self._link.tell(IDLE)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    @override
+    def dequeue_job_and_maintain_ttl(
+        self, timeout: int | None, max_idle_time: int | None = None
+    ) -> tuple[rq.job.Job, rq.Queue] | None:
+        """RQ first lists the worker as idle, which Redis would sync to disk between any two short jobs."""
+        if self.get_state() == WorkerStatus.BUSY:
+            with suppress(DequeueTimeout):
+                return AttemptQueue.dequeue_any(
+                    [self._run_queue.queue], IDLE_AFTER_S, self.connection, serializer=JSONSerializer
+                )
+        return super().dequeue_job_and_maintain_ttl(timeout, max_idle_time)
 
     def _environment(self, digest: str) -> Mapping[str, str] | None:
         if digest not in self._last_environment:
