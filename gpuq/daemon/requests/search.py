@@ -1,7 +1,7 @@
 """The request that finds jobs, whether they wait, run or have ended."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,9 +34,13 @@ class Searches:
         if request.ids_only:
             return Found(ids=tuple(ids), total=total)
         subjects = await self.lookup.find_those_left(ids)
-        grids = await self._grids([job for job in subjects.values() if isinstance(job, Job) and caller.may_see(job)])
-        # Open jobs may have started or ended while the grids were read.
-        subjects |= await self.lookup.find_those_left([each.id for each in subjects.values() if not each.ended_at])
+        visible = (job for job in subjects.values() if isinstance(job, Job) and caller.may_see(job))
+        sweep_ids = {job.sweep for job in visible if job.sweep and job.variables}
+        grids = {sweep_id: grid for sweep_id in sweep_ids if (grid := self.lookup.job_table.grids.get(sweep_id))}
+        if ended := sweep_ids - grids.keys():
+            grids |= await self.journal.read(partial(_stored_grids, ended))
+            # Open jobs may have started or ended meanwhile.
+            subjects |= await self.lookup.find_those_left([each.id for each in subjects.values() if not each.ended_at])
         jobs = [job for job in map(subjects.get, ids) if isinstance(job, Job)]
         sweeps = [sweep for sweep in map(subjects.get, ids) if isinstance(sweep, Sweep)]
         viewer = self.viewer_for(caller)
@@ -59,13 +63,6 @@ class Searches:
                 return await asyncio.wrap_future(self.journal.store.index.search(query))
         except TimeoutError:
             raise Unavailable("The history is still being indexed: try again in a minute.") from None
-
-    async def _grids(self, jobs: Sequence[Job]) -> dict[int, Grid]:
-        ids = {job.sweep for job in jobs if job.sweep and job.variables}
-        grids = {sweep_id: grid for sweep_id in ids if (grid := self.lookup.job_table.grids.get(sweep_id))}
-        if ended := ids - grids.keys():
-            grids |= await self.journal.read(partial(_stored_grids, ended))
-        return grids
 
 
 def _stored_grids(ids: Collection[int], store: Store) -> dict[int, Grid]:
