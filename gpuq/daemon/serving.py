@@ -74,4 +74,6 @@ async def _serve(home: Home, make_cluster: Callable[[LocalQueue], Cluster], on_r
     daemon = Daemon(home, make_cluster)
     gc.freeze()
     gc.enable()
+    # A page of a search holds more objects than the default, and each collection would scan them for nothing.
+    gc.set_threshold(20_000)
     await daemon.run(on_ready)
