@@ -11,7 +11,7 @@ from benchmarks.breadth.trials import HERE, SCRIPT, milliseconds
 from benchmarks.costs import new_box
 from benchmarks.history import fill_store
 from tests.box import ROOT
-from tests.slurm.commands import with_slurm
+from tests.slurm.commands import sbatch, with_slurm
 
 SIZES = {10: 10, 10_000: 100_000}  # jobs that wait, and jobs that have ended
 
@@ -48,7 +48,11 @@ def one_round(box, ended):
         argv = [{"ID": job, "ENDED": ended}.get(word, word) for word in name.partition(",")[0].split()]
         took_ms, lines = run(*argv, **variables)
         yield name, took_ms, run(sys.executable, HERE / "floors.py", "rows", "--number", lines)[0]
-    box.gpuq("cancel", job + 1, job + 2)
+    array = sbatch(box, "--hold --array=0-9999", "true")
+    for name in ("squeue -j ARRAY", "sacct -P -o JobID,State,NodeList -j ARRAY"):
+        took_ms, lines = run(*name.replace("ARRAY", str(array)).split())
+        yield f"{name}, of 10,000", took_ms, run(sys.executable, HERE / "floors.py", "rows", "--number", lines)[0]
+    box.gpuq("cancel", job + 1, job + 2, array)
 
 
 def main():
