@@ -13,7 +13,7 @@ from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.capacity import as_running
 from gpuq.scheduler.estimator import PAST_RUNS_A_PROGRAM, Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain, queue_order
-from gpuq.scheduler.plan import plan
+from gpuq.scheduler.plan import finished_round, plan
 from gpuq.scheduler.snapshot import Card, Snapshot, WaitingJob
 
 REQUESTS = {
@@ -71,8 +71,8 @@ def measure(users: int, jobs: int, requests: list[Resources]) -> list[float]:
         milliseconds(lambda: plan(full, 60), 200),
         milliseconds(lambda: plan(freed, 60), 200),
         milliseconds(lambda: queue_order(full, 60, 200), 10),
-        milliseconds(lambda: explain(full, 60, range(200), detail=False), 10),
-        milliseconds(lambda: explain(full, 60, [jobs - 1], detail=True), 10),
+        milliseconds(lambda: explain(finished_round(full, 60), range(200), detail=False), 10),
+        milliseconds(lambda: explain(finished_round(full, 60), [jobs - 1], detail=True), 10),
     ]
 
 

@@ -32,6 +32,7 @@ from gpuq.protocol import Look
 from gpuq.scheduler.estimator import RunStats
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.fairshare import standings
+from gpuq.scheduler.plan import finished_round
 from gpuq.scheduler.snapshot import Start
 from gpuq.store.records import KEPT_PAST_RUNS
 
@@ -257,7 +258,8 @@ class MultiHost(Cluster):
         snapshot, counters = here.snapshot(), self._job_table.counters
         first, objections = list(islice(self._queue.forwarded_jobs, EXPLAINED_JOBS)), self._queue.objections
         reasons = {job_id: objections[job_id] for job_id in first if job_id in objections}
-        reasons |= {job_id: why.reason for job_id, why in explain(snapshot, time.time(), first, False).items()}
+        explanations = explain(finished_round(snapshot, time.time()), first, False) if first else {}
+        reasons |= {job_id: why.reason for job_id, why in explanations.items()}
         return Heartbeat(
             at=self._roster.now,
             status=status,

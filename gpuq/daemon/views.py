@@ -46,10 +46,9 @@ class Viewer:
         return self.scheduler.snapshot()
 
     @cached_property
-    def round(self) -> Round | None:
-        """What the scheduler would do now, if any job is free to start."""
-        snapshot = self.snapshot
-        return finished_round(snapshot, self.now) if snapshot.backlog and not snapshot.paused else None
+    def round(self) -> Round:
+        """What the scheduler would do now."""
+        return finished_round(self.snapshot, self.now)
 
     @cached_property
     def places(self) -> Places:
@@ -60,7 +59,7 @@ class Viewer:
 
     def _explain(self, ids: Iterable[int], detail: bool = False) -> dict[int, Explanation]:
         free = [job_id for job_id in ids if self.job_table.backlog.get(job_id)]
-        return explain(self.snapshot, self.now, free, detail, self.round) if free else {}
+        return explain(self.round, free, detail) if free else {}
 
     def lines(self, jobs: Sequence[Job], with_places: bool = True) -> list[JobLine]:
         return [JobLine(**fields) for fields in self.line_fields(jobs, with_places)]

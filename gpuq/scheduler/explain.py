@@ -12,7 +12,7 @@ from gpuq.scheduler.bookings import barring
 from gpuq.scheduler.capacity import as_running, held_mib, promised_mib
 from gpuq.scheduler.fairshare import advanced
 from gpuq.scheduler.order import candidate_for, first_in_order
-from gpuq.scheduler.plan import Obstacle, Round, Shortage, finished_round, plan
+from gpuq.scheduler.plan import Obstacle, Round, Shortage, plan
 from gpuq.scheduler.predictions import duration, time_left
 from gpuq.scheduler.reclaim import Reclaimer, resting_mib
 from gpuq.scheduler.sizing import Need, need_of
@@ -27,14 +27,12 @@ def queue_order(snapshot: Snapshot, now: float, limit: int) -> list[WaitingJob]:
     return list(first_in_order(snapshot, now, limit))
 
 
-def explain(
-    snapshot: Snapshot, now: float, job_ids: Iterable[int], detail: bool, state: Round | None = None
-) -> dict[int, Explanation]:
-    """Ids that are not in the backlog are left out. `state` is the finished round, if the caller has it."""
+def explain(state: Round, job_ids: Iterable[int], detail: bool) -> dict[int, Explanation]:
+    """`state` is a finished round. Ids that are not in the backlog are left out."""
+    snapshot = state.snapshot
     jobs = [job for job in map(snapshot.backlog.get, job_ids) if job]
     if snapshot.paused or not jobs:
         return {job.id: Explanation(reason=snapshot.paused or "") for job in jobs}
-    state = state or finished_round(snapshot, now)
     starting = {start.job for start in state.plan.starts}
     reasons = {job.id: "starting" if job.id in starting else reason_for(job, state) for job in jobs}
     # The members of a sweep differ only in their arguments, so one answer does for all.
@@ -45,7 +43,7 @@ def explain(
     instead = {job.id: advice[job.user, request_key(job)] for job in blocked}
     if not detail:
         return {job_id: Explanation(reason=reason, instead=instead.get(job_id)) for job_id, reason in reasons.items()}
-    times = start_times(snapshot, now, reasons)
+    times = start_times(snapshot, state.now, reasons)
     holders = {key: _holders(job, state) for key, job in {(job.user, request_key(job)): job for job in jobs}.items()}
     return {
         job.id: Explanation(
@@ -136,11 +134,11 @@ def _no_room(job: WaitingJob, need: Need, state: Round) -> str:
     return f"needs {cards}; {fitting or 'none'} {'are' if fitting > 1 else 'is'} free"
 
 
-def blocking_notices(snapshot: Snapshot, now: float, user: str, state: Round | None = None) -> list[str]:
+def blocking_notices(state: Round, user: str) -> list[str]:
     """Tells a user of their jobs that hold up a larger one, and for which no end is in sight."""
-    if snapshot.paused or not snapshot.backlog or all(job.user != user for job in snapshot.running):
+    if state.snapshot.paused or all(job.user != user for job in state.snapshot.running):
         return []
-    state, notices = state or finished_round(snapshot, now), dict[int, str]()
+    notices: dict[int, str] = {}
     for reservation in state.unforeseen:
         waiting = reservation.job
         # On a full machine everyone is in someone's way, and that is no news.

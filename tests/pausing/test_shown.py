@@ -3,6 +3,7 @@
 from gpuq.host.reading import Reading
 from gpuq.host.without_daemon import gpu_views
 from gpuq.scheduler.explain import blocking_notices
+from gpuq.scheduler.plan import finished_round
 from gpuq.scheduler.snapshot import Pause
 from gpuq.ui.memory_map import Kind, memory_map
 from tests.box import simjob, until
@@ -23,7 +24,7 @@ def test_someone_who_blocks_their_own_job_is_told_so():
     lab.occupy(0, mem_mib=G)
     lab.wait(HOUR)
     large = lab.submit("bob", gpus=2)
-    (notice,) = blocking_notices(lab.snapshot(), lab.now, "bob")
+    (notice,) = blocking_notices(finished_round(lab.snapshot(), lab.now), "bob")
     assert f"keeps your job {large} waiting" in notice
 
 

@@ -11,7 +11,7 @@ from gpuq.scheduler.capacity import as_running
 from gpuq.scheduler.estimator import Estimator, RunStats, signature_of
 from gpuq.scheduler.explain import explain
 from gpuq.scheduler.fairshare import advanced
-from gpuq.scheduler.plan import plan
+from gpuq.scheduler.plan import finished_round, plan
 from gpuq.scheduler.snapshot import (
     Booking,
     Card,
@@ -138,4 +138,4 @@ class Lab:
         self.estimator.learn(RunStats(signature=signature_of(user, "/", command.split()), **figures))
 
     def explain(self, job_id: int) -> Explanation:
-        return explain(self.snapshot(), self.now, [job_id], detail=True)[job_id]
+        return explain(finished_round(self.snapshot(), self.now), [job_id], detail=True)[job_id]

@@ -3,6 +3,7 @@ from typing import Any
 import pytest
 
 from gpuq.scheduler.explain import explain
+from gpuq.scheduler.plan import finished_round
 
 from .lab import HOUR, MINUTE, G, Lab, card, outsider
 
@@ -89,5 +90,5 @@ def test_a_job_that_would_fit_names_the_sibling_that_it_follows() -> None:
 def test_only_jobs_in_the_backlog_are_explained() -> None:
     lab = Lab()
     job = lab.submit()
-    explanations = explain(lab.snapshot(), lab.now, [job, 99], detail=False)
+    explanations = explain(finished_round(lab.snapshot(), lab.now), [job, 99], detail=False)
     assert {job_id: found.reason for job_id, found in explanations.items()} == {job: "starting"}

@@ -7,7 +7,7 @@ from gpuq.scheduler.admission import gpu_quota, refusal, suits
 from gpuq.scheduler.backlog import Backlog
 from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.explain import explain
-from gpuq.scheduler.plan import plan
+from gpuq.scheduler.plan import finished_round, plan
 
 from .lab import DAY, HOUR, G, Lab, card, outsider
 
@@ -118,7 +118,7 @@ def test_the_same_snapshot_gives_the_same_plan_and_explanations_agree(lab: Lab, 
     for batch, seconds, choice in history:
         ids = [job_id for job_id in ids + submit_admissible(lab, batch) if lab.backlog.get(job_id)]
         first = plan(lab.snapshot(), lab.now).starts
-        explanations = explain(lab.snapshot(), lab.now, ids, detail=True)
+        explanations = explain(finished_round(lab.snapshot(), lab.now), ids, detail=True)
         assert {job for job in ids if explanations[job].reason == "starting"} == {start.job for start in first}
         assert all(0 < len(explanations[job].reason) <= 44 for job in ids)
         jobs, lab.backlog = [lab.backlog[job_id] for job_id in ids], Backlog()

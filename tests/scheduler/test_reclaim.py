@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gpuq.scheduler.capacity import held_mib
 from gpuq.scheduler.explain import blocking_notices
 from gpuq.scheduler.fit import fit
+from gpuq.scheduler.plan import finished_round
 from gpuq.scheduler.snapshot import Booking, Pause
 
 from .lab import CAPACITY, DAY, HOUR, MINUTE, G, Lab, card, outsider
@@ -150,9 +151,9 @@ def test_a_forgotten_notebook_keeps_no_card_idle_and_its_owner_is_told() -> None
     for _ in range(30):
         lab.wait(DAY)
         lab.end(lab.start("cat").job)
-    (notice,) = blocking_notices(lab.snapshot(), lab.now, "bob")
+    (notice,) = blocking_notices(finished_round(lab.snapshot(), lab.now), "bob")
     assert notice.startswith(f"Your job {notebook} has no time limit, and keeps ann's job 2 waiting")
-    assert not blocking_notices(lab.snapshot(), lab.now, "cat")
+    assert not blocking_notices(finished_round(lab.snapshot(), lab.now), "cat")
 
 
 @pytest.mark.parametrize("pausable", [True, False])

@@ -81,7 +81,7 @@ class StatusQueries:
         reading = self.monitor.attribution.reading if self.monitor.is_fresh else Reading()
         shares = ((run.job.id, index, share) for run in self.attempts.all for index, share in run.shares.items())
         untold = {(job_id, index) for job_id, index, share in shares if share.mib is None}
-        reservations = viewer.round.reservations if viewer.round else []
+        reservations = [] if viewer.snapshot.paused else viewer.round.reservations
         kept = {index: each.job.id for each in reversed(reservations) for index in each.cards}  # for the first job
         booked = {index: each.user for each in snapshot.bookings if each.begins_at <= now for index in each.gpus}
         for gpu in gpu_views(snapshot, reading, untold):
@@ -131,7 +131,7 @@ class StatusQueries:
             yield "The stored state was repaired: `gpuq status` says how." if public else repair
         if snapshot.backlog:
             yield from _own_outsiders(caller, snapshot)
-            yield from blocking_notices(snapshot, viewer.now, caller.account.name, viewer.round)
+            yield from blocking_notices(viewer.round, caller.account.name)
 
     def _deadlock(self, snapshot: Snapshot) -> Iterator[str]:
         job_table, waits = self.job_table, defaultdict[int, set[int]](set)
