@@ -40,7 +40,8 @@ class AlikeDecoder:
         try:
             shared, own = _split(text)
             if like := self._likes.get(shared):
-                return PackedJob(like, *self._read_own(own))
+                name, job_id, argv, at, queued_at = self._read_own(own)
+                return PackedJob(like, name, job_id, argv, at, at if queued_at == at else queued_at)  # one float less
         except ValueError:  # an earlier gpuq wrote it, an argument is not UTF-8, or it is damaged
             return Job.decode(text)
         job = Job.decode(text)

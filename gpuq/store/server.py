@@ -31,6 +31,8 @@ appendfsync always
 # Start-up replays what was appended since the last rewrite, which is slower than loading the rest.
 auto-aof-rewrite-percentage 25
 auto-aof-rewrite-min-size 16mb
+# The ids of open jobs then take 4 bytes each, and not 48.
+set-max-intset-entries 200000
 hz 2
 """
 STOP_TIMEOUT_S = 5

@@ -11,6 +11,7 @@ import pytest
 import rq
 from rq.serializers import JSONSerializer
 
+from gpuq.daemon.pool import SPARES
 from gpuq.store.attempt_queue import KEEP_ENDED_S, SOCKET_NAME, RunQueue, connect
 from tests.box import alive, until
 from tests.formats.save import SAVED
@@ -89,6 +90,15 @@ def test_a_job_and_its_worker_stay_listed_through_restarts(box):
     shows(box, executing=1, finished=1, busy=1)
     (box.work / "go").touch()
     assert not any(f" {worker.pid})" in line for line in shows(box, finished=2))
+
+
+def test_a_new_daemon_starts_no_worker_for_a_job_that_has_one(box):
+    for job in [box.queue(gated()) for _ in range(3)]:
+        box.worker_of(job)
+    box.gpuq("daemon", "restart")
+    box.ended(box.queue(["true"]))
+    (template,) = box.processes("template")
+    until(lambda: len(template.children()) <= 1 + SPARES, "workers for only the new job, and spares")
 
 
 def test_the_job_of_a_killed_worker_is_executing_until_it_is_gone(box):
