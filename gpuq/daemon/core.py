@@ -115,6 +115,7 @@ class Daemon:
         self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: journal.changes.gone_workers.append(name))
 
         attempts.adopt(saved.saved_state.last_id)
+        self._earlier_workers = {run.claim.worker for run in attempts.all if run.claim.worker}
         self.pauses.adopt()
         state.save()
         if repair:
@@ -254,7 +255,11 @@ class Daemon:
             return
         self.monitor.keep_up()
         if not self.journal.problem:
-            self.pool.provide(len(self.attempts.by_job))
+            self.pool.provide(self._jobs_for_pool())
+
+    def _jobs_for_pool(self) -> int:
+        """A job that an earlier daemon's worker runs needs none of this one's."""
+        return sum(run.claim.worker not in self._earlier_workers for run in self.attempts.all)
 
     async def _tick(self) -> None:
         """Polls for what sends no event: a worker of an earlier daemon, an edited setting, the death of Redis."""
@@ -267,7 +272,7 @@ class Daemon:
             if self.job_table.jobs:
                 self.scheduler.wake()
             if not self.attempts.offers_open:
-                self.pool.trim(len(self.attempts.by_job))
+                self.pool.trim(self._jobs_for_pool())
             await asyncio.sleep(TICK_S)
         log.warning("%s was removed, so the daemon stops.", self.home.socket)
         self.stop_asked.set()
