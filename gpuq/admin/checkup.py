@@ -23,7 +23,7 @@ from gpuq.home import Home
 from gpuq.host.accounts import user_name
 from gpuq.host.cuda_probe import REMEDY, probe
 from gpuq.host.reading import Reading
-from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, lingers, systemd_runs
 from gpuq.models.settings import Settings
 from gpuq.models.views import Status
 from gpuq.protocol import Look
@@ -209,10 +209,6 @@ def _check_workers(home: Home, daemon_pid: int | None) -> Iterator[Finding]:
         yield warning("workers", text, "Boot with systemd.unified_cgroup_hierarchy=1.")
     else:
         yield ok("workers", f"{count(len(workers), 'worker')} in scopes of their own, with a cgroup for each job.")
-
-
-def lingers() -> bool:
-    return os.path.exists(f"/var/lib/systemd/linger/{user_name(os.getuid())}")
 
 
 def _check_logout(lab: bool, daemon_pid: int | None) -> Finding:

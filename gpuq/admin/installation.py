@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuq.admin import units
-from gpuq.admin.checkup import examine, lingers
+from gpuq.admin.checkup import examine
 from gpuq.admin.default_config import default_config
 from gpuq.admin.driver_reading import PendingReading
 from gpuq.admin.findings import Level
@@ -22,7 +22,7 @@ from gpuq.execution.attempt_files import AttemptFiles, Stage
 from gpuq.extras import install_advice
 from gpuq.home import LAB_FOLDER, Home
 from gpuq.host.accounts import user_name
-from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, systemd_runs
+from gpuq.host.systemd import DAEMON_UNIT, REDIS_UNIT, Manager, call, lingers, systemd_runs
 from gpuq.slurm import site
 from gpuq.store.program import find_server
 from gpuq.store.server import configure

@@ -218,6 +218,7 @@ def an_upgrade_harms_no_job():
     waiting = run(f"gpuq submit --quiet --after-any {job.id} --mem 1G true", "alice")
     (old,) = Path("/opt/gpuq/releases").iterdir()
     run(f"sed -i 's/^version = .*/version = \"99.0\"/' {CLONE}/pyproject.toml")
+    run(f"sed -i '/^all = /s/top,web,plot/web/' {CLONE}/pyproject.toml")  # emulated, these two take minutes to install
     assert "Upgraded" in run(INSTALL)
     assert run("gpuq --version", "bob") == "gpuq 99.0"
     assert old.exists() and str(old) not in Path(f"/proc/{unit('gpuq', 'MainPID')}/cmdline").read_text()
@@ -255,13 +256,15 @@ def give_podman_gpus_and_an_image():
     run(f"mkdir -p /etc/cdi {SIMGPU}/host-proc && tar -cf image.tar -C / bin lib lib64")
     specification = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
     Path("/etc/cdi/nvidia.json").write_text(json.dumps(specification | {"containerEdits": {"mounts": mounts}}))
-    logged_in("alice", f"podman import {WORK}/image.tar image")
-    await_logout("alice")
+    run("loginctl enable-linger alice")  # or /run/user, which Podman needs, would go at her logout
+    # `migrate` ends Podman's pause process, so the first job starts it, and stops it under the second.
+    logged_in("alice", f"podman import {WORK}/image.tar image && podman system migrate")
 
 
 def in_podman(options, podman_options, script):
     command = f"podman run {podman_options} --rm --device nvidia.com/gpu=all image sh -c '{script}'"
-    job = run(f"gpuq submit --quiet {options} {command}", "alice")
+    (WORK / "submit.sh").write_text(f"gpuq submit --quiet {options} {command}")
+    job = logged_in("alice", f"sh {WORK}/submit.sh").split()[-1]
     return job, Path(show(job)["log"])
 
 
@@ -285,6 +288,7 @@ def a_rootless_podman_container_is_the_jobs():
     job, log = in_podman("--mem 2G --ram 300M", "", "tail /dev/zero")
     assert ended(job)["reason"] == "out-of-ram", log.read_text()
     assert not logged_in("alice", "podman ps --quiet")
+    run("loginctl disable-linger alice")
 
 
 def uninstall_keeps_the_history():
