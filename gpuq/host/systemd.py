@@ -5,6 +5,7 @@ import subprocess
 from enum import StrEnum
 
 from gpuq.errors import Unavailable
+from gpuq.host.accounts import user_name
 
 DAEMON_UNIT = "gpuq.service"
 REDIS_UNIT = "gpuq-redis.service"
@@ -13,6 +14,11 @@ WORKER_UNITS = "gpuq-worker-*.scope"
 
 def systemd_runs() -> bool:
     return os.path.isdir("/run/systemd/system")
+
+
+def lingers() -> bool:
+    """Whether this user's own systemd, and their folder in /run/user, outlast their logout."""
+    return os.path.exists(f"/var/lib/systemd/linger/{user_name(os.getuid())}")
 
 
 def call(*command: str, timeout_s: float | None = None) -> str:
