@@ -188,8 +188,12 @@ class Monitor:
         return bool(idle) and len(idle) == len(self.attribution.cards) and not in_use
 
     def _reset_may_come(self) -> bool:
-        """No GPU can be reset while the driver is open, so then it is opened only for each reading."""
-        return any(gpu.faulty for gpu in self.attribution.reading.gpus) or bool(self._drained_and_idle())
+        """No GPU can be reset while the driver is open, so then it is opened only for each reading.
+
+        Nor does an open driver list a GPU that has come back, and jobs would get the others' old indices.
+        """
+        awaited = any(gpu.faulty or gpu.driver_index is None for gpu in self.attribution.reading.gpus)
+        return awaited or bool(self._drained_and_idle())
 
     async def _check_cuda(self, failing: Sequence[RunningAttempt]) -> None:
         """A job that cannot start CUDA fails, or falls back to the CPU, without ever holding GPU memory."""

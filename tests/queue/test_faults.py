@@ -208,3 +208,15 @@ def test_a_job_runs_again_if_the_loss_of_another_gpu_renumbers_its_own_as_it_sta
     (box.work / "go").touch()
     view = box.ended(job)
     assert view.state == "succeeded" and "GPU 1 changed its number" in view.earlier[0]
+
+
+def test_a_gpu_that_returns_is_seen_at_once_since_it_renumbers_the_others(make_box):
+    box = make_box([11264, 11264], host={"sample_every": "0.2s"}).start()
+    box.queue(["sleep", "600"], gpus=0)
+    box.fault("gone-0")
+    box.kill("sampler")
+    until(lambda: [gpu.unavailable for gpu in box.status().gpus] == ["lost by the driver", None], "the loss")
+    box.fault("gone-0", on=False)
+    until(lambda: not box.status().gpus[0].unavailable, "its return")
+    box.submit("--gpu-ids", 1, "--wait", *simjob(1000, 0.1))
+    assert box.ledger()[0]["gpus"] == [1]
