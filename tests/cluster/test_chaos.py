@@ -13,7 +13,7 @@ from tests.cluster.site import OTHER_USER, USER
 from tests.queue.crowd import Crowd
 from tests.queue.test_chaos import most_held_mib
 
-SLOW = [pytest.mark.slow, pytest.mark.timeout(1200)]
+SLOW = [pytest.mark.slow, pytest.mark.timeout(3600)]
 ALL_KINDS = ["cut", "redis", "daemon", "daemon", "redis", "power"]
 
 
@@ -72,7 +72,7 @@ def test_nothing_is_lost_run_twice_or_overbooked(site, blows, size):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(3600)
 def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(site):
     chance = random.Random(int(os.environ.get("CHAOS_SEED", "1")))
     boxes, outages = site.run("ab", [11264] * 2), []

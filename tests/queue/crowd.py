@@ -12,7 +12,7 @@ from gpuq.errors import Refused, Unavailable
 from gpuq.models.request import Resources
 from gpuq.models.signals import EarlySignal
 from gpuq.models.views import Status
-from gpuq.protocol import Cancel, Look, Message, Pause, Release, Requeue, Submitted
+from gpuq.protocol import Amendment, Cancel, Edit, Look, Message, Pause, Release, Requeue, Submitted
 from tests.box import DEADLINE_S, GPUQ, simjob, until
 from tests.pausing.jobs import training
 
@@ -25,6 +25,7 @@ flock -n 9 || touch twice-$GPUQ_JOB_ID
 "$@" && touch finished-$GPUQ_JOB_ID
 """
 MOST_OPEN_A_BOX = 12
+SHORT_S = 600
 # How an attempt may end, other than the last, with no blow to explain it.
 HARMLESS = "requeued by|preempted: |reached its time limit|that gpuq estimated"
 LOGGED = "paused for job", "paused by", "preempted: ", "requeued by", "time limit of", "gpuq estimated"
@@ -85,7 +86,7 @@ class Crowd:
             fields |= {"signal": chance.choice([None, EarlySignal(number=15)])}
             fields |= {"continuations": 1000} if "time_s" in asked else {}
         elif kind == "short":
-            asked |= {"time_s": 600, "mem_mib": chance.choice([mib, mib, None])}
+            asked |= {"time_s": SHORT_S, "mem_mib": chance.choice([mib, mib, None])}
         elif kind == "preemptible":
             argv, asked["preemptible"] = simjob(mib, 3 * seconds), True
         elif kind == "growing":
@@ -108,6 +109,11 @@ class Crowd:
             self.acknowledged.append(client.call(request, Submitted).id)
 
     def _change(self, box, job):
+        box.show(job.id)
+        if job.resources.time_s and job.resources.time_s < SHORT_S and self.chance.random() < 0.3:
+            box.ask(Edit(id=job.id, amendment=Amendment(time_s=self.chance.choice([2, 4, 8]))), Message)
+        if self.clients and self.chance.random() < 0.03:
+            self.clients[-1].kill()
         kind = self.chance.choice([Requeue, Cancel, Pause, Release, Release, None, None])
         if not kind or len(self.training) > 5 * len(self.boxes):
             self._end_training(self.training[:1])

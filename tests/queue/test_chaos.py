@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -73,6 +73,22 @@ def _resume(process):
         process.resume()
 
 
+@contextmanager
+def trouble(box, chance):
+    """A fault of the driver, or an outsider who takes room that is promised."""
+    gpu = chance.randrange(3)
+    if fault := chance.choice([f"lost-{gpu}", f"lost-{gpu}", "hang", "mismatch", "no-process-memory", None, None]):
+        box.fault(fault)
+        yield
+        box.fault(fault, on=False)
+    else:
+        with box.popen(*simjob(4000), env={"CUDA_VISIBLE_DEVICES": str(gpu)}) as outsider:
+            try:
+                yield
+            finally:
+                outsider.kill()
+
+
 def most_held_mib(ledger):
     held, most = Counter(), 0
     for line in sorted(ledger, key=lambda line: line["t"]):
@@ -86,7 +102,7 @@ def most_held_mib(ledger):
     ("jobs", "blows"),
     [
         pytest.param(120, 30, marks=pytest.mark.extended),
-        pytest.param(1000, 200, marks=[pytest.mark.slow, pytest.mark.timeout(1200)]),
+        pytest.param(1000, 200, marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
     ],
 )
 def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
@@ -121,7 +137,7 @@ def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
     "blows",
     [
         pytest.param(20, marks=[pytest.mark.extended, pytest.mark.timeout(600)]),
-        pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(1200)]),
+        pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
     ],
 )
 def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_box, blows):
@@ -132,17 +148,18 @@ def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_bo
     for _ in range(blows):
         crowd.act(chance.randint(2, 10))
         stalls.append(chaos.strike(chance))
-        if chance.random() < 0.05:
-            gpu, began = chance.randrange(3), time.time()
-            box.fault(f"lost-{gpu}")
-            crowd.act(chance.randint(1, 8))
-            box.fault(f"lost-{gpu}", on=False)
+        if chance.random() < 0.1:
+            began = time.time()
+            with trouble(box, chance):
+                crowd.act(chance.randint(1, 12))
             outages.append((began, time.time()))
+        elif chance.random() < 0.05:
+            box.gpuq("daemon", "restart")
     for timer in filter(None, stalls):
         timer.join()
 
     def struck(view, attempt):
-        # The other GPUs change their numbers, and these outages can be over before the daemon has looked.
+        # Its trouble can be over before the daemon has looked, and a GPU that goes renumbers the others.
         in_outage = any(attempt.started_at < ended and attempt.ended_at > began for began, ended in outages)
         return in_outage or view.id in chaos.bereaved
 
