@@ -79,7 +79,8 @@ def _check(path: Path, *, readable: bool, is_parent: bool) -> None:
             f"run `sudo chmod go-w {quoted}`, or {_USE_THE_SCRIPT}."
         )
     needed = (stat.S_IXOTH if is_folder or mode & stat.S_IXUSR else 0) | (0 if is_parent else stat.S_IROTH)
-    if readable and mode & needed != needed:
+    # The daemon writes bytecode under its own strict umask. Python does without any that it cannot read.
+    if readable and mode & needed != needed and "__pycache__" not in path.parts:
         raise Refused(
             f"Users cannot read {path}, and their commands and jobs load gpuq from there: "
             f"run `sudo chmod o+rX {quoted}`, or {_USE_THE_SCRIPT}."

@@ -57,6 +57,15 @@ def test_a_part_that_users_cannot_read_is_refused_if_they_need_it(top, name):
         require_trusted([top / "env"], readable=True)
 
 
+def test_bytecode_need_not_be_readable_but_must_be_roots(top):
+    (top / "env/lib/__pycache__").mkdir(0o700)
+    (bytecode := top / "env/lib/__pycache__/module.pyc").touch(0o600)
+    require_trusted([top / "env"], readable=True)
+    shutil.chown(bytecode, "nobody")
+    with pytest.raises(Refused, match="belongs to nobody"):
+        require_trusted([top / "env"], readable=True)
+
+
 def test_a_sticky_folder_protects_only_what_is_already_in_it(top):
     top.chmod(0o1777)
     require_trusted([top / "env"], readable=True)
