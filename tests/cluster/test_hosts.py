@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -46,16 +45,20 @@ def test_a_sweep_spreads_and_dependencies_and_learned_memory_span_hosts(site):
     a, b, c = site.run("abc", ONE_GPU)
     first = b.submit(*GATE, user=USER)
     options = f"--host any --after {first} --array 1-40 --mem 5G".split()
-    sweep = a.submit(*options, *simjob(2000, 0.3, tag="{index}"), user=USER)
-    last = c.submit("--after", sweep, "--mem", "auto", *simjob(2000, 0.1, tag=0), user=USER)
+    (site.work / "gated.sh").write_text('until [ -e spread ]; do sleep 0.05; done; exec "$@"')
+    gated = "sh", "gated.sh"
+    sweep = a.submit(*options, *gated, *simjob(2000, 0.3, tag="{index}"), user=USER)
+    last = c.submit("--after", sweep, "--mem", "auto", *gated, *simjob(2000, 0.1, tag=0), user=USER)
     doomed = c.submit("--after", b.submit("--gpus", "0", "false", user=USER), "true", user=USER)
     assert c.ended(doomed).reason == "dependency" and not site.ledger()
     (site.work / "go").touch()
+    until(lambda: a.show(sweep).counts == {"running": 6, "queued": 34}, "every host to fill")
+    (site.work / "spread").touch()
     assert b.gpuq("wait", sweep).stdout == f"Sweep {sweep} ended: 40/40 succeeded.\n"
     assert c.ended(last).reserved_mib < 1.5 * peak_of(2000)
     starts = [line for line in site.ledger() if line["event"] == "start"]
     assert sorted(int(line["tag"]) for line in starts) == list(range(41))
-    assert min(Counter(line["host"] for line in starts).values()) >= 8
+    assert len({line["host"] for line in starts}) == 3
 
 
 def test_jobs_in_the_shared_queue_can_be_seen_changed_and_cancelled_from_anywhere(site):

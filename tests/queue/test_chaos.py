@@ -133,15 +133,10 @@ def test_no_job_is_lost_repeated_or_overbooked(make_box, jobs, blows):
     print(f"{len(chaos.acknowledged)} jobs through {blows} blows; {lost} lost their exit code with their worker")
 
 
-@pytest.mark.parametrize(
-    "blows",
-    [
-        pytest.param(20, marks=[pytest.mark.extended, pytest.mark.timeout(600)]),
-        pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
-    ],
-)
-def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_box, blows):
-    seed = int(os.environ.get("CHAOS_SEED", "1"))
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_box):
+    seed, blows = int(os.environ.get("CHAOS_SEED", "1")), 150
     box = make_box([11264] * 3, lab=os.geteuid() == 0).start()
     chaos, chance, stalls, outages = Chaos(box, seed), random.Random(seed), [], []
     crowd = Crowd([box], chaos.users, chance)
@@ -166,4 +161,4 @@ def test_no_job_is_lost_or_left_paused_while_room_is_lent_and_taken_back(make_bo
     crowd.leave()
     crowd.check(struck)
     print(f"{len(crowd.acknowledged)} jobs through {blows} blows: {crowd.events()}")
-    assert blows < 100 or all(crowd.events().values())  # a short run may miss one by chance
+    assert all(crowd.events().values())
