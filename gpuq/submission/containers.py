@@ -1,5 +1,6 @@
 """Warns at submit of the ways to start a container that gpuq cannot make part of the job."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,7 @@ from contextlib import suppress
 
 from gpuq.containers.command_line import CommandLine
 from gpuq.containers.gpu_request import asks_for_gpus
+from gpuq.host.systemd import lingers, systemd_runs
 
 # A command that calls an engine, from `sudo` if that comes before it, to the end of its arguments.
 _CALL = re.compile(
@@ -44,6 +46,8 @@ def container_warnings(texts: Iterable[str], wants_gpus: bool) -> Iterator[str]:
         elif line.verb in ("exec", "start") and not runs:
             what = f"What `{engine} {line.verb}` starts in a container from outside the job"
             warnings["exec"] = f"{what} {_OUTSIDE}: use `{engine} run` with the container's image."
+        elif engine == "podman" and os.getuid() and systemd_runs() and not lingers():
+            warnings["logout"] = "Podman's containers stop when you log out: run `loginctl enable-linger` once."
     # An option in a shell variable cannot be seen from here.
     if wants_gpus and runs and not any(asks_for_gpus(line) or "$" in "".join(line.operands[:1]) for line in runs):
         warnings["gpus"] = "The container asks for no GPU: add --gpus all after `run`, and gpuq gives it the job's."
