@@ -78,7 +78,7 @@ class Attempts:
     def offers_open(self) -> bool:
         return any(run.claim.stage is Stage.OFFERED for run in self.by_job.values())
 
-    def adopt(self, last_stored_id: int) -> None:
+    def recover(self, last_stored_id: int) -> None:
         """Takes over from an earlier daemon."""
         claims = self._files.claims()
         for claim in claims.values():

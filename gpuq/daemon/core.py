@@ -114,9 +114,9 @@ class Daemon:
         self.handlers = self._make_handlers()
         self.pool: Pool = Pool(home, self.scheduler.wake, lambda name: journal.changes.gone_workers.append(name))
 
-        attempts.adopt(saved.saved_state.last_id)
+        attempts.recover(saved.saved_state.last_id)
         self._earlier_workers = {run.claim.worker for run in attempts.all if run.claim.worker}
-        self.pauses.adopt()
+        self.pauses.recover()
         state.save()
         if repair:
             lost = range(saved.saved_state.last_id + 1, state.last_id + 1)

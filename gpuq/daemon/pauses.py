@@ -35,7 +35,7 @@ class Pauses:
         self._timer: asyncio.TimerHandle | None = None
         self._folder = folder
 
-    def adopt(self) -> None:
+    def recover(self) -> None:
         """Takes over from an earlier daemon."""
         self._folder.mkdir(exist_ok=True)
         self._folder.chmod(0o711)

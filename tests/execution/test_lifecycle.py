@@ -45,7 +45,7 @@ class Bench:
         events = AttemptEvents(lambda *_: None, lambda: None, lambda: None)
         configuration = SimpleNamespace(settings=Settings())
         self.attempts = Attempts(self.files, table, journal, configuration, Estimator(), None, events)
-        self.attempts.adopt(7)
+        self.attempts.recover(7)
 
     def start(self, **changes):
         account = Account(name="ann", uid=os.getuid(), gid=os.getgid(), groups=())
