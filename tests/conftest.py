@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 pytest.register_assert_rewrite("tests.box")
@@ -10,6 +11,7 @@ from tests.box import Box, builds_folder  # noqa: E402
 
 
 def pytest_configure():
+    hypothesis.settings.load_profile("ci")  # the same examples every time, and no verdict that depends on speed
     builds_folder()
 
 

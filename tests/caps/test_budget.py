@@ -25,7 +25,7 @@ def test_an_idle_siblings_cache_costs_a_busy_process_nothing():
     assert budget.decide(busy, [Process(500, 4000, 100)], 2 * SETTLE_S) == (6000, False)
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(200, 900), st.integers(1, 3000)), min_size=1, max_size=4))
 def test_caches_that_keep_filling_settle_within_the_reservation_and_above_each_need(sizes):
     reserved, room = 8000, 8000 - sum(context for context, _ in sizes)

@@ -5,7 +5,7 @@ import signal
 import time
 from types import SimpleNamespace
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuq.caps.pauses import PauseReport
@@ -87,7 +87,6 @@ def test_the_early_signal_comes_once_even_if_another_supervisor_takes_over():
         assert received == sent
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.floats(0, 40), st.none() | st.floats(1, 200), st.booleans()), max_size=12))
 def test_whatever_the_orders_there_is_one_sigterm_and_a_whole_grace_before_sigkill(steps):
     (supervisor, received), now_s, terminated_at_s = supervising(), 0, None

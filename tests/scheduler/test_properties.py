@@ -12,7 +12,7 @@ from gpuq.scheduler.plan import finished_round, plan
 from .lab import DAY, HOUR, G, Lab, card, outsider
 
 # Shrinking histories this long takes a minute.
-seeded = settings(phases=[Phase.generate], derandomize=True, database=None, deadline=None, max_examples=250)
+seeded = settings(phases=[Phase.generate], max_examples=250)
 
 memory = st.sampled_from([{}, {"auto_mem": True}, *({"mem_mib": gib * G} for gib in (1, 2, 3, 5, 8, 10))])
 requests = st.builds(

@@ -22,7 +22,7 @@ from gpuq.submission.script import follow_directives, follow_script
 from gpuq.submission.sweeps import read_commands
 from tests.slurm.cases import ACCEPTED, DEFAULTS, REFUSED, script_with
 
-quickly = settings(max_examples=150, deadline=None)
+quickly = settings(max_examples=150)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -219,7 +219,7 @@ _VALUES = st.text("0123456789:-,%@=gpuGB. '\"\\\u00b2\u0663", max_size=12) | st.
 _OPTIONS = st.sampled_from(sorted(script._FOLLOWED))
 
 
-@settings(max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(st.sampled_from(["#SBATCH", "#SBATCH", "#GPUQ"]), st.lists(st.tuples(_OPTIONS, _VALUES), max_size=2))
 @example("#SBATCH", [("dependency", "0")])
 def test_any_value_is_read_or_refused(prefix, options):

@@ -25,7 +25,7 @@ WAITING = ended_job(1, "root", 0, 0).but(state=State.QUEUED, attempts=(), result
 SUBMITS = st.tuples(st.sampled_from("abc"), st.integers(0, 1), st.integers(1, 60), st.booleans())
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=25)
 @given(st.lists(SUBMITS, min_size=1, max_size=5))
 def test_each_place_is_given_once_and_in_its_owners_order(submits):
     table = JobTable(SimpleNamespace(changes=Changes()), Saved(SavedState(), [], [], [], [], []), lambda _: None)
