@@ -16,6 +16,7 @@ from gpuq.daemon.run import RunningAttempt
 from gpuq.execution.attempt_files import Stage
 from gpuq.execution.launch import OOM_SCORE
 from gpuq.execution.notifications import sender_of_end, wants_to_hear
+from gpuq.execution.notifier import WITH_EXIT_CODE
 from gpuq.models.job import Job
 from gpuq.models.states import Reason
 from gpuq.store.records import Store
@@ -50,7 +51,7 @@ def _send(job: Job, environment: dict[str, str]) -> bool:
     options: dict[str, Any] = {"env": environment, "cwd": "/", "stdin": null, "stdout": null, "stderr": null}
     if not os.geteuid():
         options |= {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
-    with subprocess.Popen(sender_of_end(job), start_new_session=True, **options) as sender:
+    with subprocess.Popen([*sender_of_end(job), WITH_EXIT_CODE], start_new_session=True, **options) as sender:
         with suppress(OSError):
             Path(f"/proc/{sender.pid}/oom_score_adj").write_bytes(OOM_SCORE)
         return not sender.wait()

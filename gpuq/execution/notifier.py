@@ -1,6 +1,6 @@
 """Sends one notification with apprise, in a process that runs as the job's owner.
 
-Usage: python -m gpuq.execution.notifier TITLE BODY
+Usage: python -m gpuq.execution.notifier TITLE BODY [--exit-code]
 """
 
 import subprocess
@@ -12,6 +12,7 @@ from gpuq.extras import install_advice
 from gpuq.home import Home
 
 TIMEOUT_S = 60
+WITH_EXIT_CODE = "--exit-code"
 
 
 def command_for(title: str, body: str) -> tuple[str, ...]:
@@ -46,4 +47,5 @@ def _apprise(*arguments: str, environment: Mapping[str, str] | None = None) -> b
 if __name__ == "__main__" and not _apprise(f"--title={sys.argv[1]}", f"--body={sys.argv[2]}"):
     remedy = install_advice("notify", "--notify") or "check the address in your apprise settings"
     print(f"gpuq: the notification could not be sent: {remedy}")
-    sys.exit(1)
+    # Only if asked, since a process of a job that fails in the background fails the job.
+    sys.exit(WITH_EXIT_CODE in sys.argv[3:])
