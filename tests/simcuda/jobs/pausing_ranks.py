@@ -18,18 +18,22 @@ def step():
     optimizer.step()
 
 
+def repeat_until(file, action):
+    """The ranks stop in the same round, since they can pause together only if they have made as many steps."""
+    seen = torch.zeros(1)
+    while not seen:
+        action()
+        time.sleep(0.02)
+        seen += os.path.exists(file)
+        torch.distributed.all_reduce(seen)
+
+
 step()
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.stream(torch.cuda.Stream()):
     graph.capture_begin()
     print("capturing", flush=True)
-    while not os.path.exists("captured"):
-        optimizer.step()
-        time.sleep(0.02)
+    repeat_until("captured", optimizer.step)
     graph.capture_end()
-done = torch.zeros(1)
-while not done:
-    step()
-    done += os.path.exists("done")
-    torch.distributed.all_reduce(done)
+repeat_until("done", step)
 torch.distributed.destroy_process_group()
