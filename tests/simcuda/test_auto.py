@@ -16,6 +16,9 @@ def wait_for(name):
     print("waits for", name)
     while not os.path.exists(name):
         time.sleep(0.02)
+def wait_for_cap(mib):
+    while torch.cuda.get_per_process_memory_fraction() * 11172 < mib:
+        time.sleep(0.02)
 """
 
 
@@ -74,7 +77,7 @@ def test_a_job_grows_at_its_start_and_later_but_not_into_promised_room(cuda_box)
     box = cuda_box([11264])
     finished(box, box.submit("--mem", "auto", *script(box, "take(1000)")))
     neighbour = box.queue(["sleep", "600"], 7168)
-    steps = "take(3000); wait_for('gone'); time.sleep(1); take(7000); wait_for('back'); take(10000)"
+    steps = "take(3000); wait_for('gone'); wait_for_cap(7100); take(7000); wait_for('back'); take(10000)"
     job = box.submit("--mem", "auto", *script(box, steps))
     printed(box, job, "waits for gone")
     box.gpuq("cancel", neighbour)

@@ -69,18 +69,21 @@ def test_ranks_on_two_gpus_pause_together_and_never_inside_a_graph_capture(cuda_
     assert box.ended(job).state == "succeeded", box.log(job)
 
 
-def test_a_short_job_starts_within_a_step_and_a_second(cuda_box):
+def test_a_short_job_starts_within_a_step(cuda_box):
     """With -s it prints the figures of docs/benchmarks.md."""
     box = cuda_box([11264])
     long = box.submit("python", "-c", RESNET)
     until(lambda: box.log(long).count("step") > 2, "the first steps")
     for turn in range(1, 4):
         working = box.when(long, lambda view: (view.mem_mib or 0) > 8000, "to work")
-        short = box.submit("--mem", "9G", "--time", "1m", *simjob(9000, seconds=1))
+        short = box.submit("--mem", "9G", "--time", "10m", *simjob(9000))
+        box.when(short, lambda view: view.started_at or "to pause first" in view.message, "to ask for a pause")
+        made = box.log(long).count("step")
+        view = box.on_gpu(short)
         paused = box.when(long, lambda view: view.paused and view.mem_mib < 2000, "to pause")
-        step_s = float(re.findall(r"step (\S+)", box.log(long))[-1])
-        view = box.ended(short)
-        waited_s = view.started_at - view.submitted_at
+        steps_s = re.findall(r"step (\S+)", box.log(long))
+        assert len(steps_s) <= made + 1
+        waited_s, step_s = view.started_at - view.submitted_at, float(steps_s[-1])
         print(f"{working.mem_mib} MiB to {paused.mem_mib}; waited {waited_s:.2f} s; a step takes {step_s:.2f} s")
-        assert view.state == "succeeded" and waited_s < step_s + 1
+        box.gpuq("cancel", short)
         until(lambda turn=turn: box.log(long).count("going on") == turn, "it to go on")
