@@ -77,6 +77,11 @@ static int read_gpus(Gpu *gpus) {
     if (!file) return -1;
     unsigned box_id = 0;
     for (const char *c = box; *c; c++) box_id = box_id * 31 + *c;
+    FILE *serial = fopen(in_box("serial"), "re");
+    if (serial) {
+        if (fscanf(serial, "%x", &box_id) != 1) box_id = 0;
+        fclose(serial);
+    }
     int n = 0;
     for (Gpu *g = gpus; n < MAX_GPUS; g++, n++) {
         if (fscanf(file, "%llu %llu %63[^\n]", &g->total, &g->reserved, g->name) != 3) break;

@@ -90,6 +90,7 @@ def main(name):
     try:
         running = fill(box)
         expected, others = answers(box, running - 1), besides_jobs(box)
+        (target / "serial").write_text(box.status().gpus[0].uuid[-8:] + "\n")
         box.gpuq("daemon", "stop")
         (box.work / "go").touch()
         until(lambda: not box.processes(), "the last job to end with no daemon")

@@ -24,6 +24,7 @@ def test_each_format_has_a_saved_state():
 def test_a_saved_state_opens_whole(make_box, name):
     box = make_box()
     shutil.copytree(SAVED / name, box.home.folder, dirs_exist_ok=True)
+    shutil.copy(SAVED / name / "serial", box.simgpu)  # bookings and drains name the GPUs by UUID
     box.home.folder.chmod(0o700)
     box.configure(history={"keep": "3650d"})
     expected = json.loads((box.home.folder / "answers.json").read_text())
