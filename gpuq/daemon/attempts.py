@@ -151,8 +151,8 @@ class Attempts:
     def _add(self, job: Job, claim: StageFile, control: ControlFile, launch: LaunchFile) -> RunningAttempt:
         seen = [ProcessId(*root) for root in control.processes]
         if job.holder and job.command.attached:
-            kind = ATTACHED_KINDS[job.command.attached]
-            processes: JobProcesses = kind(self.table, ProcessId(*job.holder), job.account.uid, seen)
+            kind, client = ATTACHED_KINDS[job.command.attached], ProcessId(*job.holder)
+            processes: JobProcesses = kind(self.table, client, job.account.uid, launch.peaks_folder, seen)
         else:
             processes = JobProcesses(self.table, seen=seen)
         processes.containers = JobContainers(launch.peaks_folder, job.account.uid)

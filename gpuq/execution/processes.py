@@ -10,7 +10,7 @@ from gpuq.containers.running import Container, JobContainers
 from gpuq.execution.cgroup import JobCgroup
 from gpuq.execution.exit_classification import out_of_ram
 from gpuq.host.exit_watch import ExitWatch
-from gpuq.host.processes import Process, ProcessId, ProcessTable, owner_of, ram_in_use_mib
+from gpuq.host.processes import Process, ProcessId, ProcessTable, has_variable, owner_of, ram_in_use_mib
 from gpuq.models.job import Stop
 
 # With no more RAM than this outside a job's largest process, as under a shell, the cheap sum is near enough.
@@ -119,9 +119,19 @@ class JobProcesses:
 class ClientsChildren(JobProcesses):
     """What `gpuq run` started in its own terminal."""
 
-    def __init__(self, table: ProcessTable, client: ProcessId, uid: int, seen: Iterable[ProcessId] = ()) -> None:
+    def __init__(
+        self, table: ProcessTable, client: ProcessId, uid: int, folder: str, seen: Iterable[ProcessId]
+    ) -> None:
         super().__init__(table, client, seen)
-        self._uid = uid
+        self._client, self._uid, self._folder = client, uid, folder
+
+    def keep_the_job_running(self) -> bool:
+        if not self.find() and not self._client.alive:
+            # A client that was killed may have left orphans that were never seen. They inherit the job's variables.
+            own = (each for each in self._table.started_since(self._client) if owner_of(each.pid) == self._uid)
+            self._seen = [each for each in own if has_variable(each.pid, "GPUQ_JOB_PEAKS", self._folder)]
+            self.find(refresh=False)
+        return bool(self.members)
 
     def _belongs(self, process: Process) -> bool:
         # What the user started with sudo is not theirs to signal, so neither is it gpuq's.
@@ -144,8 +154,10 @@ class ClientItself(ClientsChildren):
 class AdoptedProcess(ClientsChildren):
     """A process that was already running when `gpuq adopt` made it a job, and all that it starts."""
 
-    def __init__(self, table: ProcessTable, client: ProcessId, uid: int, seen: Iterable[ProcessId] = ()) -> None:
-        super().__init__(table, client, uid, seen)
+    def __init__(
+        self, table: ProcessTable, client: ProcessId, uid: int, folder: str, seen: Iterable[ProcessId]
+    ) -> None:
+        super().__init__(table, client, uid, folder, seen)
         self._exit = ExitWatch(client, wants_code=True)
 
     def exit_code(self) -> int | None:

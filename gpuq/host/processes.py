@@ -124,6 +124,13 @@ def has_mount(pid: int, mount_point: str) -> bool:
     return False
 
 
+def has_variable(pid: int, name: str, value: str) -> bool:
+    """In the environment that its program was started with."""
+    with suppress(OSError):
+        return os.fsencode(f"{name}={value}") in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    return False
+
+
 def _status(pid: int) -> dict[str, str]:
     with suppress(OSError):
         return dict(line.partition(":")[::2] for line in Path(f"/proc/{pid}/status").read_text("latin-1").split("\n"))
@@ -180,6 +187,9 @@ class ProcessTable:
     def has(self, process: ProcessId) -> bool:
         known = self._known.get(process.pid)
         return known is not None and known.id == process
+
+    def started_since(self, first: ProcessId) -> list[ProcessId]:
+        return [process.id for process in self._known.values() if process.id.start >= first.start]
 
     def children(self, pid: int) -> list[int]:
         return self._children.get(pid, [])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.box import GPUQ, alive, peak_of, simjob, until
+from tests.box import DEADLINE_S, GPUQ, alive, peak_of, simjob, until
 
 
 class Terminal:
@@ -147,3 +147,13 @@ def test_run_keeps_its_command_to_its_ram(box):
 def test_run_fails_when_its_command_exits_cleanly_at_the_time_limit(box):
     done = box.gpuq("run", "--time", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait", code=1)
     assert "time limit of 1s" in done.stderr
+
+
+def test_a_command_whose_client_is_killed_before_anyone_looks_is_still_the_jobs(box):
+    client = box.popen(GPUQ, "run", "--mem", "2G", "sh", "-c", 'kill -9 $PPID; "$@"; exit', "-", *simjob(1000))
+    client.wait(DEADLINE_S)
+    view = box.when(1, lambda view: view.mem_mib or view.ended_at, "to be measured")
+    assert view.state == "running" and not any(gpu.outsiders for gpu in box.status().gpus)
+    box.gpuq("cancel", 1)
+    box.ended(1)
+    assert not alive(box.ledger()[0]["pid"])
