@@ -59,6 +59,7 @@ class Inspector:
         peaks = {}
         for run in runs:
             run.shares = attribution.shares.get(run.job.id, {})
+            run.renumbered = run.renumbered or _renumbered(run, attribution)
             # A paused job has its whole card back before it goes on, so its guests are never to blame.
             has_company = not run.control.pausing and any(jobs_on[index] > 1 for index in run.job.attempt.gpus)
             if has_company and not run.control.usage.shared:
@@ -179,18 +180,20 @@ class Inspector:
             self._samples.append(run.job.id, rows)
 
     def _evict(self, run: RunningAttempt, overuse: Overuse) -> None:
-        job = run.job
+        job, reason = run.job, Reason.OVER_RESERVATION
         held = f"held {format_size(overuse.used_mib)} of GPU {overuse.card}"
         if overuse.reserved_mib:
             size = format_size(overuse.reserved_mib)
             held += f" against {size} {'estimated' if job.resources.auto_mem else 'reserved'}"
             advice = remedy(job.with_attempt(job.attempt.but(usage=run.control.usage)))
+        elif run.renumbered and run.understands(Reason.GPU_FAULT):
+            reason, advice = Reason.GPU_FAULT, run.renumbered
         else:
             held += ", which it was not given"
             advice = "use only the GPUs in CUDA_VISIBLE_DEVICES"
         victims = ", ".join(map(str, overuse.victims))
         message = f"{held}, and job {victims} needed that room: {advice}"
-        self._attempts.stop(run, Stop(reason=Reason.OVER_RESERVATION, message=message))
+        self._attempts.stop(run, Stop(reason=reason, message=message))
         for victim in overuse.victims:
             note = f"{job.account.name}'s job {job.id} {held}, and was stopped to leave this job its room"
             self._attempts.note(self._attempts.by_job[victim], note)
@@ -229,7 +232,6 @@ def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Map
     if reading.problem:
         # A job that had the driver open carries on through an upgrade, so its failure is its own.
         return None if run.control.usage.peak_mem_mib else reading.problem
-    names = dict(zip(run.job.attempt.gpus, run.launch.cuda_names, strict=False))
     own = [card for card in attribution.cards if card.index in run.job.attempt.gpus]
     for card in own:
         if card.unavailable:
@@ -237,6 +239,12 @@ def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Map
     for card in () if run.control.usage.peak_mem_mib else own:
         if card.uuid in cuda_problems:
             return cuda_problems[card.uuid]
+    return None if run.control.usage.peak_mem_mib else run.renumbered
+
+
+def _renumbered(run: RunningAttempt, attribution: Attribution) -> str | None:
+    names = dict(zip(run.job.attempt.gpus, run.launch.cuda_names, strict=False))
+    for card in attribution.cards:
         if card.cuda_name and names.get(card.index) not in (None, card.cuda_name, card.uuid):
-            return f"GPU {card.index} changed its number in CUDA as the job started, since another GPU came or went"
+            return f"GPU {card.index} changed its number in CUDA, since another GPU came or went"
     return None

@@ -47,6 +47,7 @@ class RunningAttempt:
     sampled_at: float = field(default_factory=time.monotonic)
     crowded_at: float = -math.inf
     outside: Outside | None = None  # when it was placed; None until its first sample
+    renumbered: str | None = None  # how its CUDA_VISIBLE_DEVICES went stale, if it has
     overusing_since: float | None = None
     uncapped: dict[int, tuple[str, float]] = field(default_factory=dict)  # by pid: its name, and when first seen
     cuda_checked: bool = False  # since it was slow to use its GPUs

@@ -210,6 +210,19 @@ def test_a_job_runs_again_if_the_loss_of_another_gpu_renumbers_its_own_as_it_sta
     assert view.state == "succeeded" and "GPU 1 changed its number" in view.earlier[0]
 
 
+def test_a_job_that_a_renumbering_puts_on_the_wrong_card_is_not_blamed_and_runs_again(make_box):
+    box = make_box([11264] * 3).start()
+    neighbour = box.submit("--gpu-ids", 2, "--mem", "10G", *simjob(1000))
+    box.on_gpu(neighbour)
+    job = box.submit("--gpu-ids", 1, "--mem", "4G", *later(simjob(3000)))
+    box.worker_of(job)
+    box.fault("lost-0")
+    (box.work / "go").touch()
+    view = box.when(job, lambda view: view.ended_at or (view.attempt == 2 and view.mem_mib), "to run again")
+    assert view.state == "running" and "GPU 1 changed its number" in view.earlier[0], view.message
+    assert [line["gpus"] for line in box.ledger() if line["event"] == "start"] == [[2], [2], [1]]
+
+
 def test_a_gpu_that_returns_is_seen_at_once_since_it_renumbers_the_others(make_box):
     box = make_box([11264, 11264], host={"sample_every": "0.2s"}).start()
     box.queue(["sleep", "600"], gpus=0)
