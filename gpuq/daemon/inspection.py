@@ -236,10 +236,9 @@ def _gpu_fault(run: RunningAttempt, attribution: Attribution, cuda_problems: Map
     for card in own:
         if card.unavailable:
             return f"GPU {card.index} failed under it: {card.unavailable}"
-    for card in () if run.control.usage.peak_mem_mib else own:
-        if card.uuid in cuda_problems:
-            return cuda_problems[card.uuid]
-    return None if run.control.usage.peak_mem_mib else run.renumbered
+    if run.control.usage.peak_mem_mib:
+        return None  # CUDA did start for it
+    return next((cuda_problems[card.uuid] for card in own if card.uuid in cuda_problems), run.renumbered)
 
 
 def _renumbered(run: RunningAttempt, attribution: Attribution) -> str | None:
