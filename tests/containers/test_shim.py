@@ -167,3 +167,12 @@ def test_submit_names_the_python_sdk(tmp_path, code, warns):
         command = capture(argv, None, Home(tmp_path), str(tmp_path))
         warnings = container_mistakes(Draft(argv=argv, spec=JobSpec(), environment={}), command)
         assert ["Docker's Python SDK" in each for each in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(("uid", "lingers", "warned"), [(1000, False, True), (1000, True, False), (0, False, False)])
+def test_a_user_whose_logout_would_stop_podman_is_told(monkeypatch, uid, lingers, warned):
+    monkeypatch.setattr("os.getuid", lambda: uid)
+    monkeypatch.setattr("gpuq.submission.containers.systemd_runs", lambda: True)
+    monkeypatch.setattr("gpuq.submission.containers.lingers", lambda: lingers)
+    warnings = container_warnings(["podman run --gpus all image"], wants_gpus=True)
+    assert any("enable-linger" in warning for warning in warnings) is warned
