@@ -70,11 +70,14 @@ def test_two_jobs_that_grow_at_once_leave_a_neighbour_its_room(make_box):
     box = make_box([11264]).start()
     teach(box, 1500)
     neighbour = box.queue(later(simjob(5000, 0.1)), 5120)
-    command = script(box, simjob(4000), "until [ -e grow ]; do sleep 0.05; done; exec {}")
+    # There is room for one, so each keeps its place until both have tried.
+    command = script(box, simjob(4000), "echo ready; until [ -e grow ]; do sleep 0.05; done; {}; sleep 600")
     jobs = [box.submit(*command) for _ in range(2)]
+    for job in jobs:
+        box.printed(job, "ready")
     (box.work / "grow").touch()
     for job in jobs:
-        box.when(job, lambda view: view.earlier, "to run out")
+        box.printed(job, "OutOfMemory")
     (box.work / "go").touch()
     assert (box.ended(neighbour).state, box.show(neighbour).attempt) == ("succeeded", 1)
 
