@@ -12,6 +12,10 @@ def later(argv):
     return ["sh", "-c", GATED + shlex.join(argv)]
 
 
+def until_go(argv):
+    return ["sh", "-c", f"{shlex.join(argv)} & {GATED} kill $!"]
+
+
 def test_a_job_may_stay_over_its_reservation_while_there_is_room_and_is_charged(make_box):
     box = make_box([11264]).start()
     greedy = box.queue(simjob(7000, ignore_cap=True), 2048)
@@ -145,11 +149,15 @@ def test_the_receipt_gives_advice_where_it_is_earned(make_box):
     # A sample can catch a process just before it takes the card, or just after, and stands for the whole interval.
     box = make_box([11264] * 6, host={"sample_every": "0.2s"}).start()
     advice = {
-        box.queue(["sleep", "11"]): "never touched its GPU",
-        box.queue(simjob(9000, 11, use=1), gpus=3): "asked for 3 GPUs and used 1",
-        box.queue(simjob(2000, 11), 10000): "--mem 3G would have done",
-        box.queue(simjob(7000, 11), 8192): None,
+        box.queue(until_go(simjob(9000, use=1)), gpus=3): "asked for 3 GPUs and used 1",
+        box.queue(until_go(simjob(2000)), 10000): "--mem 3G would have done",
+        box.queue(until_go(simjob(7000)), 8192): None,
     }
+    for job in advice:
+        box.on_gpu(job)
+    advice[idle := box.queue(later(["true"]))] = "never touched its GPU"
+    box.when(idle, lambda view: view.peak_mem_mib == 0, "to be watched for long enough")
+    (box.work / "go").touch()
     for job, wanted in advice.items():
         view = box.ended(job)
         if wanted:
