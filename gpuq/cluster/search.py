@@ -1,5 +1,7 @@
 """A search of every host's jobs."""
 
+import asyncio
+
 from gpuq.cluster.membership import Link
 from gpuq.cluster.relay import Relay
 from gpuq.daemon.caller import Caller
@@ -15,10 +17,13 @@ async def search_all_hosts(here: ThisHost, link: Link, relay: Relay, caller: Cal
     silent = set(link.roster.unreadable)
 
     async def ask(question: Search) -> list[Found]:
-        answers = await relay.ask_all(caller, question, Found, TIMEOUT_S)
+        # All at once, since a job that another host takes between the two answers would be in neither.
+        own, answers = await asyncio.gather(
+            here.ask(caller, question, Found), relay.ask_all(caller, question, Found, TIMEOUT_S)
+        )
         silent.update(link.roster.heartbeats.keys() - answers.keys())
         others = (page.but(jobs=tuple(job.but(elsewhere=True) for job in page.jobs)) for (page,) in answers.values())
-        return [*others, await here.ask(caller, question, Found)]
+        return [*others, own]
 
     # No host knows where a later page begins among the others' jobs, so the ids up to it are fetched first.
     end = request.offset + request.limit

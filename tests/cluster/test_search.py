@@ -1,8 +1,11 @@
 """Searches, names and calls of functions across hosts."""
 
+import asyncio
 import json
 import sys
+from types import SimpleNamespace
 
+from gpuq.cluster.search import search_all_hosts
 from gpuq.models.found import Found
 from gpuq.protocol import Search
 from tests.box import until
@@ -14,6 +17,27 @@ with gpuq.Executor(host="b") as executor:
     future = executor.submit(abs, -1)
     print(future.result(), future.job.info().host, *executor.map(lambda x: 2 * x, range(3)))
 """
+
+
+def test_a_job_that_moves_while_a_silent_host_is_awaited_is_found():
+    listed_here = [7]
+
+    async def ask_here(*_):
+        return Found(ids=tuple(listed_here), total=len(listed_here))
+
+    async def ask_all(*_):
+        answers = {"b": [Found(total=0)]}
+        await asyncio.sleep(0)
+        listed_here.clear()  # b has taken it
+        return answers
+
+    async def search():
+        link = SimpleNamespace(roster=SimpleNamespace(unreadable=(), heartbeats=dict.fromkeys("bc")))
+        here, relay = SimpleNamespace(ask=ask_here), SimpleNamespace(ask_all=ask_all)
+        return await anext(search_all_hosts(here, link, relay, None, Search()))
+
+    found = asyncio.run(search())
+    assert (found.ids, found.silent_hosts) == ((7,), ("c",))
 
 
 def test_each_job_is_found_once_from_any_host(site):
