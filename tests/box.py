@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import pwd
+import shlex
 import shutil
 import signal
 import struct
@@ -34,6 +35,7 @@ CONTEXT_MIB = 450
 SPIKE_S = 0.1
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 40))
 FOREVER = 600
+GATE = "until [ -e go ]; do sleep 0.05; done"
 
 
 def until(condition, what="the condition", timeout_s=DEADLINE_S):
@@ -66,6 +68,16 @@ def simjob(mib, seconds=FOREVER, util=30, **options):
             value = max(1, value - CONTEXT_MIB)
         argv += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return argv
+
+
+def later(argv):
+    """A command that runs `argv` once the file `go` exists."""
+    return ["sh", "-c", f"{GATE}; exec {shlex.join(argv)}"]
+
+
+def until_go(argv):
+    """A command that runs `argv` until the file `go` exists, and then succeeds."""
+    return ["sh", "-c", f"{shlex.join(argv)} & {GATE}; kill $!"]
 
 
 def builds_folder():
@@ -202,6 +214,11 @@ class Box:
 
     def on_gpu(self, job_id):
         return self.when(job_id, lambda view: view.mem_mib, "to be seen on a GPU")
+
+    def finish(self, job_id):
+        """Ends the jobs that wait for the file `go`."""
+        (self.work / "go").touch()
+        return self.ended(job_id)
 
     def log(self, job_id):
         with suppress(FileNotFoundError):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.box import simjob
+from tests.box import simjob, until_go
 
 from .jobs import STAND_IN
 
@@ -48,7 +48,10 @@ def test_a_program_built_with_address_sanitizer_still_starts(box):
 
 def test_a_program_with_no_cap_is_named_once_in_the_log_and_in_show(box):
     uncapped, capped = box.queue(simjob(1000, ignore_cap=True), 2048), box.queue(simjob(1000), 2048)
-    brief, whole = box.queue(simjob(1000, 1, ignore_cap=True), 2048), box.queue(simjob(1000, 1, ignore_cap=True))
+    brief, whole = (box.queue(until_go(simjob(1000, ignore_cap=True)), mib) for mib in (2048, None))
+    for job in (brief, whole):
+        box.on_gpu(job)
+    box.finish(brief)
     box.printed(uncapped, "gpuq: simjob has no cap")
     assert "simjob has no cap" in box.gpuq("show", uncapped).stdout
     box.gpuq("daemon", "restart")

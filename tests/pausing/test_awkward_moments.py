@@ -34,11 +34,13 @@ def test_jobs_whose_launch_files_are_deleted_go_on_and_hold_up_nothing(box):
 
 def test_a_job_that_is_past_its_time_limit_is_not_paused(box):
     """Its worker stops it without a word to the daemon."""
-    job = box.queue(["sh", "-c", f"trap '' TERM; {shlex.join(training('a'))}"], grace_s=600)
+    stubborn = f"(trap '' TERM; exec {shlex.join(training('a'))}) & trap 'echo stopping' TERM; wait; wait"
+    job = box.queue(["sh", "-c", stubborn], grace_s=600)
     box.when(job, lambda view: (view.mem_mib or 0) > 8000 and view.gpu_hours > 1 / 3600, "to run for a second")
     box.ask(Edit(id=job, amendment=Amendment(time_s=1)), Message)
     with pytest.raises(Refused, match="it is being stopped"):
         box.ask(Pause(ids=(job,)), Message)
+    box.printed(job, "stopping")
     assert finish(box, "a", job).reason == "timeout"
 
 

@@ -1,6 +1,7 @@
 """`gpuq pause` and `gpuq release`, and what can happen to a job while it is paused."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -20,7 +21,7 @@ def test_a_pause_stops_the_clock_and_outlasts_the_daemon_the_worker_and_an_outsi
     job = box.submit(*training("a"))
     goes_on(box, "a")
     box.when(job, lambda view: (view.mem_mib or 0) > 8000, "to be measured")
-    assert "`gpuq release 1`, or for 12h" in box.gpuq("pause", job).stdout
+    assert re.search("`gpuq release 1`, or for (12h|11h59m)", box.gpuq("pause", job).stdout)
     view, made = rests(box, job), steps(box, "a")
     shown = json.loads(box.gpuq("show", job, "--json").stdout)
     assert (shown["state"], shown["paused"], shown["message"]) == ("running", True, "paused by its owner")

@@ -47,8 +47,12 @@ def test_jobs_and_sweeps(make_box):
     said = run(
         make_box(),
         """
-        job = gpuq.submit(["simjob", "--mib", 2550, "--spike-mib", 0, "--seconds", 1], mem="4G")
+        line = "simjob --mib $0 --spike-mib 0 --seconds 600 & until [ -e go ]; do sleep 0.05; done; kill $!"
+        job = gpuq.submit(["sh", "-c", line, 2550], mem="4G")
         after = gpuq.sweep(["sh", "-c", "echo $X {n}"], {"n": range(3)}, after=[job], gpus=0, env={"X": "x"})
+        while not any(row.job_mib == 3000 for row in job.usage()):
+            assert not job.info().ended_at
+        open("go", "w").close()
         assert after.wait().counts == {"succeeded": 3}
         assert (job.wait().exit_code, max(row.job_mib or 0 for row in job.usage())) == (0, 3000)
         print([member.logs().splitlines()[0] for member in after.jobs()])

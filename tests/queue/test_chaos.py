@@ -14,7 +14,7 @@ import pytest
 
 from gpuq.errors import Unavailable
 from gpuq.protocol import Submitted
-from tests.box import CAPACITY_MIB, simjob, until
+from tests.box import CAPACITY_MIB, alive, simjob, until
 from tests.queue.crowd import Crowd, connect
 
 PARTS = ("daemon", "sampler", "redis", "worker", "worker", "template")
@@ -49,6 +49,10 @@ class Chaos:
             except Unavailable:
                 time.sleep(0.05)
 
+    def jobs_of(self, worker_pid):
+        claims = [name for name in os.listdir(self.box.home.attempts) if name.split(".")[2:3] == [str(worker_pid)]]
+        return {int(name.partition("-")[0]) for name in claims}
+
     def strike(self, chance):
         part, stall_s = chance.choice(PARTS), chance.choice([0, 0, 0, 0.1, 0.5, 4 * chance.random()])
         with self.identity, suppress(psutil.NoSuchProcess, IndexError):
@@ -58,12 +62,13 @@ class Chaos:
                 timer = threading.Timer(stall_s, _resume, [victim])
                 timer.start()
                 return timer
-            for claim in os.listdir(self.box.home.attempts):
-                if claim.split(".")[2:3] == [str(victim.pid)]:
-                    self.bereaved.add(int(claim.partition("-")[0]))
+            if self.jobs_of(victim.ppid()):  # a job's process, which looks like its worker until it runs the command
+                victim.resume()
+                return None
+            self.bereaved |= self.jobs_of(victim.pid)
             victim.send_signal(signal.SIGKILL)
             if part == "daemon":
-                until(lambda: not self.box.processes("daemon"), "the daemon to die")
+                until(lambda: not alive(victim.pid), "the daemon to die")
                 self.box.start()
         return None
 

@@ -6,9 +6,7 @@ import subprocess
 import pytest
 
 from gpuq.protocol import Cancel, Message
-from tests.box import DEADLINE_S, GPUQ, alive, simjob, until
-
-from .test_memory import later
+from tests.box import DEADLINE_S, GPUQ, alive, later, simjob, until
 
 
 def gated(code=0):

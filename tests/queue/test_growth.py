@@ -6,11 +6,9 @@ import sys
 from pathlib import Path
 
 from gpuq.daemon.allowances import PATIENCE_S
-from tests.box import CAPACITY_MIB, simjob, until
+from tests.box import CAPACITY_MIB, later, simjob, until
 from tests.caps.jobs import STAND_IN
 from tests.conveniences.test_notify import server  # noqa: F401
-
-from .test_memory import later
 
 
 def script(box, argv, around="{}"):

@@ -3,17 +3,7 @@
 import shlex
 import signal
 
-from tests.box import alive, simjob, until
-
-GATED = "until [ -e go ]; do sleep 0.05; done; exec "
-
-
-def later(argv):
-    return ["sh", "-c", GATED + shlex.join(argv)]
-
-
-def until_go(argv):
-    return ["sh", "-c", f"{shlex.join(argv)} & {GATED} kill $!"]
+from tests.box import alive, later, simjob, until, until_go
 
 
 def test_a_job_may_stay_over_its_reservation_while_there_is_room_and_is_charged(make_box):
@@ -146,7 +136,6 @@ def test_time_in_which_a_job_has_no_process_is_not_its_idle_time(make_box):
 
 
 def test_the_receipt_gives_advice_where_it_is_earned(make_box):
-    # A sample can catch a process just before it takes the card, or just after, and stands for the whole interval.
     box = make_box([11264] * 6, host={"sample_every": "0.2s"}).start()
     advice = {
         box.queue(until_go(simjob(9000, use=1)), gpus=3): "asked for 3 GPUs and used 1",
@@ -163,7 +152,8 @@ def test_the_receipt_gives_advice_where_it_is_earned(make_box):
         if wanted:
             assert wanted in box.log(job) and wanted in box.gpuq("show", job).stdout
         else:
-            assert view.advice is None and "GPU 30% busy" in box.log(job).replace("29%", "30%")
+            assert view.advice is None and f"GPU {view.mean_util:.0f}% busy" in box.log(job)
+            assert 15 < view.mean_util < 31  # its start counts as idle
 
 
 def test_a_build_with_no_kernels_for_the_card_is_explained_and_not_retried(box):

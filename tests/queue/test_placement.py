@@ -44,6 +44,7 @@ def test_an_idle_card_goes_before_a_busy_one_with_more_room(make_box):
     box.outsider(0, simjob(1000, util=100))
     box.outsider(1, simjob(4000, util=0))
     until(lambda: all(gpu.outsiders for gpu in box.status().gpus), "both to be seen")
+    until(lambda: box.gpuq("check", "--quiet", "--mem", "4G").stdout == "1\n", "the load to be measured")
     assert cards_of(box, [box.queue(simjob(10), 4096), box.queue(simjob(10), 4096)]) == [(1,), (0,)]
 
 

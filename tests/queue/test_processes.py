@@ -22,11 +22,12 @@ def children(box, job):
 
 @pytest.mark.parametrize("ending", ["cancel", "timeout", "exit"])
 def test_no_child_is_left_however_the_job_ends(box, ending):
-    options = ["--time", "1s"] if ending == "timeout" else []
-    job = box.submit(*options, "sh", "-c", CHILDREN + ("" if ending == "exit" else "wait"))
+    job = box.submit("sh", "-c", CHILDREN + ("" if ending == "exit" else "wait"))
     pids = children(box, job)
     if ending == "cancel":
         box.gpuq("cancel", job)
+    elif ending == "timeout":
+        box.gpuq("edit", job, "--time", "1s")
     view = box.ended(job)
     wanted = {"cancel": ("cancelled", "cancelled"), "timeout": ("failed", "timeout"), "exit": ("succeeded", None)}
     assert (view.state, view.reason) == wanted[ending]
@@ -79,7 +80,9 @@ def test_a_cancelled_job_may_checkpoint_and_is_killed_after_the_grace(make_box):
 
 
 def test_a_job_that_exits_cleanly_at_its_time_limit_has_still_failed(box):
-    job = box.submit("--time", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
+    job = box.submit("sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 600 & wait")
+    box.printed(job, "ready")
+    box.gpuq("edit", job, "--time", "1s")
     assert "time limit of 1s" in box.gpuq("wait", job, code=1).stdout
 
 

@@ -71,10 +71,12 @@ def test_folder_dependency_and_a_file_for_errors(box):
 
 
 def test_the_early_signal_goes_to_the_shell_or_to_what_srun_started(box):
-    body = (
-        "trap 'echo shell warned; exit' USR1\nsrun sh -c \"trap 'echo step warned; exit' USR1; sleep 50 & wait\" & wait"
-    )
-    jobs = [submit(box, f"-t 1 --signal={whom}USR1@58", body) for whom in ("B:", "")]
+    step = "trap 'echo step warned; exit' USR1; echo ready; sleep 600 & wait"
+    body = f"trap 'echo shell warned; exit' USR1\nsrun sh -c \"{step}\" & wait"
+    jobs = [submit(box, f"-t 60 --signal={whom}USR1@598", body) for whom in ("B:", "")]
+    for job in jobs:
+        box.printed(job, "ready")
+        box.gpuq("edit", job, "--time", "10m")
     assert [box.ended(job).state for job in jobs] == ["succeeded"] * 2
     assert [re.findall(r"(\w+) warned", box.log(job)) for job in jobs] == [["shell"], ["step"]]
 

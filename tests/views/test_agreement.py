@@ -6,15 +6,18 @@ import json
 import os
 import pwd
 import re
+import time
+from itertools import pairwise
 
 import psutil
 import pytest
 
 from gpuq.models.accounting import Report
-from gpuq.protocol import ReadReport
+from gpuq.models.views import Samples
+from gpuq.protocol import ReadReport, ReadSamples
 from gpuq.ui import wording
 from gpuq.units import MIB, format_size
-from tests.box import CAPACITY_MIB, GPUQ, simjob, until
+from tests.box import CAPACITY_MIB, GPUQ, later, simjob, until
 from tests.views.viewers import Dashboard, Terminal
 
 ME = pwd.getpwuid(os.getuid()).pw_name
@@ -53,27 +56,31 @@ def test_live_views_show_what_the_ledger_says_is_on_each_card(box):
 
 def test_report_metrics_and_dashboard_count_what_the_ledger_timed(make_box):
     box = make_box([11264] * 2, host={"sample_every": "0.1s"}).start()
-    outsider = box.outsider(1, simjob(CAPACITY_MIB // 2, 2, util=10, tag="outside"))
     half = CAPACITY_MIB // 2 + 1
     on_first = box.request(["true"]).resources.but(mem_mib=half, gpu_ids=(0,))
-    busy = box.queue(simjob(1000, 2, util=60, tag="busy"), resources=on_first)
-    idle = box.queue(["sh", "-c", "sleep 1.5; exit 3"], resources=on_first)
+    busy = box.queue(simjob(1000, 2, util=60), resources=on_first)
+    idle = box.queue(later(["sh", "-c", "exit 3"]), resources=on_first)
     dashboard = Dashboard(box)
-    ended = [box.ended(job) for job in (busy, idle)]
-    outsider.wait()
+    box.when(idle, lambda view: view.util == 0, "to be sampled")
+    outsider = box.outsider(1, simjob(CAPACITY_MIB // 2, util=10))
+    until(lambda: report(box).total.outside_gpu_hours * 3600 > 1, "the outsider to be charged")
+    outsider.kill()
+    busy_start, busy_end, outside_start = (line["t"] for line in box.ledger())
+    seconds = {"busy": busy_end - busy_start, "outside": time.time() - outside_start}
     until(lambda: not box.status().gpus[1].outsiders, "the outsider to go")
-    seconds = {"busy": 0, "outside": 0}
-    for event in box.ledger():
-        seconds[event["tag"]] += event["t"] * (-1 if event["event"] == "start" else 1)
+    ended = [box.finish(job) for job in (busy, idle)]
+    # A sample stands for all the time since the one before, so each sum can be out by the longest of those times.
+    moments = [row.at for job in (busy, idle) for row in box.ask(ReadSamples(id=job), Samples).rows]
+    error_s = 0.3 + max(b - a for a, b in pairwise([ended[0].started_at, *moments, ended[1].ended_at]))
     held_s = sum(job.ended_at - job.started_at for job in ended)
 
     (line,) = report(box).people
     assert (line.user, line.started, line.succeeded, line.failed) == (ME, 2, 1, 1)
     assert line.reserved_gpu_hours == pytest.approx(sum(job.gpu_hours for job in ended), rel=0.05)
-    assert seconds["busy"] + 1.5 <= held_s <= line.reserved_gpu_hours * 3600 * 2
-    assert line.used_gpu_hours * 3600 == pytest.approx(0.6 * seconds["busy"], abs=0.4)
-    assert line.idle_gpu_hours * 3600 == pytest.approx((held_s - seconds["busy"]) / 2, abs=0.4)
-    assert line.outside_gpu_hours * 3600 == pytest.approx(seconds["outside"] / 2, abs=0.4)
+    assert seconds["busy"] + seconds["outside"] <= held_s <= line.reserved_gpu_hours * 3600 * 2
+    assert line.used_gpu_hours * 3600 == pytest.approx(0.6 * seconds["busy"], abs=error_s)
+    assert line.idle_gpu_hours * 3600 == pytest.approx((held_s - seconds["busy"]) / 2, abs=error_s)
+    assert line.outside_gpu_hours * 3600 == pytest.approx(seconds["outside"] / 2, abs=error_s)
     assert line.mean_wait_s == pytest.approx(sum(job.started_at - job.submitted_at for job in ended) / 2, abs=0.05)
 
     assert json.loads(box.gpuq("report", "--json").stdout)["people"] == [line.model_dump()]

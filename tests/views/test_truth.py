@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import re
+import signal
 import time
 from itertools import pairwise
 
@@ -17,7 +19,7 @@ from gpuq.models.usage import GpuUsage, Sample, Usage
 from gpuq.protocol import Cancel, Hold, Message, ReadIntervals, ReadReport
 from gpuq.store.samples import thin
 from gpuq.units import MIB
-from tests.box import CAPACITY_MIB, GPUQ, simjob, until
+from tests.box import CAPACITY_MIB, GATE, GPUQ, simjob, until
 from tests.pausing.jobs import goes_on, training
 from tests.pausing.test_by_hand import pause
 from tests.views.past import ended_job
@@ -149,10 +151,15 @@ def test_each_stray_and_outsider_is_on_the_timeline_and_in_the_report(make_box):
 
 def test_figures_are_by_attempt(make_box):
     box = make_box([11264], host={"sample_every": "0.1s"}).start()
-    first, second = (" ".join(simjob(mib, 1, spike_mib=0)) for mib in (5000, 2048))
-    script = f"if [ -e again ]; then {second}; else touch again; {first}; exit 1; fi"
-    job = box.queue(["sh", "-c", script], 8192, retries=1)
-    box.ended(job)
+    first, second = (" ".join(simjob(mib, spike_mib=0)) for mib in (5000, 2048))
+    job = box.queue(
+        ["sh", "-c", f"if [ $GPUQ_ATTEMPT = 1 ]; then exec {first}; fi; {second} & {GATE}"], 8192, retries=1
+    )
+    box.when(job, lambda view: view.mem_mib == 5000, "to be measured")
+    os.kill(box.ledger()[0]["pid"], signal.SIGKILL)
+    box.when(job, lambda view: (view.attempt, view.mem_mib) == (2, 2048), "to be measured again")
+    os.kill(box.ledger()[-1]["pid"], signal.SIGKILL)
+    box.finish(job)
     shown, drawn = box.gpuq("show", job).stdout, box.gpuq("usage", job).stdout
     assert "attempt 1, peak 4.9G of 8G" in shown and "2G of 8G, in attempt 2" in shown
     assert "Attempt 1, GPU 0 memory  peak 4.9G" in drawn and "Attempt 2, GPU 0 memory  peak 2G" in drawn

@@ -13,18 +13,19 @@ from gpuq.models.views import JobLine, Samples
 from gpuq.store.samples import SampleFiles
 from gpuq.ui.curves import charts
 from gpuq.ui.terminal.charts import draw_chart
-from tests.box import simjob
+from tests.box import simjob, until_go
 from tests.views.past import MONTH_S, SPIKE_MIB, write_month_of_samples
 
 
 def test_usage_tells_the_job_from_its_card_in_every_format(make_box):
     box = make_box([11264]).start()
     box.outsider(0, simjob(1000, util=20, spike_mib=0))
-    job = box.queue(simjob(3000, 1.5, util=40, spike_mib=0), 4096, name="[red]<b>&$\\x$训")
+    job = box.queue(until_go(simjob(3000, util=40, spike_mib=0)), 4096, name="[red]<b>&$\\x$训")
     waiting = box.queue(["true"])
     assert box.gpuq("usage", waiting).stdout == f"Job {waiting} has no samples: it has not started.\n"
     assert ".png, .svg" in box.refusal("usage", job, "--plot", "curves.txt")
-    box.ended(job)
+    box.when(job, lambda view: (view.mem_mib, view.util) == (3000, 40), "to be measured")
+    box.finish(job)
 
     printed = box.gpuq("usage", job, "--csv")
     rows = list(csv.DictReader(io.StringIO(printed.stdout)))
