@@ -145,7 +145,8 @@ def test_run_keeps_its_command_to_its_ram(box):
 
 
 def test_run_fails_when_its_command_exits_cleanly_at_the_time_limit(box):
-    done = box.gpuq("run", "--time", "1s", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait", code=1)
+    line = f"trap 'exit 0' TERM; {GPUQ} edit $GPUQ_JOB_ID --time 1s & sleep 600 & wait"
+    done = box.gpuq("run", "sh", "-c", line, code=1)
     assert "time limit of 1s" in done.stderr
 
 

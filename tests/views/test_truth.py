@@ -152,9 +152,8 @@ def test_each_stray_and_outsider_is_on_the_timeline_and_in_the_report(make_box):
 def test_figures_are_by_attempt(make_box):
     box = make_box([11264], host={"sample_every": "0.1s"}).start()
     first, second = (" ".join(simjob(mib, spike_mib=0)) for mib in (5000, 2048))
-    job = box.queue(
-        ["sh", "-c", f"if [ $GPUQ_ATTEMPT = 1 ]; then exec {first}; fi; {second} & {GATE}"], 8192, retries=1
-    )
+    script = f"if [ $GPUQ_ATTEMPT = 1 ]; then exec {first}; fi; {second} & {GATE}"
+    job = box.queue(["sh", "-c", script], 8192, retries=1)
     box.when(job, lambda view: view.mem_mib == 5000, "to be measured")
     os.kill(box.ledger()[0]["pid"], signal.SIGKILL)
     box.when(job, lambda view: (view.attempt, view.mem_mib) == (2, 2048), "to be measured again")
