@@ -35,7 +35,9 @@ CONTEXT_MIB = 450
 SPIKE_S = 0.1
 DEADLINE_S = int(os.environ.get("TEST_DEADLINE_S", 40))
 FOREVER = 600
+# A line of shell, and a whole command, that wait until the test makes the file `go`.
 GATE = "until [ -e go ]; do sleep 0.05; done"
+GATED = ["sh", "-c", GATE]
 
 
 def until(condition, what="the condition", timeout_s=DEADLINE_S):

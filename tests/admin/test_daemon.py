@@ -8,7 +8,7 @@ import pytest
 
 from gpuq.cli import daemon as commands
 from gpuq.host.systemd import Manager
-from tests.box import ROOT, alive
+from tests.box import GATED, ROOT, alive
 
 
 def test_changes_of_settings_are_logged(make_box):
@@ -42,7 +42,7 @@ def test_an_upgrade_is_noticed_and_a_restart_completes_it_under_a_running_job(ma
     box = make_box()
     package = upgradable(box)
     assert "not running" in box.refusal("daemon", "status", code=1)
-    job = box.start().queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
+    job = box.start().queue(GATED)
     before = box.gpuq("daemon", "status")
     assert f"pid {pid_of(box)}" in before.stdout and not before.stderr
     with (package / "scheduler/plan.py").open("a") as file:

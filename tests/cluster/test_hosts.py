@@ -9,11 +9,10 @@ import pytest
 
 from gpuq.cluster.store import CARDS
 from gpuq.protocol import NOTHING_TO_CANCEL, Submitted
-from tests.box import DEADLINE_S, GPUQ, peak_of, simjob, until
+from tests.box import DEADLINE_S, GATE, GATED, GPUQ, peak_of, simjob, until
 from tests.cluster.site import OTHER_USER, USER, glance
 
 ONE_GPU = [11264]
-GATE = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"]
 
 
 def running(box, job):
@@ -43,7 +42,7 @@ def test_jobs_run_where_they_are_told_and_any_host_answers_for_them(site):
 
 def test_a_sweep_spreads_and_dependencies_and_learned_memory_span_hosts(site):
     a, b, c = site.run("abc", ONE_GPU)
-    first = b.submit(*GATE, user=USER)
+    first = b.submit(*GATED, user=USER)
     options = f"--host any --after {first} --array 1-40 --mem 5G".split()
     (site.work / "gated.sh").write_text('until [ -e spread ]; do sleep 0.05; done; exec "$@"')
     gated = "sh", "gated.sh"
@@ -134,7 +133,7 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
     events = [line["event"] for line in sorted(site.ledger(), key=lambda line: line["t"]) if line["tag"] == "one"]
     assert events == ["start", "end"] * 3
 
-    gate = c.submit(*GATE)
+    gate = c.submit(*GATED)
     heavy = a.submit("sleep", "600", user=OTHER_USER)
     later, sooner = c.submit("true", user=OTHER_USER), c.submit("true", user=USER)
     until(lambda: heavy in [line.id for line in glance(c).jobs] and running(c, gate), "the use to be known")
@@ -145,7 +144,7 @@ def test_quotas_fair_share_and_a_sweeps_bound_span_hosts(site):
 def test_jobs_submitted_on_several_hosts_at_once_share_one_quota(site):
     boxes = site.run("abc", ONE_GPU, scheduling={"user_quotas": {"root": {"gpus": 1}}})
     with ThreadPoolExecutor(3) as pool:
-        replies = list(pool.map(lambda box: box.ask(box.request(GATE), Submitted), boxes))
+        replies = list(pool.map(lambda box: box.ask(box.request(GATED), Submitted), boxes))
     # `gpuq run` and `reserve` go by this answer when they may not wait.
     assert sorted(reply.state for reply in replies) == ["queued", "queued", "running"]
     for box, reply in zip(boxes, replies, strict=True):
@@ -170,7 +169,7 @@ def test_cards_that_a_host_claimed_before_it_died_are_given_back(site):
 @pytest.mark.slow
 def test_a_host_that_is_cut_off_carries_on_and_settles_up(site):
     a, b = site.run("ab", ONE_GPU)
-    job = a.submit("--host", "b", "sh", "-c", f"echo ran >> ran; {GATE[2]}", user=USER)
+    job = a.submit("--host", "b", "sh", "-c", f"echo ran >> ran; {GATE}", user=USER)
     running(a, job)
     dependent, next_there = a.submit("--after", job, "true", user=USER), b.submit("true", user=USER)
     waiter = a.popen(GPUQ, "wait", job)
@@ -193,7 +192,7 @@ def test_a_lab_moves_over_whole_and_only_with_tls(site):
     old, other = site.add("old", ONE_GPU), site.add("other", ONE_GPU)
     for box in (old, other):
         site.start(box).ended(box.submit("true"))
-    holding, waiting = old.submit(*GATE, user=USER), old.submit("true", user=USER)
+    holding, waiting = old.submit(*GATED, user=USER), old.submit("true", user=USER)
     for box in (old, other):
         box.gpuq("daemon", "stop")
     assert "must use TLS" in site.join(old, redis="redis://10.77.0.1:6379").refusal("daemon", "start", "--lab", code=1)

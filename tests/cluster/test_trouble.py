@@ -9,9 +9,9 @@ from gpuq.cluster.messages import Question, Response
 from gpuq.errors import Unavailable
 from gpuq.models.request import Account
 from gpuq.protocol import Cancel
-from tests.box import DEADLINE_S, GPUQ, until
+from tests.box import DEADLINE_S, GATED, GPUQ, until
 from tests.cluster.site import OTHER_USER, USER, glance
-from tests.cluster.test_hosts import GATE, ONE_GPU, running
+from tests.cluster.test_hosts import ONE_GPU, running
 
 SHARED_QUEUE = "rq:queue:waiting-any"
 
@@ -36,7 +36,7 @@ def test_records_of_another_version_and_a_redis_without_config_stop_nothing(site
 
 def test_hosts_join_an_emptied_redis_again_and_still_wait_for_each_others_jobs(site):
     a, b = site.run("ab", ONE_GPU)
-    first = b.submit(*GATE, user=USER)
+    first = b.submit(*GATED, user=USER)
     second = a.submit("--after", first, "true", user=USER)
     until(lambda: site.redis.scard(shared.WANTED + "b"), "a to ask for the ending")
     # As a host finds it after a quick restart, if another has joined again first.
@@ -48,7 +48,7 @@ def test_hosts_join_an_emptied_redis_again_and_still_wait_for_each_others_jobs(s
 
 def test_a_restart_of_the_daemon_passes_no_quota(site):
     a, b = site.run("ab", ONE_GPU, scheduling={"user_quotas": {USER: {"gpus": 1}}})
-    first = b.submit(*GATE, user=USER)
+    first = b.submit(*GATED, user=USER)
     until(lambda: any(line.id == first and line.started_at for line in glance(a).jobs), "a to hear of it")
     second = a.submit("true", user=USER)
     a.gpuq("daemon", "stop")

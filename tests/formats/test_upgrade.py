@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.box import ROOT, alive, simjob, until
+from tests.box import GATE, ROOT, alive, simjob, until
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ def test_jobs_that_a_release_started_end_rightly_after_an_upgrade_in_place(make_
     archive = subprocess.run(["git", "-C", ROOT, "archive", release, "gpuq"], check=True, capture_output=True).stdout
     subprocess.run(["tar", "--extract", "--directory", site], input=archive, check=True)
     box.environment["PYTHONPATH"] = str(site)
-    gate = "echo began; until [ -e go ]; do sleep 0.05; done; exit "
+    gate = f"echo began; {GATE}; exit "
     succeeding, failing = (box.submit("--mem", "1G", "sh", "-c", gate + code) for code in "07")
     cancelled, timed = (box.submit("--mem", "2G", "--time", "1h", *simjob(1000)) for _ in range(2))
     waiting = box.submit("--after", succeeding, "true")

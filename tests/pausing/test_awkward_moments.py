@@ -7,7 +7,7 @@ import pytest
 from gpuq.errors import Refused
 from gpuq.models.request import Resources
 from gpuq.protocol import Amendment, Edit, Message, Pause
-from tests.box import simjob, until
+from tests.box import GATE, simjob, until
 from tests.pausing.jobs import finish, goes_on, pause, training
 
 
@@ -45,7 +45,7 @@ def test_a_job_that_is_past_its_time_limit_is_not_paused(box):
 
 
 def test_a_failed_job_leaves_no_file_if_its_worker_dies_before_the_reading(box):
-    job = box.queue(["sh", "-c", "echo $GPUQ_JOB_PEAKS; until [ -e go ]; do sleep 0.05; done; exit 3"])
+    job = box.queue(["sh", "-c", f"echo $GPUQ_JOB_PEAKS; {GATE}; exit 3"])
     folder, worker = box.work / box.printed(job, "\n").strip(), box.worker_of(job)
     box.fault("hang")
     (box.work / "go").touch()

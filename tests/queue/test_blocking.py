@@ -5,9 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.box import GPUQ, until
-
-GATE = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"]
+from tests.box import GATE, GATED, GPUQ, until
 
 
 def deadlocks(box):
@@ -21,7 +19,7 @@ def deadlocks(box):
 def test_status_names_jobs_that_wait_for_children_which_cannot_start(make_box, child):
     box = make_box([11264, 11264]).start()
     script = f"{GPUQ} {child.format(GPUQ)}"
-    first, second = box.queue(["sh", "-c", f"{GATE[2]}; {script}"]), box.queue(["sh", "-c", script])
+    first, second = box.queue(["sh", "-c", f"{GATE}; {script}"]), box.queue(["sh", "-c", script])
     until(lambda: box.status().waiting, "the first child")
     assert not deadlocks(box)  # one parent still works, and may end
     (box.work / "go").touch()
@@ -34,7 +32,7 @@ def test_status_names_jobs_that_wait_for_children_which_cannot_start(make_box, c
 
 def test_a_suspended_run_takes_no_card_and_starts_once_resumed(make_box):
     box = make_box([11264]).start()
-    gate = box.queue(GATE)
+    gate = box.queue(GATED)
     client = box.popen(GPUQ, "run", "true")
     until(lambda: box.status().waiting, "the run to wait")
     client.send_signal(signal.SIGSTOP)

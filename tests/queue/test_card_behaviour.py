@@ -6,10 +6,8 @@ import sys
 
 import pytest
 
-from tests.box import CAPACITY_MIB, peak_of, simjob, until
+from tests.box import CAPACITY_MIB, GATE, peak_of, simjob, until
 from tests.caps.jobs import STAND_IN
-
-GATE = "until [ -e go ]; do sleep 0.05; done; "
 
 
 def notices(box):
@@ -65,7 +63,7 @@ def test_jobs_wait_while_cuda_does_not_start_and_then_run(make_box):
 
 def test_a_job_that_had_cuda_before_it_broke_fails_for_its_own_reasons(make_box):
     box = make_box([11264]).start()
-    job = box.queue(["sh", "-c", f"simjob --mib 500 --seconds 600 & {GATE} exit 3"], 2048)
+    job = box.queue(["sh", "-c", f"simjob --mib 500 --seconds 600 & {GATE}; exit 3"], 2048)
     box.on_gpu(job)
     box.fault("no-cuda")
     other = box.queue(simjob(1000), 2048)
@@ -83,7 +81,7 @@ def test_cards_keep_their_numbers_and_their_jobs_when_one_vanishes(make_box):
 
     healthy = {gpu: on(gpu, *simjob(3000)) for gpu in (1, 2)}
     step = "import os, torch; os.execvp('simjob', ['simjob', '--tag', 'later step'])"
-    script = on(2, "sh", "-c", f'{GATE} PYTHONPATH={STAND_IN} {sys.executable} -c "{step}"')
+    script = on(2, "sh", "-c", f'{GATE}; PYTHONPATH={STAND_IN} {sys.executable} -c "{step}"')
     for job in healthy.values():
         box.on_gpu(job)
     box.fault("gone-0")

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.box import GPUQ, ROOT, alive, simjob, until
+from tests.box import GATE, GPUQ, ROOT, alive, simjob, until
 
 REPORT = (
     "import json, os, sys; json.dump([sys.argv[1:], os.getcwd(), dict(os.environ), os.umask(0)], open('seen', 'w'))"
@@ -146,7 +146,7 @@ def test_a_job_that_reads_stdin_gets_end_of_file(box):
 
 def test_a_hangup_of_the_submitting_shell_harms_nothing(make_box):
     box = make_box()
-    line = f"{GPUQ} submit -q sh -c 'until [ -e go ]; do sleep 0.05; done'; sleep 600"
+    line = f"{GPUQ} submit -q sh -c '{GATE}'; sleep 600"
     shell = box.popen("sh", "-c", line, start_new_session=True)
     assert shell.stdout.readline() == "1\n"
     (daemon,) = box.processes("daemon")

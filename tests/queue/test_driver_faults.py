@@ -11,7 +11,7 @@ import pytest
 
 from gpuq.host.processes import kill_child
 from gpuq.host.sampler import Sampler
-from tests.box import alive, simjob, until
+from tests.box import GATE, alive, simjob, until
 
 
 def unavailable(box):
@@ -93,7 +93,7 @@ def test_a_card_that_cannot_be_shared_runs_one_job_at_a_time(make_box, fault):
 
 
 def test_a_sampler_that_is_killed_does_not_make_a_jobs_own_failure_a_gpu_fault(box):
-    job = box.queue(["sh", "-c", "echo ran; until [ -e go ]; do sleep 0.05; done; exit 3"])
+    job = box.queue(["sh", "-c", f"echo ran; {GATE}; exit 3"])
     box.printed(job, "ran")
     box.fault("hang")  # so that no sampler answers before it is killed
     (box.work / "go").touch()

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from gpuq.protocol import Cancel, Message
-from tests.box import DEADLINE_S, GPUQ, alive, later, simjob, until
+from tests.box import DEADLINE_S, GATE, GPUQ, alive, later, simjob, until
 
 
 def gated(code=0):
-    return ["sh", "-c", f"echo $GPUQ_JOB_ID >> ran; until [ -e go ]; do sleep 0.05; done; exit {code}"]
+    return ["sh", "-c", f"echo $GPUQ_JOB_ID >> ran; {GATE}; exit {code}"]
 
 
 def runs(box):

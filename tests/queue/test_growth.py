@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from gpuq.daemon.allowances import PATIENCE_S
-from tests.box import CAPACITY_MIB, later, simjob, until
+from tests.box import CAPACITY_MIB, GATE, later, simjob, until
 from tests.caps.jobs import STAND_IN
 from tests.conveniences.test_notify import server  # noqa: F401
 
@@ -143,7 +143,7 @@ def test_a_job_that_meets_a_spike_which_nobody_saw_runs_again(make_box):
     box = make_box([11264]).start()
     spike, honest = shlex.join(simjob(7000, ignore_cap=True, spike_mib=0)), shlex.join(simjob(6000, 0.1))
     # The daemon is stopped meanwhile, so that it cannot see the spike.
-    job = box.queue(["sh", "-c", f"until [ -e go ]; do sleep 0.05; done; {honest}"], 6144)
+    job = box.queue(["sh", "-c", f"{GATE}; {honest}"], 6144)
     box.worker_of(job)
     (daemon,) = box.kill("daemon", signal.SIGSTOP)
     until(lambda: all(each.status() == "sleeping" for each in box.processes("sampler")), "the last reading to end")

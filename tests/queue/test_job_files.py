@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.box import until
+from tests.box import GATE, until
 
 WAITS = "it starts when that is over"
 
@@ -75,7 +75,7 @@ def test_a_job_waits_while_the_disk_under_its_log_is_full(box, small_disk):
 
 def test_an_endless_log_keeps_its_start_and_its_end(make_box):
     box = make_box(jobs={"log_limit": "1M"})
-    job = box.submit("sh", "-c", "echo first; seq 500000; until [ -e go ]; do sleep 0.05; done; seq 400000; echo last")
+    job = box.submit("sh", "-c", f"echo first; seq 500000; {GATE}; seq 400000; echo last")
     assert "500000" in box.printed(job, "lines are left out here")
     (box.work / "go").touch()
     log = Path(box.ended(job).log).read_text()
@@ -85,7 +85,7 @@ def test_an_endless_log_keeps_its_start_and_its_end(make_box):
 def test_no_job_loses_its_output_to_another_with_the_same_log(box):
     out = box.work / "out"
     out.write_text("stale\n")
-    first = box.submit("--output", out, "sh", "-c", "echo one; until [ -e go ]; do sleep 0.05; done; echo three")
+    first = box.submit("--output", out, "sh", "-c", f"echo one; {GATE}; echo three")
     until(lambda: out.read_text() == "one\n", "the first job's output")
     box.ended(box.submit("--output", out, "echo", "two"))
     (box.work / "go").touch()
@@ -97,7 +97,7 @@ def test_no_job_loses_its_output_to_another_with_the_same_log(box):
 
 
 def test_two_jobs_that_write_one_file_are_both_told(box):
-    holds = "exec 3>> {}; until [ -e go ]; do sleep 0.05; done"
+    holds = f"exec 3>> {{}}; {GATE}"
     one, two, apart = (box.submit("sh", "-c", holds.format(name)) for name in ("result", "result", "other"))
     for job in (one, two):
         box.when(job, lambda view: view.notes, "to be told")

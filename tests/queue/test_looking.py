@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from tests.box import GPUQ, simjob, until
+from tests.box import GATE, GPUQ, simjob, until
 
 
 def test_status_fits_one_screen_with_ten_thousand_jobs_queued(box):
@@ -55,7 +55,7 @@ def test_ids_that_name_nothing_are_refused(box):
 
 def test_logs_follow_a_job_from_before_its_start_to_its_end(box):
     box.gpuq("drain")
-    job = box.submit("sh", "-c", "echo one; until [ -e go ]; do sleep 0.05; done; echo two")
+    job = box.submit("sh", "-c", f"echo one; {GATE}; echo two")
     follower = box.popen(GPUQ, "logs", "-f", job)
     assert "has not started: drained" in follower.stderr.readline()
     box.gpuq("resume")

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from tests.box import until
+from tests.box import GATE, GATED, until
 
 RECORD = ["sh", "-c", 'echo "$#:$*" >> ran', "sh"]
-GATE = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done"]
 
 
 def ran(box):
@@ -93,7 +92,7 @@ def test_rerun_failed_repeats_only_those_with_new_resources(box):
 
 
 def test_dependents_wait_and_those_that_can_never_run_say_why(box):
-    good, bad = box.queue(GATE), box.queue(["sh", "-c", GATE[2] + "; false"])
+    good, bad = box.queue(GATED), box.queue(["sh", "-c", GATE + "; false"])
     after_good = box.submit("--after", good, "true")
     doomed = box.submit("--after", f"{good},{bad}", "--array", "1-100", "true")
     doomed_in_turn, anyway = box.submit("--after", doomed, "true"), box.submit("--after-any", bad, "true")
@@ -129,7 +128,7 @@ def test_retries_keep_every_attempts_log(box):
 
 def test_priority_hold_and_edit_order_a_users_own_jobs(make_box):
     box = make_box([11264]).start()
-    box.queue(GATE)
+    box.queue(GATED)
     held, edited, plain = (box.queue([*RECORD, name]) for name in ("held", "edited", "plain"))
     box.submit("--priority", "5", *RECORD, "urgent")
     box.gpuq("hold", held)
@@ -153,21 +152,21 @@ def test_cards_kept_for_a_large_job_are_free_once_it_is_cancelled(box):
 
 
 def test_a_held_sweep_holds_its_retries_too(box):
-    sweep = box.submit("--array", "1-1", "--retries", "3", "sh", "-c", GATE[2] + "; false")
+    sweep = box.submit("--array", "1-1", "--retries", "3", "sh", "-c", GATE + "; false")
     box.gpuq("hold", sweep)
     (box.work / "go").touch()
     assert box.when(sweep + 1, lambda view: view.state == "held", "to be held").attempt == 1
 
 
 def test_a_new_name_does_not_bring_a_new_time_limit(box):
-    job = box.queue(GATE)
+    job = box.queue(GATED)
     box.configure(scheduling={"default_time": "1s"})
     box.gpuq("edit", job, "--name", "renamed")
     assert (box.show(job).name, box.show(job).resources.time_s) == ("renamed", None)
 
 
 def test_a_running_jobs_retries_can_be_changed(box):
-    more, fewer = (box.queue(["sh", "-c", GATE[2] + "; false"], retries=retries) for retries in (0, 2))
+    more, fewer = (box.queue(["sh", "-c", GATE + "; false"], retries=retries) for retries in (0, 2))
     box.gpuq("edit", more, "--retries", "2")
     box.gpuq("edit", fewer, "--retries", "0")
     (box.work / "go").touch()

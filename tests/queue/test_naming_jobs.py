@@ -9,7 +9,7 @@ from gpuq.errors import Refused
 from gpuq.models.request import Grid
 from gpuq.protocol import Edit, Hold, Message
 from gpuq.units import parse_ids
-from tests.box import simjob, until
+from tests.box import GATED, simjob, until
 
 
 def test_ids_come_in_lists_and_ranges():
@@ -54,7 +54,7 @@ def test_a_sweep_lists_its_failed_jobs_first_with_their_values(box):
 
 def test_a_sweep_is_shown_without_its_list_while_redis_stalls(box):
     sweep = box.queue(["true"], grid=Grid(parameters={"n": ("1", "2")}), held=True)
-    box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
+    box.queue(GATED)
     box.kill("redis", signal.SIGSTOP)
     (box.work / "go").touch()
     until(lambda: box.status().notices, "the notice")

@@ -1,5 +1,5 @@
 from gpuq.models.states import Reason
-from tests.box import simjob, until
+from tests.box import GATE, simjob, until
 
 
 def test_a_file_that_output_names_is_moved_aside_though_no_job_ended_it(box):
@@ -12,7 +12,7 @@ def test_a_file_that_output_names_is_moved_aside_though_no_job_ended_it(box):
 
 def test_a_script_with_no_requeue_is_not_restarted_when_it_is_crowded_out(make_box):
     box = make_box([11264]).start()
-    body = f"touch started; until [ -e go ]; do sleep 0.05; done; {' '.join(simjob(6000))}"
+    body = f"touch started; {GATE}; {' '.join(simjob(6000))}"
     (box.work / "job.sh").write_text(f"#!/bin/sh\n#SBATCH --gpus 1 --no-requeue\n{body}\n")
     job = box.submit("job.sh")
     until((box.work / "started").exists, "the script to start")

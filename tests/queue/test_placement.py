@@ -5,7 +5,7 @@ import os
 import pwd
 from collections import Counter
 
-from tests.box import simjob, until
+from tests.box import GATED, simjob, until
 
 
 def cards_of(box, jobs):
@@ -89,7 +89,7 @@ def test_check_needs_no_daemon_and_counts_reservations_when_there_is_one(make_bo
 
 
 def test_a_drain_lets_running_jobs_finish_starts_none_and_outlives_the_daemon(box):
-    running = box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
+    running = box.queue(GATED)
     box.gpuq("drain", "--reason", "new driver")
     box.gpuq("daemon", "stop")
     waiting = box.submit("true")

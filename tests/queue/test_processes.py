@@ -9,7 +9,7 @@ import pytest
 
 from gpuq.models.request import Resources
 from gpuq.protocol import Amendment, Edit, Message
-from tests.box import GPUQ, alive, simjob, until
+from tests.box import GATE, GPUQ, alive, simjob, until
 
 # One child in the background, and one that leaves the session and its parent.
 CHILDREN = "sleep 600 & echo $! >> pids; (setsid sleep 600 & echo $! >> pids); echo ready; "
@@ -126,7 +126,7 @@ def test_stopping_an_idle_daemon_leaves_no_process(box):
 
 
 def test_stopping_the_daemon_leaves_jobs_running_and_keeps_their_codes(box):
-    job = box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done; exit 9"], gpus=4)
+    job = box.queue(["sh", "-c", f"{GATE}; exit 9"], gpus=4)
     waiting = box.queue(["true"])
     assert "1 job will run on; 1 job will wait" in box.gpuq("daemon", "stop").stdout
     (box.work / "go").touch()
@@ -153,7 +153,7 @@ def test_a_job_has_its_submitters_conditions_and_not_those_of_whoever_started_th
 
     box = make_box()
     says = "sh", "-c", "echo $(ulimit -Hn) $(nice)"
-    counts_cores = "env -u OMP_NUM_THREADS nproc; until [ -e go ]; do sleep 0.05; done"
+    counts_cores = f"env -u OMP_NUM_THREADS nproc; {GATE}"
     running = box.submit("sh", "-c", counts_cores, preexec_fn=hampered)
     box.worker_of(running)
     free, low = box.submit(*says), box.submit(*says, preexec_fn=hampered)

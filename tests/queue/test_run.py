@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.box import DEADLINE_S, GPUQ, alive, peak_of, simjob, until
+from tests.box import DEADLINE_S, GATE, GPUQ, alive, peak_of, simjob, until
 
 
 class Terminal:
@@ -88,7 +88,7 @@ def test_it_waits_its_turn_saying_why_and_leaves_the_queue_however_it_ends(box):
 
 
 def test_it_is_sampled_and_survives_a_restart_of_the_daemon(box):
-    line = "simjob --mib 2550 --seconds 600 & until [ -e go ]; do sleep 0.05; done; kill $!; wait; exit 3"
+    line = f"simjob --mib 2550 --seconds 600 & {GATE}; kill $!; wait; exit 3"
     client = box.popen(GPUQ, "run", "--mem", "4G", "sh", "-c", line)
     until(box.ledger, "the command to start")
     box.on_gpu(1)
@@ -131,7 +131,7 @@ def test_running_out_of_gpu_memory_gets_the_figure_to_try(box):
 
 
 def test_a_job_does_not_start_a_daemon_that_would_end_with_it(box):
-    job = box.queue(["sh", "-c", f"until [ -e go ]; do sleep 0.05; done; {GPUQ} status"])
+    job = box.queue(["sh", "-c", f"{GATE}; {GPUQ} status"])
     box.gpuq("daemon", "stop")
     (box.work / "go").touch()
     until(lambda: not box.processes(), "the job to end")

@@ -13,7 +13,7 @@ from gpuq.protocol import ReadIntervals, ReadReport
 from gpuq.store.accounting import TIERS
 from gpuq.store.attempt_queue import connect
 from gpuq.store.records import ENDED, SAVED_STATE
-from tests.box import until
+from tests.box import GATED, until
 
 YEAR = 365 * 86400
 # Every Python process of the box reads the clock through this.
@@ -69,7 +69,7 @@ def wait_for_clean_up(box):
 @pytest.mark.parametrize("restart", [False, True])
 def test_history_and_fair_share_outlast_a_clock_that_is_two_years_ahead(box, restart):
     old = box.ended(box.queue(["true"])).id
-    running = box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.05; done"])
+    running = box.queue(GATED)
     box.when(running, lambda view: view.started_at, "to start")
     shift(box, 2 * YEAR)
     if restart:

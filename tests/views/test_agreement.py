@@ -17,7 +17,7 @@ from gpuq.models.views import Samples
 from gpuq.protocol import ReadReport, ReadSamples
 from gpuq.ui import wording
 from gpuq.units import MIB, format_size
-from tests.box import CAPACITY_MIB, GPUQ, later, simjob, until
+from tests.box import CAPACITY_MIB, GATED, GPUQ, later, simjob, until
 from tests.views.viewers import Dashboard, Terminal
 
 ME = pwd.getpwuid(os.getuid()).pw_name
@@ -102,7 +102,7 @@ def test_report_metrics_and_dashboard_count_what_the_ledger_timed(make_box):
 
 
 def test_a_job_that_ends_while_the_daemon_is_dead_is_counted_once(box):
-    job = box.queue(["sh", "-c", "until [ -e go ]; do sleep 0.02; done"])
+    job = box.queue(GATED)
     worker = box.worker_of(job)
     assert until(lambda: report(box).people)[0].started == 1
     box.kill("daemon")
